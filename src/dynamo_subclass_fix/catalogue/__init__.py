@@ -1,0 +1,5 @@
+"""Every patch, in the order in which they go on. Declarations only: nothing here imports what it patches."""
+
+from dynamo_subclass_fix.catalogue import kernels, qlora, skipped_code, tracing
+
+PATCHES = (*tracing.PATCHES, *qlora.PATCHES, *kernels.PATCHES, *skipped_code.PATCHES)

@@ -1,0 +1,1 @@
+"""Every difference between torch releases, behind one set of names."""

@@ -1,0 +1,1 @@
+"""Patches to particular libraries, one module or package for each thing patched."""

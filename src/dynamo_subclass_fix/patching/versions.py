@@ -1,0 +1,65 @@
+"""Which release of a package is installed, and whether a patch is for it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+import sys
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from dynamo_subclass_fix.patching.patch import Patch, State
+from dynamo_subclass_fix.patching.settings import MODE_VARIABLE
+
+
+class Refusal(NamedTuple):
+    state: State
+    reason: str
+    package: str
+
+
+def release_of(version: str) -> Version | None:
+    """The release that a build belongs to: nightlies and vendor builds count as the release that they name."""
+    numbers = re.match(r"v?(\d+(\.\d+)*)", version.strip())
+    return Version(numbers[1]) if numbers else None
+
+
+def installed_version(package: str) -> str | None:
+    """The version of the imported package, or else of the one that would be imported."""
+    version = getattr(sys.modules.get(package), "__version__", None)
+    if isinstance(version, str):
+        return str(version)
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def gate(patch: Patch, force: bool) -> Refusal | None:
+    """Why the patch is not for the installed releases, if it is not. A package that is absent decides nothing."""
+    for package, specifier in patch.needed.items():
+        version = installed_version(package)
+        release = release_of(version or "")
+        if release is not None and release not in SpecifierSet(specifier):
+            return Refusal(State.NOT_NEEDED, f"only {package}{specifier} has the fault; this is {version}", package)
+    for package, specifier in patch.supported.items():
+        version = installed_version(package)
+        problem = None if version is None else _unsupported(package, version, SpecifierSet(specifier), force)
+        if problem is not None:
+            return Refusal(State.SKIPPED, problem, package)
+    return None
+
+
+def _unsupported(package: str, version: str, supported: SpecifierSet, force: bool) -> str | None:
+    release = release_of(version)
+    broken = [clause for clause in supported if release is None or not clause.contains(release)]
+    if not broken:
+        return None
+    if release is not None and any(clause.operator not in ("<", "<=") for clause in broken):
+        return f"not available on {package} {version}: needs {package}{','.join(map(str, broken))}"
+    if force:
+        return None
+    tested = ",".join(sorted(map(str, supported), reverse=True))
+    return f"{package} {version} is beyond the tested releases ({tested}); {MODE_VARIABLE}=force tries it anyway"
