@@ -1,5 +1,62 @@
 """Patches for the libraries of the QLoRA stack."""
 
+from dynamo_subclass_fix.catalogue.releases import TRACEABLE_TORCH, UP_TO_NEWEST_TORCH
 from dynamo_subclass_fix.patching.patch import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+_INTEGRATIONS = "dynamo_subclass_fix.integrations"
+_BITSANDBYTES = {"torch": TRACEABLE_TORCH, "bitsandbytes": ">=0.43,<0.51"}
+
+PATCHES: tuple[Patch, ...] = (
+    Patch(
+        name="peft-forward-hooks",
+        cures="A peft model's forward pass is traced through the context manager that it always enters.",
+        symptom="'inline in skipfiles: PeftModel._enable_peft_forward_hooks | helper .../contextlib.py'",
+        targets=("torch._dynamo", "peft"),
+        implementation=f"{_INTEGRATIONS}.peft_forward_hooks",
+        supported={"torch": TRACEABLE_TORCH, "peft": "<0.23"},
+        needed={"torch": "<2.7", "peft": ">=0.10"},
+    ),
+    Patch(
+        name="transformers-input-gradients",
+        cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
+        symptom="Unsupported: Tensor.requires_grad_",
+        targets=("torch._dynamo", "transformers"),
+        implementation=f"{_INTEGRATIONS}.input_gradients",
+        supported={"torch": TRACEABLE_TORCH},
+    ),
+    Patch(
+        name="hub-kernels-checkpointing",
+        cures="A layer that takes functions from the `kernels` package is traced inside a checkpointed region.",
+        symptom="HOP: Unsafe side effect: Attempted to mutate UserDefinedObjectVariable(CompileableContextVar)",
+        targets=("torch._dynamo", "kernels._internals.layer.layer"),
+        implementation=f"{_INTEGRATIONS}.hub_kernels",
+        supported={"torch": f">=2.6,{UP_TO_NEWEST_TORCH}", "kernels": "<0.20"},
+        waits_for=("kernels",),
+    ),
+    Patch(
+        name="bitsandbytes-compute-dtype",
+        cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
+        symptom="A recompilation for `compute_type_is_set`; under checkpointing, 'Mutating a variable not in the "
+        "current scope'",
+        targets=("torch._dynamo", "bitsandbytes"),
+        implementation=f"{_INTEGRATIONS}.bnb_4bit.compute_dtype",
+        supported=_BITSANDBYTES,
+    ),
+    Patch(
+        name="bitsandbytes-bias-cast",
+        cures="A 4-bit layer whose bias has another dtype than its input is traced.",
+        symptom="An error or a graph break at `self.bias.data = self.bias.data.to(x.dtype)`",
+        targets=("torch._dynamo", "bitsandbytes"),
+        implementation=f"{_INTEGRATIONS}.bnb_4bit.bias_cast",
+        supported=_BITSANDBYTES,
+    ),
+    Patch(
+        name="bitsandbytes-backward-memory",
+        cures="Compiled training keeps no dequantised 4-bit weight for the backward pass.",
+        symptom="A compiled step needs more memory than an eager one: about that of the unquantised weights more.",
+        targets=("torch._dynamo", "bitsandbytes"),
+        implementation=f"{_INTEGRATIONS}.bnb_4bit.backward_memory",
+        supported=_BITSANDBYTES,
+        needed={"bitsandbytes": "<0.50"},
+    ),
+)

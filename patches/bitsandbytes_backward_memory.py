@@ -1,0 +1,24 @@
+"""Compiled, a 4-bit layer keeps its dequantised weight for the backward pass. Eager dequantises it again."""
+
+import bitsandbytes as bnb
+import torch
+
+import dynamo_subclass_fix  # noqa: F401
+
+
+def main():
+    layer = bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
+    compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
+    saved = []
+
+    def measure(tensor):
+        saved.append(tensor.numel() * tensor.element_size())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+        compiled(torch.randn(2, 64, requires_grad=True))
+    assert sum(saved) < 64 * 64, f"{sum(saved)} bytes are kept for a weight of {layer.weight.numel()} bytes"
+
+
+if __name__ == "__main__":
+    main()

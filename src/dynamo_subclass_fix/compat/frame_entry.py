@@ -1,0 +1,85 @@
+"""Act on real objects at the moment when Dynamo starts to trace a particular function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
+from torch._dynamo.variables import NNModuleVariable
+
+from dynamo_subclass_fix.patching.seams import Seams
+
+
+class TracedCall:
+    """A call whose first instruction has not been traced yet."""
+
+    def __init__(self, translator: Any) -> None:
+        self._translator = translator
+        self._output = translator.output
+
+    def argument(self, name: str) -> Any:
+        """Dynamo's tracker of an argument."""
+        return self._translator.symbolic_locals[name].realize()
+
+    def module(self, name: str) -> Any:
+        """The real module behind an argument; None if the traced code built it or has written to it."""
+        tracker = self.argument(name)
+        if isinstance(tracker, NNModuleVariable):
+            return self._output.get_submodule(tracker.module_key)
+        if tracker.source is None or self._output.side_effects.has_pending_mutation(tracker):
+            return None
+        return tracker.value
+
+    def example(self, name: str) -> Any:
+        """The fake tensor that stands for an argument; None if the argument is not traced as a tensor."""
+        proxy = vars(self.argument(name)).get("proxy")
+        return None if proxy is None else proxy.node.meta.get("example_value")
+
+    def has_read(self, tensor: Any) -> bool:
+        """Whether the trace already depends on this real tensor's size and dtype."""
+        return tensor in self._output.tracing_context.tensor_to_context
+
+    def serves_other_modules(self, name: str) -> bool:
+        """Whether the graph may also run for another module of the same structure."""
+        return not isinstance(self.argument(name), NNModuleVariable)
+
+    @property
+    def allows_side_effects(self) -> bool:
+        """False inside a checkpointed region or another higher-order operator."""
+        return bool(self._output.is_root_tracer())
+
+    def notes(self, topic: str) -> set[Any]:
+        """A set that all compilations of the outermost function share, until Dynamo is reset."""
+        return self._output.frame_state.setdefault(f"_dynamo_subclass_fix.{topic}", set())
+
+    def refuse(self, reason: str, remedy: str) -> NoReturn:
+        """Break the graph."""
+        if "gb_type" in inspect.signature(unimplemented).parameters:
+            raise unimplemented(gb_type="dynamo_subclass_fix", context="", explanation=reason, hints=[remedy])
+        raise unimplemented(f"dynamo_subclass_fix: {reason}. {remedy}")
+
+
+def before_tracing(seams: Seams, function: Callable[..., Any], prepare: Callable[[TracedCall], None]) -> None:
+    """Call `prepare` whenever Dynamo enters `function`.
+
+    The function is known by its code, so this also sees calls through a method that was bound long ago,
+    such as the `_old_forward` that accelerate's hooks keep.
+    """
+    code = inspect.unwrap(function).__code__
+
+    def run_outermost(original: Callable[..., Any], translator: Any, *args: Any, **kwargs: Any) -> Any:
+        if translator.f_code is code:
+            prepare(TracedCall(translator))
+        return original(translator, *args, **kwargs)
+
+    # Wrapping `run` for inlined calls too would deepen Python's stack at every level of a model.
+    def start_inlined(original: Callable[..., Any], translator: Any, *args: Any, **kwargs: Any) -> None:
+        original(translator, *args, **kwargs)
+        if translator.f_code is code:
+            prepare(TracedCall(translator))
+
+    seams.wrap(InstructionTranslator, "run", run_outermost, expects=("self",))
+    seams.wrap(InliningInstructionTranslator, "__init__", start_inlined, expects=("self", "parent", "code"))

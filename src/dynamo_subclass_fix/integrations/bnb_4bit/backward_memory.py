@@ -1,0 +1,54 @@
+"""Dequantise again in the backward pass, as eager does.
+
+`MatMul4Bit` dequantises its weight once in each pass. The partitioner merges the two calls and keeps the result, up to
+eight times the packed weight, from one pass to the other. Here the second call gets scales that appear to depend on
+the incoming gradient, so it can be neither merged nor moved earlier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from bitsandbytes.autograd._functions import MatMul4Bit
+from bitsandbytes.functional import QuantState
+
+from dynamo_subclass_fix.patching.seams import Seams
+
+
+def _copy(value: torch.Tensor, awaited: torch.Tensor) -> torch.Tensor:
+    return value.clone()
+
+
+_library = torch.library.Library("dynamo_subclass_fix", "FRAGMENT")
+_library.define("copy_after(Tensor value, Tensor awaited) -> Tensor")
+_library.impl("copy_after", _copy, "CompositeExplicitAutograd")
+_library.impl("copy_after", torch.library.fallthrough_kernel, "Autograd")
+
+
+def install(seams: Seams) -> None:
+    fields = ("absmax", "shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
+    seams.require(QuantState, "__init__", expects=("self", *fields))
+    seams.wrap(MatMul4Bit, "backward", _backward, expects=("ctx", "grad_output"))
+
+
+class _DelayedContext:
+    """What `MatMul4Bit.backward` reads from its context, to which traced code may not write."""
+
+    def __init__(self, ctx: Any, gradient: torch.Tensor) -> None:
+        self.is_empty = ctx.is_empty
+        self.needs_input_grad = ctx.needs_input_grad
+        self.tensors = ctx.tensors
+        self.dtype_bias = ctx.dtype_bias
+        state = ctx.state
+        absmax = torch.ops.dynamo_subclass_fix.copy_after.default(state.absmax, gradient)
+        self.state = QuantState(
+            absmax, state.shape, state.code, state.blocksize, state.quant_type, state.dtype, state.offset, state.state2
+        )
+
+
+def _backward(original: Callable[..., Any], ctx: Any, grad_output: torch.Tensor) -> Any:
+    if torch.compiler.is_compiling() and not ctx.is_empty:
+        return original(_DelayedContext(ctx, grad_output), grad_output)
+    return original(ctx, grad_output)
