@@ -1,0 +1,193 @@
+"""Calls as Dynamo's translator sees them, on torch 2.4 and later: the callee, its frames, and generated calls."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch._dynamo
+from torch._dynamo import symbolic_convert
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.patching.seams import Seams
+
+#: Before this, Dynamo runs a generator to its end as soon as it is called.
+GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
+#: Before this, an f-string shows a symbolic number as its symbol, such as `s0`.
+FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 6)
+#: The method through which Dynamo reads an attribute of a variable.
+READ_ATTRIBUTE = "tp_getattro_impl" if hasattr(VariableTracker, "tp_getattro_impl") else "var_getattr"
+
+
+def break_graph(reason: str) -> NoReturn:
+    raise Unsupported(reason)
+
+
+class Callee(NamedTuple):
+    """What is called: a function, or the method `name` of the variable `owner`."""
+
+    function: Any = None
+    owner: Any = None
+    name: str = ""
+
+
+def callee_of(tx: Any, variable: Any) -> Callee:
+    fields = vars(variable)
+    owner = fields.get("obj", fields.get("im_self"))
+    if isinstance(owner, VariableTracker):
+        name = fields.get("name") or fields.get("method_name")
+        if name is None:
+            inner = fields.get("im_func", fields.get("fn"))
+            function = object_of(tx, inner.realize() if isinstance(inner, VariableTracker) else variable)
+            name = getattr(function, "__name__", "")
+        return Callee(owner=owner, name=name)
+    return Callee(function=object_of(tx, variable))
+
+
+def object_of(tx: Any, variable: Any) -> Any:
+    """The function, class or instance that a realised variable stands for, or None."""
+    fields = vars(variable)
+    for field in ("wrapper_obj", "fn", "value", "_fn"):
+        if field in fields:
+            return fields[field]
+    if RELEASE < (2, 6) and isinstance(variable, torch._dynamo.variables.misc.LoggingLoggerVariable):
+        return _evaluate(tx, variable.source)
+    return vars(type(variable)).get("_fn")  # Some builtins have a class of their own.
+
+
+def _evaluate(tx: Any, source: Any) -> Any:
+    helpers = getattr(torch._dynamo.guards, "CLOSURE_VARS", {})
+    return eval(source.name(), {**helpers, "L": tx.output.local_scope, "G": tx.output.global_scope})
+
+
+def cache_around(tx: Any, variable: Any) -> Any:
+    """The `functools.lru_cache` wrapper that Dynamo bypasses in calling this variable, or None."""
+    fields = vars(variable)
+    if isinstance(fields.get("fn"), VariableTracker):
+        fields = vars(fields["fn"].realize())
+    wrapper, source = fields.get("wrapper_obj"), variable.source
+    if RELEASE < (2, 5) and isinstance(source, AttrSource) and source.member == "__wrapped__":
+        wrapper = _evaluate(tx, source.base)
+    return wrapper if hasattr(wrapper, "cache_info") else None
+
+
+def is_assigned_to(tx: Any, variable: Any) -> bool:
+    """Whether the traced code has set an attribute of this object."""
+    key = variable.mutable_local if RELEASE < (2, 6) else variable
+    return bool(tx.output.side_effects.store_attr_mutations.get(key))
+
+
+def is_ignored(function: Any) -> bool:
+    """Whether the user has told Dynamo to drop calls to this function or bound method."""
+    setting = "ignore_logging_functions" if RELEASE >= (2, 11) else "ignore_logger_methods"
+    ignored = getattr(torch._dynamo.config, setting, ())
+    return any(entry in (function, getattr(function, "__func__", function)) for entry in ignored)
+
+
+def frames_of(tx: Any) -> Iterator[Any]:
+    """The translator and those that inlined it, innermost first."""
+    while tx is not None:
+        yield tx
+        tx = getattr(tx, "parent", None)
+
+
+def has_except_clause(tx: Any) -> bool:
+    """Whether an `except` of this frame covers its current instruction."""
+    if sys.version_info < (3, 11):  # There `finally` looks like `except`.
+        return any(block.inst.opname == "SETUP_FINALLY" for block in tx.block_stack)
+    entry = tx.current_instruction.exn_tab_entry
+    while entry is not None:
+        handler = entry.target
+        if handler.opname == "PUSH_EXC_INFO":
+            for index, instruction in enumerate(tx.instructions[tx.indexof[handler] + 1 :]):
+                is_bare = index == 0 and instruction.opname == "POP_TOP"
+                if is_bare or instruction.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+                    return True
+                if instruction.opname in ("RERAISE", "WITH_EXCEPT_START"):
+                    break
+        entry = handler.exn_tab_entry
+    return False
+
+
+def emit_call(codegen: Any, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    """Generate `function(*arguments)`, where the arguments are variables or sources. It will not be compiled."""
+    name = codegen.tx.output.install_global("__deferred_output", torch._dynamo.disable(function))
+    codegen.extend_output(codegen.load_function_name(name, True))
+    codegen.clear_tos()
+    for argument in arguments:
+        codegen(argument)
+    codegen.extend_output(create_call_function(len(arguments), False))
+
+
+def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], Any]) -> None:
+    """Offer each f-string field to `format_field(tx, value, spec, conversion)`, which may answer None."""
+    translator = symbolic_convert.InstructionTranslatorBase
+
+    def offer(tx: Any, spec: Any, flags: int, depth: int) -> bool:
+        result = format_field(tx, tx.stack[-depth], spec, flags & 3)
+        if result is not None:
+            tx.popn(depth)
+            tx.push(result)
+        return result is not None
+
+    def format_value(original: Callable[..., None], tx: Any, spec: Any, flags: int) -> None:
+        if not offer(tx, spec, flags, depth=1):
+            original(tx, spec, flags)
+
+    if hasattr(translator, "_format_value"):
+        seams.wrap(translator, "_format_value", format_value, expects=("self", "fmt_spec", "flags"))
+        return
+
+    stock = seams.require(translator, "FORMAT_VALUE", expects=("self", "inst"))
+
+    def run_instruction(tx: Any, instruction: Any) -> None:
+        has_spec = bool(instruction.arg & 4)
+        spec = tx.stack[-1] if has_spec else torch._dynamo.variables.ConstantVariable.create("")
+        if not offer(tx, spec, instruction.arg, depth=1 + has_spec):
+            stock(tx, instruction)
+
+    def dispatch_to(handler: Callable[..., None]) -> None:
+        # Each class looked its handlers up when it was created.
+        inlining = symbolic_convert.InliningInstructionTranslator
+        for cls in (*translator.__subclasses__(), *inlining.__subclasses__()):
+            cls.dispatch_table[dis.opmap["FORMAT_VALUE"]] = handler
+
+    seams.change(lambda: dispatch_to(run_instruction), lambda: dispatch_to(stock))
+
+
+class OwnVariable(VariableTracker):
+    """A variable with one spelling of attribute access and iteration, whichever the release uses."""
+
+    def read_attribute(self, tx: Any, name: str) -> Any:
+        raise NotImplementedError
+
+    def iterate(self, tx: Any) -> Any:
+        raise NotImplementedError
+
+    def advance(self, tx: Any) -> Any:
+        raise NotImplementedError
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return self.read_attribute(tx, name)
+
+    def tp_iter_impl(self, tx: Any) -> Any:
+        return self.iterate(tx)
+
+    def next_variable(self, tx: Any) -> Any:
+        return self.advance(tx)
+
+    tp_getattro_impl = var_getattr
+    tp_iternext_impl = next_variable
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "__iter__":
+            return self.iterate(tx)
+        if name == "__next__":
+            return self.advance(tx)
+        return self.read_attribute(tx, name).call_function(tx, args, kwargs)
