@@ -75,7 +75,7 @@ def test_llama_without_a_loss_type_is_one_graph(transcript, fullgraph):
     for run in (model, compile(model)):
         forget_messages()
         with transcript() as stream:
-            losses = [run(input_ids=tokens, labels=tokens).loss for _ in range(2)]
+            losses = [run(input_ids=tokens, labels=tokens, return_dict=False)[0] for _ in range(2)]
         seen.append((stream.getvalue(), losses))
     assert seen[0][0].count("loss_type=None") == 1
     assert_same(seen[1], seen[0])

@@ -152,7 +152,7 @@ class Camera:
         return combine(Look.of(fake, kind).put_on, [as_it_will_be(copy)])
 
 
-def _python_type(variable: Any) -> type | None:
+def _python_type(variable: Any) -> Any:
     try:
         return variable.python_type()
     except NotImplementedError:

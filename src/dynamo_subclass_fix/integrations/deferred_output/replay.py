@@ -67,7 +67,7 @@ def _stacklevel(action: Callable[[], Any]) -> int:
     return level if isinstance(level, int) else 1
 
 
-# `warnings` and `logging` ask the interpreter who called them, so each call is made from frames that give eager's answer.
+# `warnings` and `logging` ask the interpreter who called them. Each call is made from frames that answer as eager's do.
 _CALL_ARGUMENT = (lambda action: action()).__code__
 
 
