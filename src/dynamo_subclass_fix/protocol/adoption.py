@@ -1,0 +1,83 @@
+"""The flatten protocol for a wrapper subclass that someone else owns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.compat import wrapper_protocol
+from dynamo_subclass_fix.protocol.caching import stable_hash
+from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
+from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble
+
+
+class _Context(tuple):
+    """The class, the dtype and the metadata. What it remembers of a trace takes no part in comparisons."""
+
+    traced: Sequence[Geometry] = ()
+
+
+def adopt(cls: Any, ignore: Sequence[str]) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+        raise TypeError(f"adopt() takes a subclass of torch.Tensor, not {cls!r}")
+    subclass: Any = cls
+    if subclass.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{cls.__name__} has no __torch_dispatch__, so it is no wrapper and needs no flatten protocol")
+    if getattr(cls, "__tensor_flatten__", _flatten) is not _flatten:
+        raise TypeError(f"{cls.__name__} already has the flatten protocol")
+    subclass._not_flattened = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    subclass.__tensor_flatten__ = _flatten
+    subclass.__tensor_unflatten__ = staticmethod(_unflatten)
+    subclass._stable_hash_for_caching = stable_hash
+    setattr(cls, wrapper_protocol.METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
+    wrapper_protocol.allow_construction_in_graph(cls)
+
+
+def _flatten(self: Any) -> tuple[list[str], _Context]:
+    cls = type(self)
+    state = {name: value for name, value in sorted(own_attributes(self).items()) if name not in cls._not_flattened}
+    names = [name for name, value in state.items() if isinstance(value, torch.Tensor)]
+    if not names:
+        raise TypeError(f"This {cls.__name__} has no attribute that is a tensor")
+    metadata = tuple(
+        (name, checked_metadata(value, f"{cls.__name__}.{name}")) for name, value in state.items() if name not in names
+    )
+    outer = Geometry.of(self)
+    context = _Context((cls, outer.dtype, tuple(names), metadata))
+    if wrapper_protocol.will_get_symbolic_size(outer.shape):
+        context.traced = [Geometry.of(state[name]) for name in names]
+    return wrapper_protocol.flattened_names(names), context
+
+
+def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> Any:
+    cls, dtype, names, metadata = context
+    if size is None:
+        size, stride, _ = Geometry.of(inner[names[0]])
+    elif not wrapper_protocol.is_outer_size_usable(size, inner.values()):
+        size, stride = _evaluated((size, stride), context.traced, [Geometry.of(inner[name]) for name in names], cls)
+    return assemble(
+        cls, {**dict.fromkeys(cls._not_flattened), **dict(metadata), **inner}, Geometry(size, stride, dtype)
+    )
+
+
+def _evaluated(outer: Any, traced: Sequence[Geometry], real: Sequence[Geometry], cls: type) -> list[list[int]]:
+    """Symbolic outer sizes, given what the symbolic sizes of the inner tensors have turned out to be."""
+    known = {
+        symbol.node.expr: number
+        for before, now in zip(traced, real)
+        for symbol, number in zip((*before.shape, *before.stride), (*now.shape, *now.stride))
+        if isinstance(symbol, torch.SymInt)
+    }
+
+    def value(length: Any) -> int:
+        result = length.node.expr.xreplace(known) if isinstance(length, torch.SymInt) else length
+        if getattr(result, "free_symbols", None):
+            raise RuntimeError(
+                f"The dynamic shape of a {cls.__name__} that compiled code returns does not follow from its inner "
+                f"tensors, which torch {torch.__version__} needs. Compile with dynamic=False."
+            )
+        return int(result)
+
+    return [[value(length) for length in lengths] for lengths in outer]

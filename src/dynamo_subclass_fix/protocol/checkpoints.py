@@ -1,0 +1,66 @@
+"""The stored form of a `TraceableTensor`. Checkpoints name `rebuild` by its module, so it can never move."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from dynamo_subclass_fix.compat.wrapper_protocol import allow_loading
+from dynamo_subclass_fix.protocol.caching import stable_hash
+from dynamo_subclass_fix.protocol.metadata import attributes_of
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, is_real
+
+FORMAT = 1
+
+
+def stored_form(wrapper: Wrapper) -> tuple[Any, ...]:
+    """Plain data under field names, and none of torch's private functions, which differ between releases."""
+    fields, geometry = fields_of(wrapper), Geometry.of(wrapper)
+    state = {
+        "format": FORMAT,
+        "fields": fields,
+        "shape": tuple(geometry.shape),
+        "stride": tuple(geometry.stride),
+        "dtype": geometry.dtype,
+        "requires_grad": wrapper.requires_grad,
+        "attributes": {name: value for name, value in attributes_of(wrapper).items() if name not in fields},
+    }
+    if not is_real(wrapper):
+        # Before they ask for a hash, releases key their compile cache on the pickle of the traced input.
+        state["hash"] = stable_hash(wrapper)
+    return rebuild, (type(wrapper), state)
+
+
+def rebuild(cls: type[Wrapper], state: dict[str, Any]) -> Wrapper:
+    if not (isinstance(cls, type) and issubclass(cls, Wrapper)):
+        raise TypeError(f"The checkpoint holds a TraceableTensor, but {cls!r} is not one")
+    if state["format"] > FORMAT:
+        raise RuntimeError(
+            f"This {cls.__name__} was saved in format {state['format']}, and this dynamo-subclass-fix reads up to "
+            f"format {FORMAT}. Upgrade dynamo-subclass-fix."
+        )
+    try:
+        fields = cls._declaration.bind((), state["fields"])
+    except TypeError as error:
+        raise TypeError(f"The checkpoint does not fit the class as it is now declared: {error}") from None
+    # dense() is not run: torch may fill the storages only after this.
+    wrapper = assemble(cls, fields, Geometry(state["shape"], state["stride"], state["dtype"]))
+    for name, value in state["attributes"].items():
+        if name not in fields:
+            setattr(wrapper, name, value)
+    return wrapper.requires_grad_(state["requires_grad"])
+
+
+def deep_copy(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:
+    if not wrapper.is_leaf:
+        raise RuntimeError("Only graph leaves support deepcopy; call detach() first")
+    duplicate = assemble(type(wrapper), copy.deepcopy(fields_of(wrapper), memo), Geometry.of(wrapper))
+    memo[id(wrapper)] = duplicate
+    for name, value in attributes_of(wrapper).items():
+        setattr(duplicate, name, copy.deepcopy(value, memo))
+    duplicate.requires_grad_(wrapper.requires_grad)
+    duplicate.grad = copy.deepcopy(wrapper.grad, memo)
+    return duplicate
+
+
+allow_loading(rebuild)

@@ -1,0 +1,94 @@
+"""`__torch_function__` and `__torch_dispatch__`: the class's rules first, then the defaults, then `dense()`."""
+
+from __future__ import annotations
+
+import types as python_types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from dynamo_subclass_fix.protocol import schemas
+from dynamo_subclass_fix.protocol.copies import DEFAULT_RULES
+from dynamo_subclass_fix.protocol.fallback import fall_back, refuse_passing_views
+from dynamo_subclass_fix.protocol.gradients import with_wrapper_gradients
+from dynamo_subclass_fix.protocol.rules import Rule, first_answer, lookup
+from dynamo_subclass_fix.protocol.views import finish_view
+from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
+
+_SET_DATA = torch.Tensor.data.__set__
+_NATIVE = (python_types.BuiltinFunctionType, python_types.MethodDescriptorType)
+
+
+def call_operator(operator: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    rules = lookup((cls for cls in types if issubclass(cls, Wrapper)), "_rules", operator)
+    if operator in DEFAULT_RULES:
+        rules.append(DEFAULT_RULES[operator])
+    with torch._C.DisableTorchFunctionSubclass():
+        result = first_answer(rules, args, kwargs)
+        if result is NotImplemented:
+            return fall_back(operator, args, kwargs)
+        if schemas.is_view(operator):
+            return finish_view(operator, args, kwargs, result)
+        return schemas.with_written_results(operator, args, kwargs, result)
+
+
+def call_function(
+    function: Callable[..., Any], types: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    ours = [cls for cls in types if issubclass(cls, Wrapper)]
+    result = first_answer(_function_rules(function, ours, args, kwargs), args, kwargs)
+    if result is not NotImplemented:
+        with torch._C.DisableTorchFunctionSubclass():
+            return with_wrapper_gradients(result, function, args, kwargs)
+    # Tensor's default handler gives up when it sees an unrelated class, so the others are not told of ours.
+    others = tuple(cls for cls in types if cls not in ours and cls is not torch.Tensor)
+    for cls in others:
+        result = cls.__torch_function__(function, others, args, kwargs)
+        if result is not NotImplemented:
+            break
+    else:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = _call_without_rule(function, args, kwargs)
+    refuse_passing_views(*(result if isinstance(result, (tuple, list)) else (result,)))
+    return result
+
+
+def _function_rules(function: Any, types: Sequence[type], args: Any, kwargs: Any) -> list[Rule]:
+    if isinstance(function, OpOverload):
+        return lookup(types, "_rules", function) if schemas.is_composite(function) else []
+    rules = lookup(types, "_rules", function)
+    # A rule for aten.linear would never be reached by dispatch, so it is run for the function of that name.
+    if not rules and isinstance(function, (*_NATIVE, torch._ops.OpOverloadPacket)):
+        for packet in lookup(types, "_composites", function.__name__)[:1]:
+            operator = _overload_taking(packet, args, kwargs)
+            if operator is not None and schemas.is_composite(operator):
+                return lookup(types, "_rules", operator)
+    return rules
+
+
+def _overload_taking(packet: Any, args: Any, kwargs: Any) -> OpOverload | None:
+    try:
+        return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
+    except RuntimeError:  # Python's spelling of the call, such as reshape(2, 3), fits no schema.
+        return None
+
+
+def _call_without_rule(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if function is torch.Tensor.tolist:
+        return values_of(args[0]).tolist()
+    if function == _SET_DATA:
+        return _set_data(*args)
+    return function(*args, **kwargs)
+
+
+def _set_data(target: Any, source: Any) -> None:
+    """Torch would take the source's shape and keep the target's fields."""
+    if type(source) is not type(target):
+        raise TypeError(
+            f"The `.data` of a {type(target).__name__} cannot be set to a {type(source).__name__}. "
+            "Use copy_(), or replace the tensor or parameter itself."
+        )
+    _SET_DATA(target, source)
+    vars(target).update(fields_of(source))

@@ -1,0 +1,93 @@
+"""Autograd sees a wrapper and not its fields. Where Python code goes from one to the other, this joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
+
+
+class _AlsoBackwardThrough(torch.autograd.Function):
+    """The value of `result`, whose gradient goes to `reference` as well."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return tuple(gradient if needed else None for needed in ctx.needs_input_grad)
+
+
+def _is_recording() -> bool:
+    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return torch.is_grad_enabled() and not below_autograd
+
+
+@torch._dynamo.allow_in_graph
+def differentiable_dense(wrapper: Wrapper) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        if wrapper.requires_grad and _is_recording():
+            values = torch.ops.aten.alias_copy.default(wrapper)
+        else:
+            with torch._C._DisableAutocast():
+                values = values_of(wrapper)
+        return laid_out(values, Geometry.of(wrapper))
+
+
+def construct(cls: type[Wrapper], fields: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
+    """A new wrapper, whose gradient reaches the tensors it was made of as it would through `dense()`."""
+    live = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor) and value.requires_grad}
+    wrapper = build(cls, {**fields, **{name: value.detach() for name, value in live.items()}}, dtype)
+    if not live or not _is_recording():
+        return wrapper
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
+        reference = assemble(cls, fields, Geometry.of(wrapper))._compute_dense()
+        return _AlsoBackwardThrough.apply(wrapper, reference) if reference.requires_grad else wrapper
+
+
+def with_wrapper_gradients(
+    result: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """A rule that reads inner tensors cuts its wrapper off from autograd. It gets the ruleless gradient."""
+    if not _is_recording():
+        return result
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    trainable = [tensor for tensor in inputs if isinstance(tensor, Wrapper) and tensor.requires_grad]
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    if not trainable or not outputs or any(output is tensor for output in outputs for tensor in inputs):
+        return result
+    cut_off = {id(wrapper) for wrapper in trainable} - _inputs_reached(outputs, inputs)
+    if not cut_off:
+        return result
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: t if id(t) in cut_off else t.detach(), (args, kwargs))
+    references = iter([leaf for leaf in tree_leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)])
+
+    def joined(output: Any) -> Any:
+        if not isinstance(output, torch.Tensor):
+            return output
+        reference = next(references)
+        return _AlsoBackwardThrough.apply(output, reference) if reference.requires_grad else output
+
+    return tree_map(joined, result)
+
+
+def _inputs_reached(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> set[int]:
+    """The ids of the inputs that the outputs' gradients flow to."""
+    edges = {(tensor.grad_fn, tensor.output_nr): id(tensor) for tensor in inputs if tensor.grad_fn is not None}
+    pending = [(output.grad_fn, output.output_nr) for output in outputs]
+    reached, seen = set(), set()
+    while pending:
+        edge = node, _ = pending.pop()
+        if edge in edges:
+            reached.add(edges[edge])
+        elif hasattr(node, "variable"):
+            reached.add(id(node.variable))
+        elif node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(node.next_functions)
+    return reached

@@ -1,0 +1,109 @@
+"""Values that are not tensors. Compiled code is specialised on them, so they must be copied and compared."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+_CONSTANTS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_COLLECTIONS = (tuple, list, set, frozenset)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's instance attributes, slots included."""
+    found = dict(getattr(value, "__dict__", {}))
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [name for name, member in vars(cls).items() if type(member).__name__ == "member_descriptor"]
+            found.update({name: getattr(value, name) for name in slots if hasattr(value, name)})
+    return found
+
+
+def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """A tensor's instance attributes, less the marks that torch leaves on it."""
+    return {
+        name: value
+        for name, value in attributes_of(tensor).items()
+        if name != "_is_param" and not name.startswith(("_dynamo_", "_has_dynamo_"))
+    }
+
+
+def tensors_within(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor that `value` is or holds, with the expression that reaches it."""
+    seen = set() if seen is None else seen
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif id(value) not in seen and not isinstance(value, (*_CONSTANTS, enum.Enum, type, type(copy))):
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            parts = [(f"[{key!r}]", item) for key, item in value.items()]
+        elif isinstance(value, _COLLECTIONS):
+            parts = [(f"[{index}]", item) for index, item in enumerate(value)]
+        else:
+            parts = [(f".{name}", item) for name, item in attributes_of(value).items()]
+        for step, item in parts:
+            yield from tensors_within(item, path + step, seen)
+
+
+def equals_its_copy(value: Any) -> bool:
+    """Dynamo's guard keeps a deep copy of the metadata and compares it with `==`."""
+    try:
+        return (copy.deepcopy(value) == value) is True
+    except (TypeError, ValueError, RuntimeError):  # It cannot be copied, or `==` has no single answer.
+        return False
+
+
+def checked_metadata(value: Any, field: str) -> Any:
+    """The value as it is stored. Raises TypeError, naming the field, if no guard could check it."""
+    if isinstance(value, _CONSTANTS):
+        return value
+    value = _concrete(value)
+    for path, _ in tensors_within(value, field):
+        raise TypeError(
+            f"{path} is a tensor, but {field} is metadata, which torch.compile treats as a constant. "
+            "Give each tensor a field of its own, annotated `torch.Tensor` or `Optional[torch.Tensor]`."
+        )
+    if not equals_its_copy(value):
+        raise TypeError(
+            f"{field} cannot be compared: {value!r} does not equal a copy of itself, so every call would recompile. "
+            "Use numbers, strings, tuples, enums or dataclasses."
+        )
+    return value
+
+
+def _concrete(value: Any) -> Any:
+    """Specialise on symbolic numbers, and undo FX's replacement of lists and dicts."""
+    if type(value) in _SYMBOLS:
+        return _SYMBOLS[type(value)](value)
+    if type(value) in (tuple, torch.Size):
+        return type(value)([_concrete(item) for item in value])
+    if type(value) in (list, torch.fx.immutable_collections.immutable_list):
+        return [_concrete(item) for item in value]
+    if type(value) in (dict, torch.fx.immutable_collections.immutable_dict):
+        return {key: _concrete(item) for key, item in value.items()}
+    return value
+
+
+def as_text(value: Any) -> str:
+    """Differs whenever the metadata differs, even where a `repr` leaves something out."""
+    if isinstance(value, (*_CONSTANTS, float, enum.Enum, type)):
+        return repr(value)
+    if isinstance(value, Mapping):
+        parts = [f"{as_text(key)}: {as_text(item)}" for key, item in value.items()]
+    elif isinstance(value, (set, frozenset)):
+        parts = sorted(map(as_text, value))
+    elif isinstance(value, _COLLECTIONS):
+        parts = [as_text(item) for item in value]
+    elif dataclasses.is_dataclass(value):
+        parts = [as_text(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif type(value).__eq__ is not object.__eq__ and attributes_of(value):
+        parts = [as_text(attributes_of(value))]
+    else:
+        return repr(value)
+    return f"{type(value).__qualname__}({', '.join(parts)})"

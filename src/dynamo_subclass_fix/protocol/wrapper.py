@@ -1,0 +1,136 @@
+"""A wrapper's state (its fields and its outer geometry), and the values that it stands for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from dynamo_subclass_fix.protocol.fields import Declaration
+from dynamo_subclass_fix.protocol.metadata import as_text
+
+
+class Wrapper(torch.Tensor):
+    """What the machinery of this package needs of a `TraceableTensor`."""
+
+    _declaration: ClassVar[Declaration]
+    #: The author's `dense`, without autograd.
+    _compute_dense: ClassVar[Callable[..., torch.Tensor]]
+
+
+class Geometry(NamedTuple):
+    shape: Sequence[int]
+    stride: Sequence[int]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Geometry:
+        with torch._C.DisableTorchFunctionSubclass():
+            return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def stand_in(self) -> torch.Tensor:
+        """A tensor without data, to learn what an operator makes of this geometry."""
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+
+
+_known_geometries: dict[Any, Geometry] = {}
+_MOST_KNOWN_GEOMETRIES = 4096
+
+
+def fields_of(wrapper: Wrapper) -> dict[str, Any]:
+    return {name: getattr(wrapper, name) for name in wrapper._declaration.fields}
+
+
+def inner_tensors(wrapper: Wrapper) -> dict[str, torch.Tensor]:
+    return {name: inner for name in wrapper._declaration.tensors if (inner := getattr(wrapper, name)) is not None}
+
+
+def metadata_of(wrapper: Wrapper) -> tuple[tuple[str, Any], ...]:
+    """The fields that are not tensors, which includes the optional tensors that are absent."""
+    return tuple((name, value) for name, value in fields_of(wrapper).items() if not isinstance(value, torch.Tensor))
+
+
+def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The innermost tensors, through wrappers of any kind."""
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from leaves_of(inner)
+    else:
+        yield tensor
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """False while a compiler traces it."""
+    return all(type(leaf).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for leaf in leaves_of(tensor))
+
+
+def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """A scalar on the CPU may go with tensors on an accelerator."""
+    devices = [tensor.device for tensor in tensors]
+    return next((device for device in devices if device.type != "cpu"), devices[0])
+
+
+def assemble(cls: Any, fields: Mapping[str, Any], geometry: Geometry) -> Any:
+    """An instance with these attributes and this geometry, neither of which is checked."""
+    device = device_of(value for value in fields.values() if isinstance(value, torch.Tensor))
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        cls, geometry.shape, strides=geometry.stride, dtype=geometry.dtype, device=device
+    )
+    for name, value in fields.items():
+        object.__setattr__(wrapper, name, value)
+    return wrapper
+
+
+def build(cls: type[Wrapper], fields: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
+    """An instance whose geometry is that of its `dense()`, which runs once for each kind of real instance."""
+    inner = [value for value in fields.values() if isinstance(value, torch.Tensor)]
+    # What a `dense()` that reads `self.shape` or `self.dtype` sees at this point.
+    floating = next((tensor.dtype for tensor in inner if tensor.is_floating_point()), torch.get_default_dtype())
+    guess = Geometry.of(inner[0])._replace(dtype=dtype or floating)
+    key = (cls, guess.dtype, *map(_kind, fields.values())) if all(map(is_real, inner)) else None
+    geometry = _known_geometries.get(key)
+    if geometry is None:
+        with torch._C._DisableAutocast():
+            geometry = Geometry.of(_run_dense(assemble(cls, fields, guess)))
+        if key is not None:
+            if len(_known_geometries) >= _MOST_KNOWN_GEOMETRIES:
+                _known_geometries.clear()
+            _known_geometries[key] = geometry
+    return assemble(cls, fields, geometry._replace(dtype=dtype or geometry.dtype))
+
+
+def _kind(value: Any) -> Any:
+    return (type(value), *Geometry.of(value)) if isinstance(value, torch.Tensor) else as_text(value)
+
+
+def _run_dense(wrapper: Wrapper) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        with torch.no_grad() if wrapper.requires_grad else contextlib.nullcontext():
+            values = wrapper._compute_dense()
+        if values is wrapper or not isinstance(values, torch.Tensor):
+            got = "itself" if values is wrapper else type(values).__name__
+            raise TypeError(f"{type(wrapper).__name__}.dense() must return a tensor made from its fields, not {got}")
+        return values
+
+
+def values_of(wrapper: Wrapper) -> torch.Tensor:
+    """What the wrapper stands for, outside autograd. It may be an inner tensor, so it must not be written."""
+    values, outer = _run_dense(wrapper), Geometry.of(wrapper)
+    if values.shape != outer.shape:
+        raise RuntimeError(
+            f"{type(wrapper).__name__}.dense() has shape {tuple(values.shape)}, but the tensor has shape "
+            f"{tuple(outer.shape)}. The shape must follow from the metadata and the shapes of the inner tensors; "
+            "to change those, make a new tensor with replace()."
+        )
+    return values if values.dtype == outer.dtype else values.to(outer.dtype)
+
+
+def laid_out(values: torch.Tensor, outer: Geometry) -> torch.Tensor:
+    """The values with the wrapper's strides, on which torch relies when it chooses between a view and a copy."""
+    steps = [(have, want) for have, want, length in zip(values.stride(), outer.stride, outer.shape) if length > 1]
+    if all(have == want for have, want in steps) or any(want == 0 for _, want in steps):
+        return values
+    return values.new_empty_strided(outer.shape, outer.stride).copy_(values)

@@ -1,0 +1,169 @@
+"""What a law is, and the search for the smallest example that breaks it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import textwrap
+import unittest
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import hypothesis
+import torch
+from hypothesis import strategies as st
+
+from dynamo_subclass_fix.testing import strategies
+from dynamo_subclass_fix.testing.programs import Program
+from dynamo_subclass_fix.testing.samples import Sample
+from dynamo_subclass_fix.testing.subject import Factory, Refused, Subject, explore
+
+# A compilation takes a thousand times as long as the other checks, so laws that compile try and shrink less.
+_SHRINKING_TRIES = {False: 300, True: 12}
+
+
+class Broken(Exception):
+    """Raised by a check: what it saw."""
+
+
+class NotApplicable(Exception):
+    """Raised by a check: why this example says nothing about the law."""
+
+
+class Example(NamedTuple):
+    sample: Sample
+    program: Program | None = None
+
+    def __str__(self) -> str:
+        sample = self.sample
+        text = f"x = factory(<shape {sample.shape}, {sample.dtype}, {sample.layout}, seed {sample.seed}>)"
+        return f"{text}\n{self.program.source()}" if self.program else text
+
+
+class LawViolation(AssertionError):
+    """A law does not hold. The message has the law, the smallest example found, what was seen and the likely cure."""
+
+    def __init__(self, law: Law, example: Example, seen: str) -> None:
+        self.law, self.example, self.seen = law, example, seen
+        parts = {"law": law.statement, "example": str(example), "seen": seen, "cure": law.cure}
+        lines = [f"  {label + ':':9}{textwrap.indent(text, ' ' * 11).lstrip()}" for label, text in parts.items()]
+        super().__init__("\n".join([f"{law.name} does not hold", *lines]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Law:
+    name: str
+    statement: str
+    cure: str = dataclasses.field(repr=False)
+    _test: Callable[..., None] = dataclasses.field(repr=False)
+    _examples: int = dataclasses.field(repr=False)
+    #: Tried first, on a typical sample. A law that has some is given a program as well as a sample.
+    _programs: Sequence[Program] = dataclasses.field(repr=False)
+    _compiles: bool = dataclasses.field(repr=False)
+
+    def check(self, factory: Factory, *, backend: str = "aot_eager", examples: int | None = None, seed: int = 0) -> int:
+        """Return the number of examples on which the law held.
+
+        Raises `LawViolation` if it is broken, and `unittest.SkipTest`, with the reason, if it does not apply.
+        """
+        __tracebackhide__ = True
+        if examples is not None and examples < 1:
+            raise ValueError(f"examples must be at least 1, not {examples}")
+        torch._dynamo.lookup_backend(backend)
+        search = _Search(self, Subject(factory, backend))
+        with torch.random.fork_rng(devices=()):
+            search.run(examples or self._examples, seed)
+        if search.failure is not None:
+            example, error = search.failure
+            cause = error.__cause__ if isinstance(error, Broken) else error
+            raise LawViolation(self, example, describe(error)) from cause
+        if not search.held:
+            raise unittest.SkipTest(search.reasons.most_common(1)[0][0])
+        return search.held
+
+
+def law(
+    statement: str, *, cure: str, examples: int = 30, programs: Sequence[Program] = (), compiles: bool = False
+) -> Callable[[Callable[..., None]], Law]:
+    """Make a law of `test(subject, sample)`, or of `test(subject, sample, program)` if there are `programs`."""
+    return lambda test: Law(test.__name__, statement, cure, test, examples, tuple(programs), compiles)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, Broken):
+        return str(error)
+    error = getattr(error, "inner_exception", error)
+    advice = ("from user code", "Set TORCH", "You can suppress", "While executing", "Developer debug")
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    end = next((index for index, line in enumerate(lines) if line.strip().startswith(advice)), len(lines))
+    return f"{type(error).__name__}: " + "\n".join(textwrap.shorten(line, 400) for line in lines[: min(end, 4)])
+
+
+class _Found(Exception):
+    """Tells hypothesis to shrink."""
+
+
+class _Search:
+    def __init__(self, law: Law, subject: Subject) -> None:
+        self.law, self.subject = law, subject
+        self.held = 0
+        self.reasons: collections.Counter[str] = collections.Counter()
+        self.failure: tuple[Example, Exception] | None = None
+        self._outcomes: dict[Example, Exception | None] = {}
+        self._tries_left = _SHRINKING_TRIES[law._compiles]
+
+    def run(self, examples: int, seed: int) -> None:
+        programs = strategies.programs() if self.law._programs else st.none()
+        first_programs: Sequence[Program | None] = self.law._programs or (None,)
+        for program in first_programs:
+            if self._breaks(Example(self.subject.typical, program)):
+                if program is not None:
+                    programs = st.just(self._culprit_in(program))
+                break
+        with contextlib.suppress(_Found):  # `self.failure` has it.
+            explore(st.builds(Example, self.subject.samples(), programs), self._for_hypothesis, examples, seed)
+
+    def _culprit_in(self, program: Program) -> Program:
+        """Halve a program of independent steps for as long as one half still breaks the law."""
+        while program.side_by_side and len(program.steps) > 1:
+            middle = len(program.steps) // 2
+            halves = (program._replace(steps=steps) for steps in (program.steps[:middle], program.steps[middle:]))
+            self._tries_left += 2
+            half = next((half for half in halves if self._breaks(Example(self.subject.typical, half))), None)
+            if half is None:
+                break
+            program = half
+        return program
+
+    def _for_hypothesis(self, example: Example) -> None:
+        if self._breaks(example):
+            raise _Found
+        hypothesis.assume(not isinstance(self._outcomes.get(example), Refused))
+
+    def _breaks(self, example: Example) -> bool:
+        if example not in self._outcomes:
+            if self.failure is not None and self._tries_left <= 0:
+                return False
+            outcome = self._outcomes[example] = self._outcome(example)
+            if self.failure is not None and not isinstance(outcome, Refused):
+                self._tries_left -= 1
+        outcome = self._outcomes[example]
+        if outcome is None or isinstance(outcome, (Refused, NotApplicable)):
+            return False
+        # Hypothesis replays its smallest example last.
+        if example.program is not None:
+            example = example._replace(program=example.program.fit(self.subject.make(example.sample))[0])
+        self.failure = example, outcome
+        return True
+
+    def _outcome(self, example: Example) -> Exception | None:
+        try:
+            self.law._test(self.subject, example.sample, *([example.program] if example.program else []))
+        except (Refused, NotApplicable) as reason:
+            self.reasons[str(reason)] += isinstance(reason, NotApplicable)
+            return reason
+        except Exception as error:  # noqa: BLE001 - whatever the subclass raises here breaks the law
+            return error
+        self.held += 1
+        return None

@@ -1,0 +1,26 @@
+"""Every law, the most basic first: the cure for an early failure often cures later ones."""
+
+from dynamo_subclass_fix.compat.wrapper_protocol import require_flatten_protocol
+
+require_flatten_protocol("dynamo_subclass_fix.testing")
+
+from dynamo_subclass_fix.testing.laws import compiled, copies, structure, writes  # noqa: E402
+
+LAWS = (
+    structure.flatten_round_trip,
+    structure.inner_tensors_declared,
+    structure.metadata_comparable,
+    structure.outer_matches_content,
+    structure.rules_match_dense,
+    copies.detach_aliases,
+    copies.parameter_keeps_class,
+    writes.views_alias,
+    writes.writes_land,
+    copies.copies_independent,
+    copies.serialisation_keeps_everything,
+    compiled.compiled_forward,
+    compiled.compiled_backward,
+    compiled.metadata_guarded,
+    compiled.no_needless_recompilation,
+    compiled.dynamic_shapes,
+)

@@ -1,0 +1,228 @@
+"""Laws on `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from dynamo_subclass_fix.protocol.metadata import own_attributes
+from dynamo_subclass_fix.testing.controls import with_control
+from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
+from dynamo_subclass_fix.testing.observing import Picture, data_of, difference, is_wrapper, only_data, picture
+from dynamo_subclass_fix.testing.programs import EVERY_READ, WRITE, Program, Refusal, attempt
+from dynamo_subclass_fix.testing.samples import Sample
+from dynamo_subclass_fix.testing.subject import Subject
+
+Make = Callable[[], torch.Tensor]
+_FIRST_STEPS = EVERY_READ._replace(steps=EVERY_READ.steps[:2])
+
+
+class _Compiled:
+    """A program compiled as one graph, which counts how often."""
+
+    def __init__(self, subject: Subject, program: Program, dynamic: bool = False) -> None:
+        self.program, self.graphs = program, 0
+
+        def backend(graph: Any, inputs: Any) -> Any:
+            self.graphs += 1
+            return torch._dynamo.lookup_backend(subject.backend)(graph, inputs)
+
+        self.function = torch.compile(program.function(), backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def compare(self, make: Make, operands: Sequence[torch.Tensor], when: str = "", data_only: bool = False) -> None:
+        want = _forward(self.program.function(), make(), operands)
+        got = _forward(self.function, make(), operands)
+        got, want = (only_data(got), only_data(want)) if data_only else (got, want)
+        if seen := difference(got, want, exact=False):
+            raise Broken(f"compiled{when}, {seen}")
+
+
+def _forward(function: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor]) -> Picture:
+    torch.manual_seed(0)
+    with torch.no_grad():
+        result = function(x, *operands)
+    return {**picture(result, "result"), **only_data(picture(x))}
+
+
+def _fitted(program: Program, x: torch.Tensor) -> tuple[Program, list[torch.Tensor]]:
+    with torch.no_grad():
+        program, operands = program.fit(x)
+    if not program.steps:
+        raise NotApplicable("it supports none of the operators tried")
+    return program, operands
+
+
+@law(
+    "Compiled, a program is one graph and gives eager's results and writes.",
+    cure="Make operators depend only on the inner tensors and the flatten context. Under the compiler tensors have "
+    "no data: no `.item()`, `data_ptr()`, NumPy, or branching on values.",
+    examples=6,
+    programs=[EVERY_READ, Program((WRITE,))],
+    compiles=True,
+)
+@with_control
+def compiled_forward(subject: Subject, sample: Sample, program: Program) -> None:
+    program, operands = _fitted(program, subject.make(sample))
+    _Compiled(subject, program).compare(lambda: subject.make(sample), operands)
+
+
+def _gradients(loss: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor], trainable: bool) -> Picture:
+    torch.manual_seed(0)
+    x = x if x.is_leaf else x.detach()
+    inputs = [x.requires_grad_(trainable), *(operand.clone().requires_grad_() for operand in operands)]
+    losses = [value for value in tree_leaves(loss(*inputs)) if value.requires_grad]
+    if not losses:
+        raise NotApplicable("no gradient flows through its operators")
+    torch.autograd.backward(losses)
+    gradients = picture(inputs[0].grad, "x.grad")
+    return {**gradients, **picture([operand.grad for operand in inputs[1:]], "the plain operands' gradients")}
+
+
+@law(
+    "Compiled, a program gives eager's gradients, for the tensor itself if it can be trained and for plain operands.",
+    cure="Check the operators that the backward pass uses (`t`, `mm`, `sum`, `expand`, `detach`) as for the forward "
+    "pass. If torch guessed the gradient's class wrongly, define `__coerce_same_metadata_as_tangent__`.",
+    examples=4,
+    programs=[EVERY_READ],
+    compiles=True,
+)
+@with_control
+def compiled_backward(subject: Subject, sample: Sample, program: Program) -> None:
+    def eager(program: Program, trainable: bool) -> Any:
+        program, operands = _fitted(program, subject.make(sample))
+        return attempt(_gradients, program.loss_function(), subject.make(sample), operands, trainable)
+
+    program = _fitted(program, subject.make(sample))[0]
+    for trainable in (True, False):
+        usable = program
+        if program.side_by_side:
+            steps = [step for step in program.steps if not isinstance(eager(Program((step,)), trainable), Refusal)]
+            usable = program._replace(steps=tuple(steps))
+        want = eager(usable, trainable) if usable.steps else None
+        if isinstance(want, dict):
+            loss = torch.compile(usable.loss_function(), backend=subject.backend, fullgraph=True, dynamic=False)
+            got = _gradients(loss, subject.make(sample), _fitted(usable, subject.make(sample))[1], trainable)
+            if seen := difference(got, want, exact=False):
+                raise Broken(f"compiled, {seen}")
+            return
+    raise NotApplicable("no backward pass works eagerly")
+
+
+def _variations(x: torch.Tensor) -> Iterator[tuple[str, Any]]:
+    """Other values for the attributes that a user chooses: for a wrapper, those that its constructor takes."""
+    chosen = {
+        name.strip("_")
+        for constructor in (type(x), type(x).__new__, type(x).__init__)
+        for name in getattr(attempt(inspect.signature, constructor), "parameters", ())
+    }
+    # A length may well be recomputed from the tensors.
+    lengths = {length for tensor in (x, *data_of(x).values()) for length in (*tensor.shape, tensor.numel())}
+    for name, value in own_attributes(x).items():
+        if is_wrapper(x) and name.strip("_") not in chosen:
+            continue
+        if isinstance(value, bool):
+            yield name, not value
+        elif type(value) is float or (type(value) is int and (value not in lengths or value == 1)):
+            yield name, value * 2 or type(value)(1)
+        elif type(value) is str:
+            yield name, value + "'"
+
+
+def _with_attribute(subject: Subject, sample: Sample, name: str, value: Any) -> torch.Tensor:
+    x = subject.make(sample)
+    setattr(x, name, value)
+    return x
+
+
+@law(
+    "When an attribute that affects results changes, compiled code notices.",
+    cure="Return the attribute in the context of `__tensor_flatten__`, and compare it in `__metadata_guard__` or "
+    "`__eq__` if you define them. Dynamo guards nothing else of a wrapper.",
+    examples=2,
+    compiles=True,
+)
+@with_control
+def metadata_guarded(subject: Subject, sample: Sample) -> None:
+    x, checked = subject.make(sample), False
+    original = functools.partial(subject.make, sample)
+    for name, value in _variations(x):
+        varied = functools.partial(_with_attribute, subject, sample, name, value)
+        # A class with a guard of its own may declare an attribute irrelevant, and is then held to its values only.
+        for data_only in (True,) if hasattr(x, "__metadata_guard__") else (True, False):
+            telling = _step_that_tells_apart(original, varied, data_only)
+            if telling is not None:
+                compiled = _Compiled(subject, telling[0])
+                compiled.compare(original, telling[1], data_only=data_only)
+                when = f" as `{telling[0].steps[0].template.format(x='x', p='p')}` and rerun with x.{name} = {value!r}"
+                compiled.compare(varied, telling[1], when, data_only)
+                checked = True
+                break
+    if not checked:
+        raise NotApplicable("it has no number, flag or string that can be varied and affects results")
+
+
+def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[Program, list[torch.Tensor]] | None:
+    if isinstance(attempt(lambda: second().detach()), Refusal):
+        return None
+    for step in EVERY_READ.steps:
+        program, operands = Program((step,)).fit(first())
+        pictures = [
+            attempt(lambda make=make: _forward(program.function(), make(), operands)) for make in (first, second)
+        ]
+        if isinstance(pictures[1], Refusal) and program.steps:
+            return None  # The new value is not valid.
+        if program.steps and difference(*(map(only_data, pictures) if data_only else pictures), exact=False):
+            return program, operands
+    return None
+
+
+@law(
+    "Instances that differ only in their values share one compiled graph.",
+    cure="Keep whatever depends on the values, such as a scale, in a tensor, and keep ids, counters and objects "
+    "without `__eq__` out of the metadata.",
+    examples=2,
+    programs=[_FIRST_STEPS],
+    compiles=True,
+)
+@with_control
+def no_needless_recompilation(subject: Subject, sample: Sample, program: Program) -> None:
+    program, operands = _fitted(program, subject.make(sample))
+    compiled = _Compiled(subject, program)
+    for call, values in enumerate((sample, sample.another(), sample.another().another())):
+        compiled.compare(functools.partial(subject.make, values), operands, " and rerun on other values" * bool(call))
+        if compiled.graphs > 1:
+            seen = difference(*(_without_data(subject.make(each)) for each in (values, sample)))
+            raise Broken("a second instance was compiled anew" + (f": {seen}" if seen else ""))
+
+
+def _without_data(x: torch.Tensor) -> Picture:
+    return {where: part for where, part in picture(x).items() if not isinstance(part, torch.Tensor)}
+
+
+@law(
+    "With `dynamic=True`, compiled code is right at each size and does not compile anew for every one.",
+    cure="Take sizes from the inner tensors or from `outer_size` in `__tensor_unflatten__`. "
+    "A size in the metadata, or passed through `int()`, fixes the graph to that size.",
+    examples=2,
+    programs=[_FIRST_STEPS],
+    compiles=True,
+)
+@with_control
+def dynamic_shapes(subject: Subject, sample: Sample, program: Program) -> None:
+    program, _ = _fitted(program, subject.make(sample))
+    compiled, shapes = _Compiled(subject, program, dynamic=True), []
+    for resized in subject.resized(sample):
+        fitted = attempt(lambda: _fitted(program, subject.make(resized)))  # noqa: B023 - called at once
+        if not isinstance(fitted, Refusal) and fitted[0] == program:
+            compiled.compare(functools.partial(subject.make, resized), fitted[1], f" at shape {resized.shape}")
+            shapes.append(resized.shape)
+    if not shapes:
+        raise NotApplicable("the factory takes no other shape")
+    # Lengths that happen to be equal can cost a graph or two, but not four.
+    if compiled.graphs >= 4 and len({shape[1:] for shape in shapes}) == 1:
+        raise Broken(f"each of the shapes {', '.join(map(str, shapes))} needed a graph of its own")

@@ -1,0 +1,132 @@
+"""Laws on the ways in which torch hands a tensor on: detached, as a parameter, copied and saved."""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.protocol.metadata import own_attributes
+from dynamo_subclass_fix.testing.controls import with_control
+from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
+from dynamo_subclass_fix.testing.laws.writes import WRITES, try_write
+from dynamo_subclass_fix.testing.observing import (
+    content,
+    data_of,
+    difference,
+    is_wrapper,
+    only_data,
+    picture,
+    shares_memory,
+    unwrapped,
+)
+from dynamo_subclass_fix.testing.programs import Refusal, attempt
+from dynamo_subclass_fix.testing.samples import Sample
+from dynamo_subclass_fix.testing.subject import Subject
+
+
+def _is_carried_by_operators(x: torch.Tensor) -> bool:
+    """Whether results keep the class and its attributes. A Parameter's do not, and that is no fault."""
+    if is_wrapper(x):
+        return True
+    result = attempt(lambda: x * 1)
+    return type(result) is type(x) and own_attributes(x).keys() <= own_attributes(result).keys()
+
+
+def _require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = True) -> None:
+    seen = difference(picture(y, "y"), picture(x, "y")) if whole else None
+    seen = seen or difference(picture(content(y), "the content"), picture(content(x), "the content"))
+    if seen:
+        raise Broken(f"after y = {how}, {seen}")
+
+
+@law(
+    "`detach()` gives the same tensor in the same memory, outside autograd.",
+    cure="Handle `aten.detach` by detaching each inner tensor and wrapping them with the same metadata. "
+    "`nn.Parameter`, `state_dict` and the compiler all call it.",
+)
+def detach_aliases(subject: Subject, sample: Sample) -> None:
+    x = subject.make(sample)
+    y = x.detach()
+    _require_same("x.detach()", y, x, whole=_is_carried_by_operators(x))
+    if y.requires_grad:
+        raise Broken("x.detach() requires grad")
+    ours, theirs = (data_of(t) if is_wrapper(x) else {"x": unwrapped(t)} for t in (x, y))
+    for where, data in ours.items():
+        if data.layout == torch.strided and not shares_memory(data, theirs[where]):
+            raise Broken(f"x.detach() has a copy of {where}")
+
+
+@law(
+    "As an `nn.Parameter`, in a module and in its `state_dict`, the tensor keeps its class and its state.",
+    cure="Make `detach()` return your class with all its attributes: `nn.Parameter` is built from it.",
+)
+def parameter_keeps_class(subject: Subject, sample: Sample) -> None:
+    x = subject.make(sample)
+    if isinstance(x, torch.nn.Parameter) and not is_wrapper(x):
+        raise NotApplicable("it is a Parameter already")
+    if not is_wrapper(x) and type(attempt(lambda: x * 1)) is not type(x):
+        raise NotApplicable("operators do not keep its class, by design")
+    module = torch.nn.Module()
+    module.weight = torch.nn.Parameter(x, requires_grad=False)
+    if [name for name, _ in module.named_parameters()] != ["weight"]:
+        raise Broken("a module does not list nn.Parameter(x) among its parameters")
+    whole = _is_carried_by_operators(x)
+    _require_same("nn.Parameter(x)", module.weight, x, whole=whole)
+    _require_same("module.state_dict()['weight']", module.state_dict()["weight"], x, whole=whole)
+
+
+@law(
+    "`clone()` and `copy.deepcopy` give an equal tensor that no write to the other can change.",
+    cure="Handle `aten.clone` by cloning every inner tensor and keeping the metadata. "
+    "A Parameter subclass with state needs its own `__deepcopy__`.",
+    examples=15,
+)
+@with_control
+def copies_independent(subject: Subject, sample: Sample) -> None:
+    other = subject.make(sample.another())
+    copiers: dict[str, Callable[[Any], Any]] = {"x.clone()": torch.clone, "copy.deepcopy(x)": copy.deepcopy}
+    for how, make_copy in copiers.items():
+        x = subject.make(sample)
+        if not x.is_leaf:
+            x = x.detach()
+        y, before = make_copy(x), only_data(picture(x))
+        # A clone may be dense, as long as deepcopy does not rely on it.
+        is_whole = make_copy is copy.deepcopy or (type(y) is type(x) and _is_carried_by_operators(x))
+        _require_same(how, y, x, whole=is_whole)
+        # Sharing what is never written, such as a table of codes, is sound; sharing everything is not.
+        if before and all(any(shares_memory(a, b) for b in data_of(y).values()) for a in data_of(x).values()):
+            raise Broken(f"{how} shares all its memory with x")
+        for write in WRITES:
+            if try_write(write, y, other) and (seen := difference(only_data(picture(x)), before)):
+                raise Broken(f"after {how}.{write.text}, {seen}")
+
+
+def _saved_and_loaded(x: torch.Tensor) -> torch.Tensor:
+    file = io.BytesIO()
+    torch.save({"weight": x}, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)["weight"]
+
+
+@law(
+    "Pickling, and `torch.save` followed by `torch.load`, keep the class, the values and every attribute.",
+    cure="Keep state in picklable attributes, and have `__reduce_ex__` or `__getstate__` return all of it. "
+    "A Parameter subclass needs its own `__reduce_ex__`, or it loads as a plain Parameter.",
+    examples=15,
+)
+@with_control
+def serialisation_keeps_everything(subject: Subject, sample: Sample) -> None:
+    x = subject.make(sample)
+    if isinstance(attempt(pickle.dumps, type(x)), Refusal):
+        raise NotApplicable(f"pickle cannot import {type(x).__qualname__}; define it at the top of a module")
+    x = x if x.is_leaf else x.detach()
+    loaded = {"pickle.loads(pickle.dumps(x))": pickle.loads(pickle.dumps(x)), "torch.load(...)": _saved_and_loaded(x)}
+    for how, y in loaded.items():
+        _require_same(how, y, x)
+        if y.requires_grad != x.requires_grad:
+            raise Broken(f"after y = {how}, y.requires_grad is {y.requires_grad}")

@@ -1,0 +1,109 @@
+"""Short programs over one tensor, kept as source text so that a failure can be read and pasted."""
+
+from __future__ import annotations
+
+import linecache
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dynamo_subclass_fix.testing.samples import Sample, Shape
+
+
+class Step(NamedTuple):
+    #: An expression in `{x}`, and perhaps a plain operand `{p}`.
+    template: str
+    operand_shape: Callable[[Shape], Shape] | None = None
+    writes: bool = False
+
+
+WRITE = Step("{x}.mul_(0.5)", writes=True)
+STEPS = (
+    Step("{x} * 2"),
+    Step("F.linear({p}, {x})", lambda shape: (3, shape[-1])),
+    Step("{x} + {p}", lambda shape: shape),
+    Step("{x} @ {p}", lambda shape: (shape[-1], 3)),
+    Step("{x}.sin()"),
+    Step("{x} * {x}"),
+    Step("{x}.sum(-1)"),
+    Step("torch.cat([{x}, {x}])"),
+    Step("{x}.clone()"),
+    Step("{x}.detach()"),
+    Step("{x}.to(torch.float64)"),
+    Step("{x}.t()"),
+    Step("{x}[1:]"),
+    Step("{x}.reshape(-1)"),
+    WRITE,
+)
+
+
+class Program(NamedTuple):
+    """Steps applied one after another, or each to the input if `side_by_side`."""
+
+    steps: tuple[Step, ...]
+    side_by_side: bool = False
+
+    def source(self) -> str:
+        operands, lines = [], []
+        for index, step in enumerate(self.steps):
+            operands += [f"p{index}"] if step.operand_shape else []
+            argument = "x" if self.side_by_side or index == 0 else f"y{index - 1}"
+            lines.append(f"    y{index} = {step.template.format(x=argument, p=f'p{index}')}")
+        results = [f"y{index}" for index in range(len(self.steps))] or ["x"]
+        returned = ", ".join(results if self.side_by_side else results[-1:])
+        return "\n".join([f"def program({', '.join(['x', *operands])}):", *lines, f"    return {returned}"])
+
+    def function(self) -> Callable[..., Any]:
+        """A new function each time, so that Dynamo remembers nothing of it."""
+        return _define(self.source())
+
+    def loss_function(self) -> Callable[..., Any]:
+        """Returns the sum of each result. Torch would have to guess the class of a gradient from outside the graph."""
+        body, _, returned = self.source().rpartition("return ")
+        return _define(f"{body}return [{', '.join(f'{name}.sum()' for name in returned.split(', '))}]")
+
+    def fit(self, tensor: torch.Tensor) -> tuple[Program, list[torch.Tensor]]:
+        """The steps that this tensor supports eagerly, and their plain operands. It may write to the tensor."""
+        steps: list[Step] = []
+        operands: list[torch.Tensor] = []
+        for step in self.steps:
+            operand = _operand_for(step, tensor, seed=len(steps))
+            result = attempt(Program((step,)).function(), tensor, *operand)
+            if isinstance(result, torch.Tensor):
+                steps.append(step)
+                operands += operand
+                tensor = tensor if self.side_by_side else result
+        return Program(tuple(steps), self.side_by_side), operands
+
+
+#: One graph that tries every way to read the tensor.
+EVERY_READ = Program(tuple(step for step in STEPS if not step.writes), side_by_side=True)
+
+
+def _define(source: str) -> Callable[..., Any]:
+    # Dynamo runs every function without a source file through one shared frame, whose cache would soon be full.
+    filename = f"<program {zlib.crc32(source.encode()):08x}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "__name__": __name__}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace["program"]
+
+
+def _operand_for(step: Step, tensor: torch.Tensor, seed: int) -> Sequence[torch.Tensor]:
+    if step.operand_shape is None or tensor.dim() == 0:
+        return []
+    return [Sample(step.operand_shape(tuple(tensor.shape)), tensor.dtype, seed=seed).build().to(tensor.device)]
+
+
+class Refusal(NamedTuple):
+    error: Exception
+
+
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
+    """The result, or a `Refusal`. No law says which operators a class must support, nor how it declines one."""
+    try:
+        return function(*args)
+    except Exception as error:  # noqa: BLE001 - handed to the caller
+        return Refusal(error)
