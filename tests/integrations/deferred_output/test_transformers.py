@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import Compiler, assert_same
+from harness import Compiler, assert_same, needs_torch
 
 transformers = pytest.importorskip("transformers")
 log = transformers.utils.logging.get_logger("tests.once")
@@ -66,6 +66,7 @@ def test_branch_that_is_not_taken_says_nothing(transcript):
     assert "taken" not in stream.getvalue()
 
 
+@needs_torch(2, 5, "Dynamo cannot build a ModelOutput")
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_llama_without_a_loss_type_is_one_graph(transcript, fullgraph):
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
@@ -75,7 +76,7 @@ def test_llama_without_a_loss_type_is_one_graph(transcript, fullgraph):
     for run in (model, compile(model)):
         forget_messages()
         with transcript() as stream:
-            losses = [run(input_ids=tokens, labels=tokens, return_dict=False)[0] for _ in range(2)]
+            losses = [run(input_ids=tokens, labels=tokens).loss for _ in range(2)]
         seen.append((stream.getvalue(), losses))
     assert seen[0][0].count("loss_type=None") == 1
     assert_same(seen[1], seen[0])
