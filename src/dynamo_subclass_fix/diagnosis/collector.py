@@ -1,0 +1,119 @@
+"""Turns what happened to each frame into a report in which each finding stands once."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter
+
+import torch
+
+from dynamo_subclass_fix.compat.compile_events import Fate, Frame, Outcome, Refusal
+from dynamo_subclass_fix.diagnosis import advice, fallbacks, places
+from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Report
+from dynamo_subclass_fix.patching import usage
+from dynamo_subclass_fix.switches import registry
+
+_EFFECT_OF = {Fate.SPLIT: "split", Fate.CUT_SHORT: "eager", Fate.ABANDONED: "eager", Fate.REFUSED: "error"}
+# Dynamo turns these away unread, so most of those in libraries have nothing to compile.
+_UNREAD = (Fate.GENERATOR, Fate.UNDER_DISPATCH_MODE, Fate.DISABLED)
+
+
+class Collector:
+    def __init__(self, report: Report, count_earlier_uses: bool = False) -> None:
+        self.report = report
+        self._breaks: dict[object, Break] = {}
+        self._last_sighting: dict[object, tuple[Refusal, Break]] = {}
+        self._fates: set[Fate] = set()
+        self._traced_modules: set[str] = set()
+        self._uses_before = Counter({} if count_earlier_uses else usage.uses)
+        report.torch_version = str(torch.__version__)
+        self.refresh_patches()
+
+    def add(self, outcome: Outcome) -> None:
+        report = self.report
+        if outcome.fate in _UNREAD and not self._worth_reporting(outcome):
+            return
+        self._fates.add(outcome.fate)
+        report.graphs += outcome.graphs
+        if outcome.refusal is not None and outcome.fate in _EFFECT_OF:
+            found = self._add_break(outcome, outcome.refusal)
+            if _EFFECT_OF[outcome.fate] == "eager":
+                start = outcome.refusal.stack[0] if outcome.fate is Fate.CUT_SHORT else outcome.frame
+                self._add_fallback(fallbacks.fallback_after(found, outcome, start.line))
+        elif (fallback := fallbacks.fallback_without_break(outcome)) is not None:
+            self._add_fallback(fallback)
+        if outcome.failed_guard is not None and outcome.fate is not Fate.OVER_LIMIT:
+            report.recompiles.append(fallbacks.recompile_of(outcome))
+        if outcome.buckets is not None and outcome.graphs:
+            report.ddp_splits.append(DdpSplit(*outcome.frame, *outcome.buckets))
+        self._traced_modules |= outcome.modules
+        self.refresh_patches()
+
+    def refresh_patches(self) -> None:
+        self.report.patches = [
+            PatchUse(patch.name, patch.state.value, patch.reason, self._was_used(patch.name))
+            for patch in registry.status()
+        ]
+
+    def _worth_reporting(self, outcome: Outcome) -> bool:
+        if outcome.fate is Fate.GENERATOR:
+            return places.is_users(outcome.frame)
+        # One reason holds for every function that the first one calls.
+        return outcome.fate not in self._fates
+
+    def _was_used(self, name: str) -> bool:
+        # Code that Dynamo traces cannot count its own uses.
+        package = f"{registry.patches[name].implementation}."
+        traced = any(f"{module}.".startswith(package) for module in self._traced_modules)
+        return traced or usage.uses[name] > self._uses_before[name]
+
+    def _add_fallback(self, fallback: Fallback) -> None:
+        if fallback not in self.report.fallbacks:
+            self.report.fallbacks.append(fallback)
+
+    def _add_break(self, outcome: Outcome, refusal: Refusal) -> Break:
+        instruction = (refusal.stack[-1][:2], refusal.columns)
+        earlier, found = self._last_sighting.get(instruction, (None, None))
+        if earlier is None or found is None or not _is_echo(refusal, earlier):
+            fresh = _describe(outcome, refusal)
+            found = self._breaks.setdefault((fresh.file, fresh.line, instruction, fresh.cause), fresh)
+            found.count += 1
+        self._last_sighting[instruction] = (refusal, found)
+        found.effect = min(found.effect, _EFFECT_OF[outcome.fate], key=EFFECTS.index)
+        self.report.breaks = sorted(self._breaks.values(), key=Break.severity, reverse=True)
+        return found
+
+
+def _is_echo(refusal: Refusal, earlier: Refusal) -> bool:
+    """Dynamo compiles a function that it failed to inline by itself, and so meets the same break one call nearer."""
+    inner, outer = ([frame[:2] for frame in sighting.stack] for sighting in (refusal, earlier))
+    return len(inner) < len(outer) and inner == outer[-len(inner) :]
+
+
+def _describe(outcome: Outcome, refusal: Refusal) -> Break:
+    innermost = next((frame for frame in reversed(refusal.stack) if not _is_machinery(frame)), refusal.stack[-1])
+    own = places.innermost_users_frame((*outcome.callers, *refusal.stack)) or innermost
+    # Advice about the standard library's insides is for the function that called it.
+    holder = own if places.library_of(innermost.file) == places.STANDARD_LIBRARY else innermost
+    explanation = advice.explain(refusal, holder.function)
+    return Break(
+        *own,
+        source=_source(own),
+        library=None if innermost == own else Place(*innermost, _source(innermost)),
+        columns=refusal.columns and list(refusal.columns),
+        count=0,
+        effect=EFFECTS[-1],
+        cause=explanation.cause,
+        reason=explanation.reason,
+        advice=explanation.advice,
+        message=refusal.message,
+    )
+
+
+def _is_machinery(frame: Frame) -> bool:
+    """Whether the frame is Python that stands in for something else while tracing."""
+    return "/_dynamo/polyfill" in frame.file.replace("\\", "/") or places.library_of(frame.file) == places.OWN_PACKAGE
+
+
+def _source(frame: Frame) -> str:
+    return linecache.getline(frame.file, frame.line).strip()
