@@ -5,7 +5,7 @@ import pytest
 
 from dynamo_subclass_fix.catalogue import PATCHES
 from dynamo_subclass_fix.cli import status
-from dynamo_subclass_fix.cli.main import main
+from dynamo_subclass_fix.cli.main import COMMANDS, main
 from dynamo_subclass_fix.patching.patch import Patch
 from dynamo_subclass_fix.patching.registry import Registry
 from harness import ROOT, run_python
@@ -74,3 +74,10 @@ def test_a_bad_command_line_gets_one_line_and_status_2(words, capsys):
     assert output.out == ""
     assert len(output.err.splitlines()) == 1
     assert (words[-1] if words else "no command") in output.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: dynamo-subclass-fix {command} ")

@@ -14,6 +14,10 @@ from dynamo_subclass_fix.cli.errors import UsageError
 PROGRAM = "dynamo-subclass-fix"
 COMMANDS = {
     "status": "list each patch, its state here, and the reason",
+    "doctor": "print what a bug report needs, and check that a subclass compiles to eager's result",
+    "run": "run an unedited program with the patches on",
+    "explain": "run an unedited program, and report its graphs, breaks and recompilations",
+    "check": "test a tensor subclass against the laws that compiled code relies on",
 }
 
 

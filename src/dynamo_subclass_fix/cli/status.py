@@ -36,7 +36,7 @@ def settled_statuses(patches: Registry) -> list[PatchStatus]:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore", PatchWarning)
         for entry in patches.status():
-            if entry.state is State.WAITING and (problem := _import(patches.patches[entry.name].targets)):
+            if entry.state is State.WAITING and (problem := import_all(patches.patches[entry.name].targets)):
                 problems[entry.name] = problem
     return [
         entry._replace(reason=problems.get(entry.name, entry.reason)) if entry.state is State.WAITING else entry
@@ -44,7 +44,8 @@ def settled_statuses(patches: Registry) -> list[PatchStatus]:
     ]
 
 
-def _import(modules: Sequence[str]) -> str | None:
+def import_all(modules: Sequence[str]) -> str | None:
+    """Returns what went wrong, if anything did."""
     for package in (module.partition(".")[0] for module in modules):
         if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
             return f"{package} is not installed"

@@ -1,0 +1,66 @@
+"""`doctor`: all that a bug report needs, and whether the patches work here."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import traceback
+
+from dynamo_subclass_fix import __version__
+from dynamo_subclass_fix.cli.status import import_all, settled_statuses, table
+from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE
+from dynamo_subclass_fix.patching.versions import installed_version
+from dynamo_subclass_fix.switches import registry
+
+_PACKAGES = ("torch", "triton", "numpy", "bitsandbytes", "transformers", "peft", "accelerate", "torchao", "tqdm")
+# Named one by one: this output is pasted in public, and other variables may hold secrets.
+_VARIABLES = (
+    MODE_VARIABLE,
+    SKIP_VARIABLE,
+    "DYNAMO_SUBCLASS_FIX_DEFER_OUTPUT",
+    "TORCHDYNAMO_DISABLE",
+    "TORCH_COMPILE_DISABLE",
+    "TORCHDYNAMO_SUPPRESS_ERRORS",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    backends = ("aot_eager", "inductor")
+    parser.add_argument("--backend", choices=backends, default=backends[0], help="for the check (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    statuses = settled_statuses(registry)
+    torch_problem = import_all(["torch"])
+    facts = {
+        "dynamo-subclass-fix": __version__,
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        **{package: installed_version(package) or "not installed" for package in _PACKAGES},
+        "accelerator": torch_problem or _accelerator(),
+        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+    width = max(map(len, facts))
+    print(
+        *(f"{name:{width}}  {value}" for name, value in facts.items()), "", *table(statuses), "", sep="\n", flush=True
+    )
+
+    claim = f"a Parameter subclass compiles to one graph with eager's results ({args.backend})"
+    try:
+        from dynamo_subclass_fix.diagnosis.self_check import check_a_subclass_compiles
+
+        check_a_subclass_compiles(args.backend)
+    except Exception as error:  # noqa: BLE001 - whatever goes wrong is the finding
+        print(f"FAILED: {claim}")
+        print("".join(traceback.format_exception_only(type(error), error)).strip())
+        return 1
+    print(f"ok: {claim}")
+    return 0
+
+
+def _accelerator() -> str:
+    import torch
+
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else torch.version.hip and f"ROCm {torch.version.hip}"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return f"{device}, torch built for {build or 'CPU'}"
