@@ -1,5 +1,15 @@
 """Patches that trace tensor subclasses."""
 
+from dynamo_subclass_fix.catalogue.releases import TRACEABLE_TORCH
 from dynamo_subclass_fix.patching.patch import Patch
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES = (
+    Patch(
+        name="subclass-tracing",
+        cures="Tensor and Parameter subclasses break the graph, or are traced without their own methods and overrides.",
+        symptom="call_method UserDefinedObjectVariable(Params4bit) t",
+        targets=("torch._dynamo",),
+        implementation="dynamo_subclass_fix.tracing.patch",
+        supported={"torch": TRACEABLE_TORCH},
+    ),
+)

@@ -1,0 +1,32 @@
+"""The bytecode that Dynamo runs around a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._dynamo import eval_frame
+from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """Generated code runs with Dynamo's frame hook on, which would compile the helpers that it calls."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> None:
+    """Leave `function(*arguments)` on the stack. An argument is a tracker or a source."""
+    name = codegen.tx.output.install_global_by_id("__subclass_fix", function)
+    codegen.extend_output(codegen.load_function_name(name, True))
+    for argument in arguments:
+        codegen.clear_tos()
+        codegen(argument)
+    codegen.extend_output(create_call_function(len(arguments), False))
+    codegen.clear_tos()
+
+
+def emit_pop(codegen: Any) -> None:
+    codegen.extend_output([create_instruction("POP_TOP")])

@@ -1,0 +1,49 @@
+"""Ordinary Python objects within a trace."""
+
+from __future__ import annotations
+
+from torch._dynamo import variables
+from torch._dynamo.side_effects import AttributeMutationNew
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.guards import guard_with
+from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.compat.trackers import MUTATION_FIELD, Translator, builtin, is_a, lazy, pin, pinned
+
+
+def is_ordinary_object(tracker: VariableTracker) -> bool:
+    return type(tracker).__name__ in ("UserDefinedObjectVariable", "FrozenDataClassVariable")
+
+
+def is_new_object(tracker: VariableTracker) -> bool:
+    """Whether traced code made this object, whose attributes are then in Dynamo's record of side effects alone."""
+    return is_a(tracker, variables.UserDefinedObjectVariable) and isinstance(
+        vars(tracker)[MUTATION_FIELD], AttributeMutationNew
+    )
+
+
+def new_object(tx: Translator, cls: type) -> VariableTracker:
+    """`object.__new__(cls)`."""
+    effects = tx.output.side_effects
+    if RELEASE < (2, 7):
+        return effects.track_object_new(pin(tx, cls), cls, variables.UserDefinedObjectVariable, {})
+    extra = {"tx": tx} if "tx" in effects.track_new_user_defined_object.__code__.co_varnames else {}
+    return effects.track_new_user_defined_object(builtin(tx, object), pinned(tx, cls), [], **extra)
+
+
+def pending_writes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+    """The attributes that traced code has set or deleted on the object."""
+    key = tracker.mutable_local if RELEASE < (2, 6) else tracker
+    return tx.output.side_effects.store_attr_mutations.get(key, {})
+
+
+def attributes_of(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+    """The object's `__dict__` at this point of the trace."""
+    found = {}
+    if tracker.source is not None:
+        names = list(vars(tracker.value))
+        guard_with(tracker.source, lambda value: list(vars(value)) == names, lambda place: f"vars({place}) has {names}")
+        found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in vars(tracker.value).items()}
+    found.update(pending_writes(tx, tracker))
+    return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}

@@ -1,0 +1,28 @@
+"""Higher-order operators: `checkpoint`, `autograd.Function`, `cond` and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.variables import higher_order_ops
+
+from dynamo_subclass_fix.compat.release import RELEASE
+
+#: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
+BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
+#: The functions that trace one body. Each takes `(tx, f, sub_args, sub_kwargs, description)`.
+BODY_TRACERS = ("speculate_subgraph", "speculate_subgraph_with_auto_output_flattening")[
+    : 1 + BODIES_KEEP_THEIR_TRACKERS
+]
+
+
+def body_result(tracer_name: str, traced: Any) -> Any:
+    return traced[0][0] if tracer_name == "speculate_subgraph" else traced[0]
+
+
+def without_dispatch(operator: Any, call_function: Callable[..., Any]) -> Callable[..., Any]:
+    """From 2.9 Dynamo offers `checkpoint` itself to `__torch_function__`, which eager never does."""
+    if RELEASE >= (2, 9) and isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable):
+        return type(operator)._call_function
+    return call_function

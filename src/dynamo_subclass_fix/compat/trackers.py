@@ -1,0 +1,168 @@
+"""Dynamo's variable trackers: making them, looking into them, and the names of their hooks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from torch._dynamo import exc, variables
+from torch._dynamo.source import GlobalSource, Source
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from dynamo_subclass_fix.compat.release import RELEASE
+
+Translator = Any
+
+GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
+HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
+MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
+
+#: From 2.12 Dynamo imitates CPython's type slots. Each hook, under every name that it has had, and its special method.
+SLOT_HOOKS = {
+    hook: special
+    for special, hooks in {
+        "__abs__": "nb_absolute_impl",
+        "__bool__": "bool_impl nb_bool_impl",
+        "__contains__": "sq_contains sq_contains_impl",
+        "__float__": "nb_float_impl",
+        "__getitem__": "mp_subscript_impl sq_item_impl",
+        "__index__": "nb_index_impl",
+        "__int__": "nb_int_impl",
+        "__invert__": "nb_invert_impl",
+        "__iter__": "tp_iter_impl",
+        "__len__": "sq_length mp_length sq_length_impl mp_length_impl",
+        "__neg__": "nb_negative_impl",
+        "__next__": "tp_iternext_impl",
+        "__pos__": "nb_positive_impl",
+        "__setitem__": "mp_ass_subscript_impl sq_ass_item_impl",
+    }.items()
+    for hook in hooks.split()
+    if hasattr(VariableTracker, hook)
+}
+
+_CALLABLES = {
+    "builtin": "BuiltinVariable GetAttrBuiltinVariable HasAttrBuiltinVariable SetAttrBuiltinVariable "
+    "IterBuiltinVariable IntBuiltinVariable FloatBuiltinVariable ComplexBuiltinVariable BoolBuiltinVariable "
+    "StrBuiltinVariable",
+    "functions": "SkipFunctionVariable",
+    "misc": "GetAttrVariable",
+    "tensor": "TensorSubclassVariable",
+    "torch": "TorchInGraphFunctionVariable",
+    "user_defined": "UserDefinedClassVariable UserDefinedObjectVariable",
+}
+_DESCRIPTORS = "MethodWrapperVariable MethodDescriptorVariable WrapperDescriptorVariable BoundBuiltinMethodVariable"
+
+
+def native_callable_trackers() -> list[type]:
+    """The trackers whose `call_function` handles a callable that Dynamo does not inline."""
+    found = []
+    for module in (*_CALLABLES, "descriptors"):
+        namespace = sys.modules.get(f"{variables.__name__}.{module}")
+        for name in f"{_CALLABLES.get(module, '')} {_DESCRIPTORS}".split():
+            kind = getattr(namespace, name, None)
+            if kind is not None and "call_function" in vars(kind) and kind not in found:
+                found.append(kind)
+    return found
+
+
+def break_graph(what: str, advice: str) -> NoReturn:
+    message = f"dynamo_subclass_fix: {what}. {advice}."
+    if RELEASE < (2, 10):
+        exc.unimplemented(message)
+    else:
+        exc.unimplemented(gb_type="Tensor subclass", context="", explanation=message, hints=[])
+    raise AssertionError("unimplemented() returned")
+
+
+def is_a(tracker: object, kind: type | tuple[type, ...]) -> bool:
+    """`isinstance` would realise a lazy tracker, which installs guards."""
+    return issubclass(type(tracker), kind)
+
+
+def is_unrealised(tracker: VariableTracker) -> bool:
+    return is_a(tracker, LazyVariableTracker) and not tracker.is_realized()
+
+
+def unrealised_value(tracker: VariableTracker) -> object:
+    return getattr(tracker._cache, "value", None)
+
+
+def const(value: object) -> VariableTracker:
+    return variables.ConstantVariable.create(value)
+
+
+def build(tx: Translator, value: object, source: Source | None = None) -> VariableTracker:
+    return SourcelessBuilder.create(tx, value) if source is None else VariableBuilder(tx, source)(value)
+
+
+def lazy(value: object, source: Source) -> VariableTracker:
+    """A tracker that guards on its value only if the value is used."""
+    return LazyVariableTracker.create(value, source)
+
+
+def pin(tx: Translator, value: object) -> Source:
+    """A source that gives this very object, to guards and to generated code."""
+    return GlobalSource(tx.output.install_global_by_id("__subclass_fix", value))
+
+
+def pinned(tx: Translator, value: object) -> VariableTracker:
+    return build(tx, value, pin(tx, value))
+
+
+def call_builtin(tx: Translator, function: object, *args: VariableTracker) -> VariableTracker:
+    return builtin(tx, function).call_function(tx, list(args), {})
+
+
+def builtin(tx: Translator, function: object) -> VariableTracker:
+    return variables.BuiltinVariable(function) if RELEASE < (2, 12) else build(tx, function)
+
+
+def new_tuple(items: Iterable[VariableTracker]) -> VariableTracker:
+    return variables.TupleVariable(list(items))
+
+
+def new_list(tx: Translator, items: Iterable[VariableTracker]) -> VariableTracker:
+    return call_builtin(tx, list, new_tuple(items))
+
+
+def new_dict(tx: Translator, items: Mapping[str, VariableTracker]) -> VariableTracker:
+    return builtin(tx, dict).call_function(tx, [], dict(items))
+
+
+def dict_items(tracker: VariableTracker) -> list[tuple[VariableTracker, VariableTracker]]:
+    return [(key.vt, value) for key, value in tracker.items.items()]
+
+
+def unpack(tx: Translator, iterable: VariableTracker) -> list[VariableTracker]:
+    if RELEASE < (2, 5):
+        return list(iterable.unpack_var_sequence(tx))
+    if RELEASE < (2, 13):
+        return list(iterable.force_unpack_var_sequence(tx))
+    return list(call_builtin(tx, list, iterable).items)
+
+
+_SEQUENCES: tuple[type, ...] = (variables.ListVariable, variables.TupleVariable)
+if RELEASE >= (2, 11):
+    _SEQUENCES += (variables.UserDefinedTupleVariable,)
+
+
+def sequence_items(tracker: VariableTracker) -> list[VariableTracker] | None:
+    """The very list that holds the items of a list, tuple or named tuple."""
+    return getattr(tracker, "items", None) if is_a(tracker, _SEQUENCES) else None
+
+
+def known_value(tracker: VariableTracker, default: object = None) -> Any:
+    """The function, class or descriptor that a tracker stands for."""
+    if is_a(tracker, variables.GetAttrVariable):
+        owner = known_value(tracker.obj.realize())
+        return default if owner is None else getattr(owner, tracker.name, default)
+    if type(tracker) is variables.UserDefinedObjectVariable:
+        return tracker.value if type(tracker.value).__module__ == "builtins" else default
+    if is_a(
+        tracker, (variables.UserDefinedObjectVariable, variables.NestedUserFunctionVariable, variables.NNModuleVariable)
+    ):
+        return default
+    return tracker.as_python_constant() if tracker.is_python_constant() else default

@@ -1,0 +1,1 @@
+"""Tensor subclasses in Dynamo. docs/architecture.md explains the design."""

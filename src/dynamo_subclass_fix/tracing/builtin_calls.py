@@ -1,0 +1,168 @@
+"""Python's built-in functions and operators, applied to our trackers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a, known_value
+from dynamo_subclass_fix.tracing import attributes
+from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_torch_function
+from dynamo_subclass_fix.tracing.construction import change_class
+from dynamo_subclass_fix.tracing.operators import BINARY_OPERATORS, apply_operator
+from dynamo_subclass_fix.tracing.torch_calls import is_tensors_own
+from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Class, Instance, NativeFunction
+
+_SPECIAL_METHODS: dict[Callable[..., Any], str] = {
+    abs: "__abs__",
+    complex: "__complex__",
+    delattr: "__delattr__",
+    float: "__float__",
+    int: "__int__",
+    iter: "__iter__",
+    len: "__len__",
+    next: "__next__",
+    reversed: "__reversed__",
+    round: "__round__",
+    setattr: "__setattr__",
+    math.ceil: "__ceil__",
+    math.floor: "__floor__",
+    math.trunc: "__trunc__",
+    **{
+        getattr(operator, name): f"__{name}__"
+        for name in ["abs", "neg", "pos", "invert", "index", "getitem", "setitem", "delitem", "contains"]
+    },
+}
+# Stock Dynamo has its own ways with these, which are right unless the class defines the method.
+_UNLESS_INHERITED: dict[Callable[..., Any], str] = {
+    bool: "__bool__",
+    operator.truth: "__bool__",
+    hash: "__hash__",
+    repr: "__repr__",
+    str: "__str__",
+    format: "__format__",
+    dir: "__dir__",
+}
+_IDENTITY_TESTS = (operator.is_, operator.is_not)
+
+
+def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableTracker | None:
+    """None leaves the call to stock Dynamo. Lazy arguments that are not ours are still unrealised."""
+    first = args[0]
+    if any(is_a(arg, Instance) for arg in args):
+        if function in _IDENTITY_TESTS:
+            return const(function(*args))
+        if function in BINARY_OPERATORS and len(args) == 2:
+            return apply_operator(tx, function, first.realize(), args[1].realize())
+        if function in (min, max):
+            _refuse_custom_ordering(tx, function, args)
+        if is_a(first, Instance):
+            return _on_instance(tx, function, first, args[1:])
+        if function in (operator.getitem, operator.setitem) and isinstance(first, variables.TensorVariable):
+            return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
+    if is_a(first, Class):
+        return _on_class(tx, function, first.value, args[1:])
+    is_class_assignment = function is setattr and is_a(args[2], Class) and args[1].as_python_constant() == "__class__"
+    if is_class_assignment and isinstance(first, variables.TensorVariable):
+        change_class(tx, first.realize(), args[2].value)
+        return const(None)
+    if any(is_a(arg, (NativeFunction, BoundMethod)) for arg in args) or _is_accessor_test(function, args):
+        return _on_function(tx, function, args)
+    return None
+
+
+def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Arguments) -> VariableTracker | None:
+    cls = instance.class_type
+    if function is getattr and len(rest) == 1:
+        return attributes.get_attribute(tx, instance, rest[0].as_python_constant())
+    if function in (getattr, hasattr):
+        found = attributes.find_attribute(tx, instance, rest[0].as_python_constant())
+        return const(found is not None) if function is hasattr else found or rest[1]
+    if function is type:
+        return Class.of(tx, cls)
+    if function is vars:
+        return attributes.get_attribute(tx, instance, "__dict__")
+    if function is callable:
+        return const(find_member(tx, cls, "__call__") is not None)
+    if function is isinstance:
+        return _is_instance(tx, instance, rest[0].as_python_constant())
+    if function is operator.not_ and is_overridden(tx, cls, "__bool__"):
+        return call_builtin(tx, function, call_builtin(tx, bool, instance))
+    if function is str and not is_overridden(tx, cls, "__str__"):
+        function = repr
+    if function in _UNLESS_INHERITED and is_overridden(tx, cls, _UNLESS_INHERITED[function]):
+        rest = rest or [const("")] if function is format else rest
+        return attributes.call_special(tx, instance, _UNLESS_INHERITED[function], rest)
+    if function in _SPECIAL_METHODS and find_member(tx, cls, _SPECIAL_METHODS[function]) is not None:
+        return attributes.call_special(tx, instance, _SPECIAL_METHODS[function], rest)
+    return None
+
+
+def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:
+    """`nn.Parameter(x)` keeps the class of x and marks it. The rest is `issubclass`, which stock does."""
+    if torch.nn.Parameter in (kinds if isinstance(kinds, tuple) else (kinds,)) and not issubclass(
+        instance.class_type, kinds
+    ):
+        mark = attributes.find_attribute(tx, instance, "_is_param")
+        if mark is not None and mark.as_python_constant():
+            return const(True)
+    return None
+
+
+def _refuse_custom_ordering(tx: Translator, function: Any, args: Arguments) -> None:
+    """Stock turns `max(a, b)` into `torch.maximum`, where eager compares and returns one of the two."""
+    for cls in {arg.class_type for arg in args if is_a(arg, Instance)}:
+        if has_own_torch_function(cls) or any(
+            is_overridden(tx, cls, name) for name in ("__lt__", "__gt__", "__bool__")
+        ):
+            break_graph(f"{function.__name__}() branches on a {cls.__name__}", f"Use torch.{function.__name__}imum")
+
+
+def _on_class(tx: Translator, function: Any, cls: type, rest: Arguments) -> VariableTracker | None:
+    if function in (setattr, delattr):
+        attributes.set_class_attribute(tx, cls, rest[0].as_python_constant(), rest[1] if function is setattr else None)
+        return const(None)
+    if function in (getattr, hasattr):
+        name = rest[0].as_python_constant()
+        found = attributes.find_class_attribute(tx, cls, name)
+        if found is not None or all(find_in_mro(type(cls), n) is MISSING for n in (name, "__getattr__")):
+            if function is hasattr:
+                return const(found is not None)
+            return found or (rest[1] if len(rest) == 2 else None)
+    return None
+
+
+def _is_accessor_test(function: Any, args: Arguments) -> bool:
+    return function in (operator.eq, operator.ne) and any(
+        is_a(arg, (variables.GetAttrVariable, variables.MethodWrapperVariable)) and is_tensors_own(known_value(arg))
+        for arg in args
+    )
+
+
+def _on_function(tx: Translator, function: Any, args: Arguments) -> VariableTracker | None:
+    """Overrides tell functions apart in every way; Dynamo's trackers for torch's callables compare in few."""
+    first = args[0]
+    if function is callable:
+        return const(True)
+    if function in (*_IDENTITY_TESTS, operator.eq, operator.ne):
+        values = [known_value(arg.realize(), MISSING) for arg in args]
+        if all(value is not MISSING for value in values):
+            return const(function(*values))
+        if any(isinstance(arg, variables.ConstantVariable) for arg in args):
+            return const(function in (operator.is_not, operator.ne))
+    if is_a(first, NativeFunction) and function in (getattr, hasattr):
+        exists = hasattr(first.value, args[1].as_python_constant())
+        if function is hasattr:
+            return const(exists)
+        if not exists and len(args) == 3:
+            return args[2]
+    if is_a(first, NativeFunction) and function in (str, repr):
+        return const(function(first.value))
+    return None

@@ -1,0 +1,106 @@
+"""Facts about tensor classes, read without running any of their code."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import config
+from torch.nn.parameter import UninitializedTensorMixin
+
+MISSING: Any = object()
+NO_DISPATCH = torch._C._disabled_torch_function_impl
+DEFAULT_DISPATCH = vars(Tensor)["__torch_function__"]
+TORCH_BASES = frozenset((*Tensor.__mro__, torch.nn.Parameter))
+ATTRIBUTE_HOOKS = frozenset(("__getattr__", "__getattribute__"))
+# Every class has its own of these, or they play no part in computing with an instance.
+_BOOKKEEPING = frozenset(
+    (
+        *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slots__", "__weakref__"),
+        *("__static_attributes__", "__init__", "__new__", "__torch_function__", "__repr__", "__str__"),
+        *("__deepcopy__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    )
+)
+
+
+def find_in_mro(cls: type, name: str) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
+def is_from_torch(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
+
+
+def is_traced_class(cls: type) -> bool:
+    """Whether we trace this class. Torch keeps its own subclasses, wrappers, and those that the user withholds."""
+    return (
+        cls is not Tensor
+        and issubclass(cls, Tensor)
+        and not is_from_torch(cls)
+        and find_in_mro(cls, "__torch_dispatch__") is find_in_mro(Tensor, "__torch_dispatch__")
+        and not issubclass(cls, UninitializedTensorMixin)
+        and cls not in getattr(config, "nontraceable_tensor_subclasses", ())
+    )
+
+
+def own_names(cls: type) -> set[str]:
+    """What the class and its mixins define."""
+    return {name for base in cls.__mro__ if base not in TORCH_BASES for name in vars(base)} - _BOOKKEEPING
+
+
+def overridden_names(cls: type) -> set[str]:
+    """The attributes of `Tensor` that mean something else on this class, and its attribute hooks."""
+    return {
+        name
+        for name in own_names(cls)
+        if name in ATTRIBUTE_HOOKS or _is_none_of(find_in_mro(Tensor, name), MISSING, find_in_mro(cls, name))
+    }
+
+
+def _is_none_of(member: object, *others: object) -> bool:
+    return all(member is not other for other in others)
+
+
+def has_own_torch_function(cls: type) -> bool:
+    return _is_none_of(find_in_mro(cls, "__torch_function__"), NO_DISPATCH, DEFAULT_DISPATCH)
+
+
+def computes_like_tensor(cls: type) -> bool:
+    """Whether torch's operations treat an instance exactly as they treat a plain tensor."""
+    return find_in_mro(cls, "__torch_function__") is NO_DISPATCH and not overridden_names(cls)
+
+
+def is_native(member: object) -> bool:
+    """Whether a callable found on a class is torch's or Python's own, which we model and do not inline."""
+    if isinstance(member, types.FunctionType):
+        return id(member) in TENSOR_METHOD_NAMES
+    return isinstance(member, (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType))
+
+
+def _tensor_method_names() -> dict[int, str]:
+    names: dict[int, str] = {}
+    for base in Tensor.__mro__[:-1]:
+        for name, member in vars(base).items():
+            if isinstance(member, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+                names[id(member)] = member.__name__
+            elif isinstance(member, types.FunctionType) and is_torch_code(member):
+                names.setdefault(id(member), name)
+    return names
+
+
+def is_torch_code(function: types.FunctionType) -> bool:
+    """`functools.wraps` lends torch's module name to other people's functions, but not its globals."""
+    return str(function.__globals__.get("__name__")).partition(".")[0] == "torch"
+
+
+TENSOR_METHOD_NAMES = _tensor_method_names()
+
+
+def is_tensor_accessor(function: object) -> bool:
+    """`Tensor.shape.__get__` and the like, as `__torch_function__` receives them."""
+    if not isinstance(function, types.MethodWrapperType):
+        return False
+    descriptor = function.__self__
+    return isinstance(descriptor, types.GetSetDescriptorType) and descriptor.__objclass__ is torch._C.TensorBase

@@ -1,0 +1,88 @@
+"""Making instances inside the graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, pinned
+from dynamo_subclass_fix.tracing.classes import is_traced_class
+from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain
+from dynamo_subclass_fix.tracing.storage import note_write
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+
+
+def _check_convertible(tensor: VariableTracker, cls: Any) -> None:
+    if not isinstance(tensor, variables.TensorVariable):
+        break_graph(f"a {cls.__name__} is made from something that is not a tensor", "Pass a tensor")
+    if is_traceable_wrapper_subclass(fake_of(tensor)):
+        break_graph(
+            f"a {type(fake_of(tensor)).__name__} becomes a {cls.__name__}",
+            "Keep wrapper subclasses apart from subclasses that have __torch_function__",
+        )
+    if cls is not Tensor and not is_traced_class(cls):
+        break_graph(f"a tensor becomes a {cls.__name__}, which is not traced", "Convert it outside the compiled code")
+
+
+def adopt(tx: Translator, tensor: VariableTracker, cls: type, is_detached: bool = False) -> VariableTracker:
+    """Give the class to a tensor that was just computed, and that nothing else refers to."""
+    _check_convertible(tensor, cls)
+    if cls is Tensor:
+        return tensor
+    instance = Instance.over(tx, tensor, cls)
+    instance.is_detached = is_detached
+    return instance
+
+
+def as_subclass(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> VariableTracker:
+    return view_as_class(tx, tensor, cls.as_python_constant())
+
+
+def view_as_class(tx: Translator, tensor: VariableTracker, cls: type) -> VariableTracker:
+    _check_convertible(tensor, cls)
+    return adopt(tx, graph_call(tx, torch.ops.aten.alias.default, tensor), cls)
+
+
+def make_subclass(
+    tx: Translator, cls: VariableTracker, data: VariableTracker, require_grad: VariableTracker | None = None
+) -> VariableTracker:
+    kind = cls.as_python_constant()
+    _check_convertible(data, kind)
+    if require_grad is not None and require_grad.as_python_constant():
+        break_graph(
+            f"a new {kind.__name__} requires grad, and a graph cannot hold a new leaf",
+            "Pass requires_grad=False, or make it outside the compiled code",
+        )
+    return adopt(tx, graph_call(tx, torch.detach, data), kind, is_detached=True)
+
+
+def tensor_new(
+    tx: Translator, cls: VariableTracker, *args: VariableTracker, **kwargs: VariableTracker
+) -> VariableTracker:
+    """`Tensor.__new__`: a view of a tensor, or else a new tensor from data or sizes."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], variables.TensorVariable):
+        return as_subclass(tx, args[0].realize(), cls)
+    made = run_plain(tx, pinned(tx, Tensor).call_function, list(args), kwargs)
+    return adopt(tx, made, cls.as_python_constant(), is_detached=True)
+
+
+def change_class(tx: Translator, tensor: VariableTracker, cls: type) -> None:
+    """`tensor.__class__ = cls`."""
+    _check_convertible(tensor, cls)
+    is_instance = is_a(tensor, Instance)
+    if is_instance and tensor.real is not None:
+        refuse_change_of_input(tensor, "the class")
+    is_input = not is_instance and (tensor.source is not None or tensor.as_proxy().node.op == "placeholder")
+    if is_input or cls is Tensor or cls.__basicsize__ != tensor.python_type().__basicsize__:
+        break_graph(f"`__class__` is set to {cls.__name__}", "Use `tensor.as_subclass(cls)`")
+    if is_instance:
+        note_write(tx, tensor, "__class__", None)
+        tensor.class_type = cls
+        tensor.hold(tx, tensor)
+    else:
+        Instance.convert(tx, tensor, cls)

@@ -1,0 +1,81 @@
+"""Tracing into a Python function that Dynamo would put in the graph whole, where it would meet no subclass."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import types
+from collections.abc import Iterable
+
+import torch
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.trackers import Translator, pinned
+from dynamo_subclass_fix.tracing.class_lookup import find_member
+from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, is_torch_code, overridden_names, own_names
+from dynamo_subclass_fix.tracing.storage import real_entries
+from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__)
+_INTROSPECTION = frozenset(("isinstance", "type", "getattr", "hasattr", "setattr", "vars", "__class__", "__dict__"))
+_OPERATOR = "an operator"
+_OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
+
+
+def inline(tx: Translator, function: types.FunctionType, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    return pinned(tx, _inlinable_twin(function)).call_function(tx, list(args), kwargs)
+
+
+@functools.lru_cache(maxsize=512)
+def _inlinable_twin(function: types.FunctionType) -> types.FunctionType:
+    """Dynamo decides by a function's identity and by its file's path, so the twin has another of each."""
+    detour = os.path.join(os.path.dirname(_TORCH_FOLDER), os.curdir, os.path.basename(_TORCH_FOLDER))
+    code = function.__code__.replace(co_filename=function.__code__.co_filename.replace(_TORCH_FOLDER, detour, 1))
+    twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def would_notice(tx: Translator, function: types.FunctionType, instances: Iterable[Instance]) -> bool:
+    """Whether the function's code might do something else with these instances than with plain tensors."""
+    used = _names_used(function)
+    for instance in instances:
+        cls = instance.class_type
+        if is_torch_code(function):
+            special = overridden_names(cls)
+        else:
+            state = {*instance.entries, *(() if instance.real is None else real_entries(instance.real))}
+            special = own_names(cls) | state | _INTROSPECTION
+        if any(name.startswith("__") and name not in _INTROSPECTION for name in special):
+            special.add(_OPERATOR)
+        if special & ATTRIBUTE_HOOKS - {"__getattr__"} or special & used:
+            return True
+        for name in used.intersection(vars(torch._C.TensorBase)):
+            find_member(tx, cls, name)  # guards against an override added later
+    return False
+
+
+@functools.lru_cache(maxsize=512)
+def _names_used(function: types.FunctionType) -> frozenset[str]:
+    """The names in the function's code and in that of the functions of its module which it calls."""
+    names: set[str] = set()
+    seen, waiting = {function}, [function]
+    while waiting:
+        current = waiting.pop()
+        own = _names_in(current.__code__)
+        names |= own
+        called = [current.__globals__.get(name) for name in own]
+        called += [cell.cell_contents for cell in current.__closure__ or () if cell != types.CellType()]
+        for other in called:
+            if isinstance(other, types.FunctionType) and other not in seen and other.__module__ == function.__module__:
+                seen.add(other)
+                waiting.append(other)
+    return frozenset(names)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    names = set(code.co_names)
+    if "len" in names or any(step.opname.startswith(_OPERATOR_OPCODES) for step in dis.get_instructions(code)):
+        names.add(_OPERATOR)
+    return names.union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))

@@ -1,0 +1,146 @@
+"""What happens around the graph at run time: instances go in as plain tensors, and new ones are made afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import AttrSource, Source
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop, never_compiled
+from dynamo_subclass_fix.compat.trackers import const, is_a, new_tuple, pin
+from dynamo_subclass_fix.tracing.classes import computes_like_tensor
+from dynamo_subclass_fix.tracing.journal import make_writes, write_entry
+from dynamo_subclass_fix.tracing.state import existing_state, forget_state
+from dynamo_subclass_fix.tracing.trackers import Instance
+
+_as_subclass = Tensor.as_subclass
+
+
+@never_compiled
+def _rebuild(values: Tensor, cls: type, is_detached: bool) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        if not values.requires_grad:
+            return Tensor._make_subclass(cls, values, False) if is_detached else _as_subclass(values, cls)
+        # The graph may end inside `no_grad()`, where a view would cut the result off from its history.
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(was_enabled or values.grad_fn is not None)
+        try:
+            return _as_subclass(values, cls)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
+
+
+def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+    """Make each new instance once, with its attributes. Torch would make one for each use, without them."""
+    instance = value.unwrap() if is_a(value, VariableTracker) else None
+    if not is_a(instance, Instance) or instance.real is not None:
+        return original(codegen, value, *args, **kwargs)
+    if codegen.tempvars.get(instance) is None:
+        emit_call(
+            codegen, _rebuild, instance.plain(), pin(codegen.tx, instance.class_type), const(instance.is_detached)
+        )
+        codegen.add_cache(instance)
+        state = {**instance.entries, **instance.fields}
+        if instance.namespace is not None:
+            state["__dict__"] = instance.namespace
+        if writes := [write_entry(instance, name, item) for name, item in state.items() if item is not None]:
+            emit_call(codegen, make_writes, new_tuple(writes))
+            emit_pop(codegen)
+    codegen.extend_output([codegen.create_load(codegen.tempvars[instance])])
+    return None
+
+
+@never_compiled
+def _measure(tensor: Tensor, method: str, *dim: int) -> Any:
+    with torch._C.DisableTorchFunction():
+        return getattr(Tensor, method)(tensor, *dim)
+
+
+@never_compiled
+def _grad(tensor: Tensor) -> Any:
+    with torch._C.DisableTorchFunction():
+        return tensor.grad
+
+
+def _leads_to_instance(codegen: Any, source: Source) -> bool:
+    state = existing_state(codegen.tx.output)
+    while state is not None and isinstance(source, AttrSource) and source.member == "_base":
+        source = source.base
+    return state is not None and source in state.input_sources
+
+
+def load_size(original: Callable[..., None], source: Any, codegen: Any) -> None:
+    """A symbolic size is passed to the graph as `x.size(i)`, which would fire `__torch_function__`."""
+    if not _leads_to_instance(codegen, source.base):
+        return original(source, codegen)
+    dim = [] if source.idx is None else [const(source.idx)]
+    return emit_call(codegen, _measure, source.base, const(source.prop.name.lower()), *dim)
+
+
+def load_attribute(original: Callable[..., None], source: Any, codegen: Any) -> None:
+    if source.member == "grad" and _leads_to_instance(codegen, source.base):
+        return emit_call(codegen, _grad, source.base)
+    return original(source, codegen)
+
+
+def call_backend(
+    original: Callable[..., Any], output: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    """The overrides are in the graph already. Given the real objects, its operations would fire them again."""
+    state = existing_state(output)
+    if state is None:
+        return original(output, graph, *args, **kwargs)
+    examples = [argument.example for argument in output.graphargs]
+    hidden = {i: state.stand_ins[id(example)] for i, example in enumerate(examples) if id(example) in state.stand_ins}
+    places = [i for i, (_, cls) in hidden.items() if not computes_like_tensor(cls)]
+    compiled = original(output, graph, *args, **kwargs)
+    if not places:
+        return compiled
+    needs_grad = (
+        torch.is_grad_enabled() is False and any(hidden[i][0].requires_grad for i in places) and _enables_grad(graph)
+    )
+    return _with_plain_inputs(compiled, places, needs_grad, _share_storage(examples))
+
+
+def _enables_grad(graph: torch.fx.GraphModule) -> bool:
+    return any(node.target is torch._C._set_grad_enabled and node.args == (True,) for node in graph.graph.nodes)
+
+
+def _share_storage(examples: list[Any]) -> bool:
+    if any(isinstance(example, Tensor) and hasattr(type(example), "__tensor_flatten__") for example in examples):
+        return False
+    storages = [e.untyped_storage()._cdata for e in examples if isinstance(e, Tensor) and e.layout == torch.strided]
+    return len(set(storages)) < len(storages)
+
+
+def _with_plain_inputs(
+    compiled: Callable[..., Any], places: list[int], needs_grad: bool, share_storage: bool
+) -> Callable[..., Any]:
+    def strip(inputs: tuple[Any, ...]) -> list[Any]:
+        plain = list(inputs)
+        for place in places:
+            plain[place] = _as_subclass(plain[place], Tensor)
+        return plain
+
+    def run(*inputs: Any) -> Any:
+        return compiled(*strip(inputs))
+
+    def run_with_care(*inputs: Any) -> Any:
+        with torch.set_grad_enabled(needs_grad or torch.is_grad_enabled()):
+            plain = strip(inputs)
+        # AOTAutograd replaces inputs that overlap by their `_base`, which is the instance again.
+        with torch._C.DisableTorchFunctionSubclass() if share_storage else contextlib.nullcontext():
+            return compiled(*plain)
+
+    return run_with_care if needs_grad or share_storage else run
+
+
+def clean_up(original: Callable[..., None], output: Any) -> None:
+    """Our state refers to the user's tensors, and Dynamo's graph object lives until the next collection."""
+    forget_state(output)
+    original(output)

@@ -1,0 +1,56 @@
+"""The `subclass-tracing` patch: every place where we step into Dynamo."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._dynamo import source, symbolic_convert, variables
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.variables.builder import VariableBuilder
+
+from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
+from dynamo_subclass_fix.compat.trackers import native_callable_trackers
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.tracing import calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
+from dynamo_subclass_fix.tracing.state import existing_state
+
+_CALL = ("self", "tx", "args", "kwargs")
+
+
+def install(seams: Seams) -> None:
+    seams.require(VariableBuilder, "wrap_tensor", ("self", "value"))
+    seams.wrap(VariableBuilder, "_wrap", inputs.wrap_value, ("self", "value"))
+    seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
+    keep_shape_guards_from_overrides(seams, lambda output: existing_state(output) is not None)
+
+    tracker_hooks.install(seams)
+    for tracker in native_callable_trackers():
+        seams.wrap(tracker, "call_function", calls.intercept, _CALL)
+    _route_comparisons(seams)
+    seams.wrap(
+        variables.TensorVariable, "call_method", calls.call_plain_method, ("self", "tx", "name", "args", "kwargs")
+    )
+    seams.wrap(variables.NNModuleVariable, "call_function", modules.call_module, _CALL)
+    subgraphs.install(seams)
+    seams.wrap(
+        SubgraphTracer, "create_proxy", plain.refuse_unmodelled_use, ("self", "kind", "target", "args", "kwargs")
+    )
+
+    seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
+    seams.wrap(source.TensorPropertySource, "reconstruct", outputs.load_size, ("self", "codegen"))
+    seams.wrap(source.AttrSource, "reconstruct", outputs.load_attribute, ("self", "codegen"))
+    seams.wrap(OutputGraph, "call_user_compiler", outputs.call_backend, ("self", "gm"))
+    seams.wrap(OutputGraph, "cleanup", outputs.clean_up, ("self",))
+
+
+def _route_comparisons(seams: Seams) -> None:
+    """The table holds methods that were bound when torch was imported, so they miss a wrap of the class."""
+    handlers = seams.require(symbolic_convert, "compare_op_handlers")
+    for symbol, handler in handlers.items():
+        if hasattr(handler, "__self__"):
+
+            def late_bound(*args: Any, tracker: Any = handler.__self__) -> Any:
+                return tracker.call_function(*args)
+
+            seams.set_item(handlers, symbol, late_bound)

@@ -1,0 +1,47 @@
+"""What we remember while one graph is traced."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from dynamo_subclass_fix.patching.usage import record_use
+
+_FIELD = "_subclass_fix_state"
+
+
+@dataclasses.dataclass
+class GraphState:
+    #: The tracker of each subclass instance that entered the graph, by the id of the object.
+    inputs: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: By id, the plain tensors that torch was shown in their place, each with the class that it hides.
+    stand_ins: dict[int, tuple[Any, type]] = dataclasses.field(default_factory=dict)
+    #: The stand-in of each instance, by the id of the instance, for the stand-ins of its views.
+    bases: dict[int, Any] = dataclasses.field(default_factory=dict)
+    input_sources: set[Any] = dataclasses.field(default_factory=set)
+    #: Graph nodes that hold an instance whose class affects computation, and the class.
+    owned_nodes: dict[Any, type] = dataclasses.field(default_factory=dict)
+    #: How many calls deep stock Dynamo is working on plain stand-ins.
+    plain_depth: int = 0
+    class_guards: dict[type, Any] = dataclasses.field(default_factory=dict)
+    class_writes: dict[tuple[type, str], Any] = dataclasses.field(default_factory=dict)
+    journal: Any = None
+    guards_modes: bool = False
+
+
+def state_of(output: Any) -> GraphState:
+    state = existing_state(output)
+    if state is None:
+        state = GraphState()
+        setattr(output, _FIELD, state)
+        record_use("subclass-tracing")
+    return state
+
+
+def existing_state(output: Any) -> GraphState | None:
+    """None while the program has shown no subclass."""
+    return getattr(output, _FIELD, None)
+
+
+def forget_state(output: Any) -> None:
+    vars(output).pop(_FIELD, None)

@@ -1,0 +1,184 @@
+"""Carrying instances into and out of `checkpoint`, `autograd.Function` and other higher-order operators."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat import subgraphs
+from dynamo_subclass_fix.compat.dispatch_state import subclass_dispatch_disabled
+from dynamo_subclass_fix.compat.objects import is_new_object
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, new_tuple, sequence_items
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.plain import to_plain
+from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.torch_function import claimants_among
+from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, instances_in
+
+Original = Callable[..., Any]
+_AUTOGRAD_FUNCTION = "autograd.Function"
+#: The tensors that each body returned, while an operator whose results we restore is being traced.
+_bodies: ContextVar[list[Arguments] | None] = ContextVar("bodies", default=None)
+
+
+@contextlib.contextmanager
+def _collecting(bodies: list[Arguments] | None) -> Iterator[None]:
+    token = _bodies.set(bodies)
+    try:
+        yield
+    finally:
+        _bodies.reset(token)
+
+
+def _is_backward(tx: Translator, description: str) -> bool:
+    """Dynamo is strict while it traces the backward of an `autograd.Function`, and only then."""
+    return description == _AUTOGRAD_FUNCTION and tx.strict_checks_fn is not None
+
+
+def _make_inputs(
+    original: Original,
+    sub_args: Any,
+    tracer: Any,
+    tx: Translator,
+    set_subgraph_inputs: str,
+    description: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Arguments:
+    """Torch would rebuild each tracker over a new placeholder, and so lose the object."""
+    sub_args = list(sub_args)
+    instances = [] if set_subgraph_inputs == "automatic" else instances_in(sub_args)
+    if not instances:
+        return original(sub_args, tracer, tx, set_subgraph_inputs, description, *args, **kwargs)
+    inner = original([to_plain(arg) for arg in sub_args], tracer, tx, set_subgraph_inputs, description, *args, **kwargs)
+    if _is_backward(tx, description):
+        return inner  # These are gradients, for which the results only lend their shapes.
+    if description == _AUTOGRAD_FUNCTION:
+        # The body may use the outer object itself: gradients are routed by position, not by use.
+        return [outer if instances_in([outer]) else placeholder for outer, placeholder in zip(sub_args, inner)]
+    if claimants_among(tx, instances):
+        _refuse(instances[0], "enters")
+    return inner
+
+
+def _trace_body(
+    tracer_name: str,
+    original: Original,
+    tx: Translator,
+    f: VariableTracker,
+    sub_args: Any,
+    sub_kwargs: Any,
+    description: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    is_backward = _is_backward(tx, description)
+    # `loss.backward()` on a subclass goes through the default override, which turns dispatch off for the whole pass.
+    is_quiet = is_backward and bool(instances_in(sub_args)) and bool(claimants_among(tx, sub_args))
+    bodies = _bodies.get()
+    with _collecting(None), subclass_dispatch_disabled(tx) if is_quiet else contextlib.nullcontext():
+        traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
+    if existing_state(tx.output) is not None and tracer_name == "speculate_subgraph" and not is_backward:
+        results = _tensors_in(subgraphs.body_result(tracer_name, traced))
+        if bodies is not None:
+            bodies.append(results)
+        else:
+            for result in results:
+                if is_a(result, Instance):
+                    _refuse(result, "leaves")
+    return traced
+
+
+def _refuse(instance: Instance, verb: str) -> None:
+    break_graph(
+        f"a {instance.class_type.__name__} {verb} a higher-order operator that would lose its class or attributes",
+        "Pass `tensor.as_subclass(torch.Tensor)` across, and convert on the other side",
+    )
+
+
+def _containers_and_tensors(tracker: VariableTracker) -> Iterator[tuple[Any, Any, VariableTracker]]:
+    """Each tensor within lists, tuples and dictionaries, after the container that holds it and its key there."""
+    items = tracker.items if is_a(tracker, variables.ConstDictVariable) else sequence_items(tracker)
+    for key, item in list(items.items() if isinstance(items, dict) else enumerate(items or ())):
+        if isinstance(item, variables.TensorVariable):
+            yield items, key, item.realize()
+        else:
+            yield from _containers_and_tensors(item.realize())
+
+
+def _tensors_in(tracker: VariableTracker) -> Arguments:
+    return [tensor for _, _, tensor in _containers_and_tensors(new_tuple([tracker]))]
+
+
+def _call_keeping_instances(
+    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    if instances_in(args, kwargs):
+        original = subgraphs.without_dispatch(operator, original)
+    bodies: list[Arguments] = []
+    with _collecting(bodies):
+        result = new_tuple([original(operator, tx, args, kwargs)])
+    if existing_state(tx.output) is None:
+        return result.items[0]
+    places = list(_containers_and_tensors(result))
+    inside = bodies[0] if bodies else [tensor for _, _, tensor in places]
+    for index, instance in enumerate(inside):
+        if is_a(instance, Instance):
+            if len(inside) != len(places):
+                _refuse(instance, "leaves")
+            container, key, outside = places[index]
+            container[key] = _bring_out(tx, operator, instance, outside)
+    return result.items[0]
+
+
+def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: VariableTracker) -> VariableTracker:
+    """The object that a body returned, now over the operator's result."""
+    if instance is not outside and _outlives(tx, instance.home):
+        if not isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable):
+            return instance
+        # Autograd returns `x.view_as(x)` for an input, so that the input keeps its own history.
+        if has_own_torch_function(instance.class_type) or "view_as" in overridden_names(instance.class_type):
+            _refuse(instance, "leaves")
+        return Instance.over(tx, outside, instance.class_type) if claimants_among(tx, [instance]) else outside
+
+    def check(part: VariableTracker) -> None:
+        if is_new_object(part) or (
+            is_a(part, (variables.TensorVariable, variables.SymNodeVariable)) and not _outlives(tx, part.proxy.tracer)
+        ):
+            _refuse(instance, "leaves")
+
+    if instance is not outside:
+        VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
+    instance.hold(tx, outside)
+    return instance
+
+
+def _outlives(tx: Translator, tracer: Any) -> bool:
+    """Whether the tracer's graph is the current one or encloses it."""
+    current = tx.output.current_tracer
+    while current is not None and current is not tracer:
+        current = current.parent
+    return current is not None
+
+
+def install(seams: Seams) -> None:
+    expected = ("sub_args", "tracer", "tx", "set_subgraph_inputs", "description")
+    seams.wrap(higher_order_ops, "validate_args_and_maybe_create_graph_inputs", _make_inputs, expected)
+    for name in subgraphs.BODY_TRACERS:
+        seams.wrap(
+            higher_order_ops,
+            name,
+            functools.partial(_trace_body, name),
+            ("tx", "f", "sub_args", "sub_kwargs", "description"),
+        )
+    for name in ("CheckpointHigherOrderVariable", "AutogradFunctionApplyVariable"):
+        operator = seams.require(higher_order_ops, name)
+        seams.wrap(operator, "call_function", _call_keeping_instances, ("self", "tx", "args", "kwargs"))

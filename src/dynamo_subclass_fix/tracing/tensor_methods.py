@@ -1,0 +1,160 @@
+"""Tensor's own methods and accessors, once no override stands in the way."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a
+from dynamo_subclass_fix.tracing import storage
+from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.operators import ARITHMETIC, COMPARISONS, IN_PLACE
+from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain, to_plain, working_on_plain
+from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, fake_of
+
+# Dynamo knows these as operators and built-ins better than as methods.
+_FORWARD = {f"__{stem}__": function for function, stem in {**ARITHMETIC, **COMPARISONS}.items()}
+_FORWARD |= {f"__i{stem}__": function for function, stem in IN_PLACE.items()}
+_FORWARD |= {"__div__": operator.truediv, "__idiv__": operator.itruediv}
+_REFLECTED = {f"__r{stem}__": function for function, stem in ARITHMETIC.items()} | {"__rdiv__": operator.truediv}
+_BUILTINS = {"__len__": len, "__int__": int, "__float__": float, "__invert__": operator.invert}
+_BUILTINS |= {"__getitem__": operator.getitem}
+
+_NEED_THE_VALUES = (
+    *("__array__", "__array_wrap__", "__bool__", "__complex__", "__deepcopy__", "__dir__", "__dlpack__"),
+    *("__format__", "__index__", "__reduce_ex__", "__repr__", "__setstate__", "__delitem__"),
+)
+_CHANGE_THE_OBJECT = ["backward", "detach_", "retain_grad", "share_memory_", "set_", "resize_", "resize_as_", "rename_"]
+_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+
+
+def is_binary_operator(name: str | None) -> bool:
+    return name in _FORWARD or name in _REFLECTED
+
+
+def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    receiver = args[0].realize()
+    if not is_a(receiver, variables.TensorVariable):
+        break_graph(f"Tensor.{name} is called on something else than a tensor", "This raises TypeError in eager too")
+    if is_binary_operator(name):
+        return _apply_operator(tx, name, receiver, args[1].realize())
+    if name in _BUILTINS:
+        return run_plain(tx, lambda tx, args, _: call_builtin(tx, _BUILTINS[name], *args), args, {})
+    if name in _NEED_THE_VALUES:
+        break_graph(
+            f"{name} reads the values of a {receiver.python_type().__name__}", "Do that outside the compiled code"
+        )
+    if name == "requires_grad_":
+        return _set_requires_grad(tx, receiver, *args[1:], **kwargs)
+    if is_a(receiver, Instance) and receiver.real is not None:
+        if name in _CHANGE_THE_OBJECT:
+            break_graph(
+                f"`{name}` is called on a {receiver.class_type.__name__} input", "Call it outside the compiled code"
+            )
+        if name in _HOOKS:
+            return _register_hook(tx, receiver, name, args[1:], kwargs)
+    return run_plain(tx, lambda tx, args, kwargs: args[0].call_method(tx, name, args[1:], kwargs), args, kwargs)
+
+
+def _apply_operator(tx: Translator, name: str, receiver: VariableTracker, other: VariableTracker) -> VariableTracker:
+    is_number = is_a(other, variables.ConstantVariable) and isinstance(other.value, (int, float, complex))
+    if not is_number and not is_a(other, (variables.TensorVariable, variables.SymNodeVariable)):
+        return const(NotImplemented)
+    function, operands = (
+        (_FORWARD[name], [receiver, other]) if name in _FORWARD else (_REFLECTED[name], [other, receiver])
+    )
+    return run_plain(tx, lambda tx, args, _: call_builtin(tx, function, *args), operands, {})
+
+
+def _set_requires_grad(
+    tx: Translator, tensor: VariableTracker, requires_grad: VariableTracker | None = None
+) -> VariableTracker:
+    wanted = const(True) if requires_grad is None else requires_grad
+    if fake_of(tensor).requires_grad != wanted.as_python_constant():
+        if is_a(tensor, Instance) and tensor.real is not None:
+            refuse_change_of_input(tensor, "`requires_grad`")
+        if is_a(tensor, Instance):
+            break_graph(
+                f"`requires_grad` of a {tensor.class_type.__name__} changes", "Set it outside the compiled code"
+            )
+        tensor.call_method(tx, "requires_grad_", [wanted], {})
+    return tensor
+
+
+def _register_hook(tx: Translator, instance: Instance, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    # Dynamo registers the hook after the graph, by calling the method on the real object.
+    if has_own_torch_function(instance.class_type) or name in overridden_names(instance.class_type):
+        break_graph(
+            f"`{name}` is called on a {instance.class_type.__name__} input", "Register the hook before the call"
+        )
+    plain = instance.plain()
+    plain.source = instance.source
+    with working_on_plain(tx):
+        return plain.call_method(tx, name, args, kwargs)
+
+
+def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -> VariableTracker:
+    """`Tensor.shape.__get__(x)`, `Tensor.data.__set__(x, y)` and the like."""
+    name, tensor = accessor.__self__.__name__, args[0].realize()
+    name = "grad" if name == "_grad" else name
+    if accessor.__name__ == "__get__":
+        return _read(tx, tensor, name)
+    value = args[1] if accessor.__name__ == "__set__" else const(None)
+    if not is_a(tensor, Instance):
+        call_builtin(tx, setattr, tensor, const(name), value)
+    elif name == "grad":
+        storage.write_field(tx, tensor, name, value)
+    elif name == "data" and isinstance(value, variables.TensorVariable):
+        _set_data(tx, tensor, value.realize())
+    elif name == "requires_grad" and accessor.__name__ == "__set__":
+        _set_requires_grad(tx, tensor, value)
+    else:
+        break_graph(f"`{name}` of a {tensor.class_type.__name__} is set", "Set it outside the compiled code")
+    return const(None)
+
+
+def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker:
+    if is_a(tensor, Instance) and name == "grad":
+        return storage.read_grad(tx, tensor)
+    if not (is_a(tensor, Instance) and name == "_base"):
+        value = run_plain(tx, lambda tx, args, _: call_builtin(tx, getattr, args[0], const(name)), [tensor], {})
+        if not is_a(value, variables.GetAttrVariable):
+            return value
+    break_graph(f"`{name}` of a {tensor.python_type().__name__} is read", "Read it outside the compiled code")
+
+
+class _KeepGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
+
+
+def with_new_data(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    with torch.enable_grad():
+        return _KeepGradient.apply(old, values)
+
+
+def _set_data(tx: Translator, instance: Instance, value: VariableTracker) -> None:
+    """The object keeps its identity and its place in autograd, and takes over the storage of `value`."""
+    old, new = fake_of(instance), fake_of(value)
+    if type(old) is not type(new) or (
+        old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
+    ):
+        break_graph(
+            f"`data` of a {instance.class_type.__name__} is set to another kind of tensor",
+            "Set it outside the compiled code",
+        )
+    values = graph_call(tx, torch.detach, to_plain(value))
+    storage.note_write(tx, instance, "data", values)
+    instance.hold(
+        tx,
+        graph_call(tx, with_new_data if old.requires_grad else torch.detach, *([instance] * old.requires_grad), values),
+    )

@@ -1,0 +1,95 @@
+"""A call to one of torch's functions with an instance among the arguments."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.dispatch_state import traced_modes
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const
+from dynamo_subclass_fix.tracing.classes import (
+    TENSOR_METHOD_NAMES,
+    computes_like_tensor,
+    is_tensor_accessor,
+    is_torch_code,
+)
+from dynamo_subclass_fix.tracing.inlining import inline, would_notice
+from dynamo_subclass_fix.tracing.plain import Operation, run_plain
+from dynamo_subclass_fix.tracing.probe import Report, ask_eager
+from dynamo_subclass_fix.tracing.tensor_methods import call_accessor, call_tensor_method, is_binary_operator
+from dynamo_subclass_fix.tracing.torch_function import Claimants, claimants_among, dispatch
+from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
+
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_PUBLIC_C_MODULES = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested"))}
+
+
+def is_tensors_own(function: object) -> bool:
+    return id(function) in TENSOR_METHOD_NAMES or is_tensor_accessor(function)
+
+
+def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, stock: Operation) -> VariableTracker:
+    """`stock` is how Dynamo traces the function on plain tensors."""
+    name = TENSOR_METHOD_NAMES.get(id(function))
+    if name == "__iter__":
+        return _iterate(tx, args[0])
+    claimants = claimants_among(tx, (*args, *kwargs.values()))
+    if claimants or traced_modes(tx):
+        report = _report(tx, function, args, kwargs, claimants)
+        result = None if report is None else dispatch(tx, report, claimants, is_binary_operator(name))
+        if result is not None:
+            return result
+    else:
+        report = None
+
+    instances = instances_in(args, kwargs)
+    if isinstance(function, types.FunctionType):
+        # A function that reports nothing itself may still call others that do.
+        is_observed = (bool(claimants) and report is None) or would_notice(tx, function, instances)
+        if is_observed and function not in variables.TorchInGraphFunctionVariable._get_handlers():
+            return inline(tx, function, args, kwargs)
+    elif not isinstance(function, (types.BuiltinFunctionType, *_OPERATORS)) and not is_tensors_own(function):
+        for instance in instances:
+            if not computes_like_tensor(instance.class_type):
+                break_graph(
+                    f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}",
+                    "Pass it `tensor.as_subclass(torch.Tensor)`",
+                )
+    if name is not None:
+        return call_tensor_method(name, tx, args, kwargs)
+    if is_tensor_accessor(function):
+        return call_accessor(function, tx, args, kwargs)
+    return run_plain(tx, stock, args, kwargs)
+
+
+def _report(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, claimants: Claimants) -> Report | None:
+    if isinstance(function, _OPERATORS):
+        return Report(function, list(claimants), args, kwargs)
+    return ask_eager(tx, function, args, kwargs, list(claimants)) if _is_safe_to_try(function) else None
+
+
+def _is_safe_to_try(function: Callable[..., Any]) -> bool:
+    """Whether calling it on dummies can do no harm."""
+    if isinstance(function, types.FunctionType):
+        is_overridable = "handle_torch_function" in function.__code__.co_names or function in _overridable()
+        return is_torch_code(function) and is_overridable
+    return is_tensors_own(function) or getattr(function, "__module__", None) in _PUBLIC_C_MODULES
+
+
+@functools.cache
+def _overridable() -> frozenset[object]:
+    return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
+
+
+def _iterate(tx: Translator, tensor: VariableTracker) -> VariableTracker:
+    """`Tensor.__iter__` reports nothing itself; overrides see the `dim` and the `unbind` that it calls."""
+    if tensor.call_method(tx, "dim", [], {}).as_python_constant() == 0:
+        break_graph(f"a 0-d {Tensor.__name__} is iterated over", "This raises TypeError in eager too")
+    return call_builtin(tx, iter, tensor.call_method(tx, "unbind", [const(0)], {}))

@@ -1,0 +1,192 @@
+"""Answers the questions that Dynamo asks of our trackers, and of `super()` on them."""
+
+from __future__ import annotations
+
+import dis
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import symbolic_convert, variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.trackers import (
+    GETATTR_HOOK,
+    HASATTR_HOOK,
+    SLOT_HOOKS,
+    Translator,
+    break_graph,
+    call_builtin,
+    const,
+    is_a,
+    new_dict,
+    new_tuple,
+    pinned,
+    unpack,
+)
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.tracing import attributes, calls
+from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
+from dynamo_subclass_fix.tracing.exceptions import raise_traced
+from dynamo_subclass_fix.tracing.trackers import (
+    Arguments,
+    BoundMethod,
+    Class,
+    Instance,
+    Keywords,
+    NativeFunction,
+    instances_in,
+    look_at,
+)
+
+Hook = Callable[..., Any]
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _call_method(instance: Instance, tx: Translator, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    if _is_special(name):
+        return attributes.call_special(tx, instance, name, args, kwargs)
+    return attributes.get_attribute(tx, instance, name).call_function(tx, list(args), kwargs)
+
+
+def _call_torch_function(
+    instance: Instance,
+    tx: Translator,
+    function: VariableTracker,
+    types: VariableTracker,
+    args: Arguments,
+    kwargs: Keywords | None,
+) -> VariableTracker:
+    arguments = [function, types, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
+    return attributes.call_special(tx, instance, "__torch_function__", arguments)
+
+
+def _unpack(instance: Instance, tx: Translator, idxes: object = None) -> Arguments:
+    return unpack(tx, attributes.call_special(tx, instance, "__iter__", []))
+
+
+def _slot(special: str) -> Hook:
+    def hook(tensor: VariableTracker, tx: Translator, *args: Any) -> VariableTracker:
+        if special == "__setitem__" and args[1] is None:
+            return tensor.call_method(tx, "__delitem__", [args[0]], {})
+        return tensor.call_method(tx, special, list(args), {})
+
+    return hook
+
+
+def _slot_of_plain_tensor(special: str) -> Hook:
+    def hook(original: Hook, tensor: VariableTracker, tx: Translator, *args: Any) -> VariableTracker:
+        has_instance = instances_in(arg for arg in args if arg is not None)
+        return _slot(special)(tensor, tx, *args) if has_instance else original(tensor, tx, *args)
+
+    return hook
+
+
+def _class_getattr(cls: Class, tx: Translator, name: str) -> VariableTracker:
+    found = attributes.find_class_attribute(tx, cls.value, name)
+    if found is None and not hasattr(cls.value, name):
+        raise_traced(tx, AttributeError, f"type object '{cls.value.__name__}' has no attribute '{name}'")
+    return found or getattr(variables.UserDefinedClassVariable, GETATTR_HOOK)(cls, tx, name)
+
+
+def _function_getattr(function: NativeFunction, tx: Translator, name: str) -> VariableTracker:
+    if not hasattr(function.value, name):
+        raise_traced(tx, AttributeError, f"'{type(function.value).__name__}' object has no attribute '{name}'")
+    value = getattr(function.value, name)
+    return const(value) if isinstance(value, (str, type(None))) else pinned(tx, value)
+
+
+def _method_getattr(method: BoundMethod, tx: Translator, name: str) -> VariableTracker:
+    own = {"__self__": method.receiver, "__func__": method.function, "__call__": method}
+    return own.get(name) or call_builtin(tx, getattr, method.function, const(name))
+
+
+def _find_through_super(proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker | None:
+    receiver = None if proxy.objvar is None else look_at(proxy.objvar)
+    if receiver is None or not (is_a(receiver, Instance) or calls.is_class(receiver)):
+        return None
+    cls, instance = (receiver.class_type, receiver) if is_a(receiver, Instance) else (receiver.value, None)
+    after = proxy.typevar.as_python_constant()
+    if after not in cls.__mro__:
+        break_graph(f"super({after.__name__}, ...) is given a {cls.__name__}", "This raises TypeError in eager too")
+    member = find_member(tx, cls, name, after)
+    found = None if member is None else attributes.bind(tx, member, cls, instance)
+    return found or raise_traced(tx, AttributeError, f"'super' object has no attribute '{name}'")
+
+
+def _super_getattr(original: Hook, proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    return _find_through_super(proxy, tx, name) or original(proxy, tx, name)
+
+
+def _super_call_method(
+    original: Hook, proxy: VariableTracker, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    method = _find_through_super(proxy, tx, name)
+    return original(proxy, tx, name, args, kwargs) if method is None else method.call_function(tx, args, kwargs)
+
+
+def _asking_own_bool(jump: Hook) -> Hook:
+    """Dynamo breaks the graph at `if tensor:`, although a class's own `__bool__` need not read any value."""
+
+    def handler(tx: Translator, instruction: Any) -> Any:
+        tested = look_at(tx.stack[-1])
+        if is_a(tested, Instance) and is_overridden(tx, tested.class_type, "__bool__"):
+            tx.stack[-1] = call_builtin(tx, operator.truth, tested)
+        return jump(tx, instruction)
+
+    return handler
+
+
+def _translator_classes(base: type) -> list[type]:
+    return [base, *(cls for child in base.__subclasses__() for cls in _translator_classes(child))]
+
+
+def _wrap_jumps(seams: Seams) -> None:
+    jumps = {
+        code for name, code in dis.opmap.items() if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))
+    }
+    for translator in _translator_classes(symbolic_convert.InstructionTranslatorBase):
+        table = seams.require(translator, "dispatch_table")
+        wrapped = [
+            _asking_own_bool(handler) if handler and code in jumps else handler for code, handler in enumerate(table)
+        ]
+        seams.replace(translator, "dispatch_table", wrapped)
+
+
+def install(seams: Seams) -> None:
+    hooks: dict[type, dict[str, Hook]] = {
+        Instance: {
+            GETATTR_HOOK: lambda self, tx, name: attributes.get_attribute(tx, self, name),
+            HASATTR_HOOK: lambda self, tx, name: const(attributes.find_attribute(tx, self, name) is not None),
+            "call_function": lambda self, tx, args, kwargs: attributes.call_special(tx, self, "__call__", args, kwargs),
+            "call_method": _call_method,
+            "call_torch_function": _call_torch_function,
+            "class_type_var": lambda self, tx: Class.of(tx, self.class_type),
+            "unpack_var_sequence": _unpack,
+            # The inherited tests would iterate to find out, and fire the overrides once more.
+            "has_unpack_var_sequence": lambda self, tx: True,
+            "has_force_unpack_var_sequence": lambda self, tx: True,
+            **{hook: _slot(special) for hook, special in SLOT_HOOKS.items()},
+        },
+        Class: {
+            GETATTR_HOOK: _class_getattr,
+            "call_function": lambda self, tx, args, kwargs: calls.construct(tx, self.value, args, kwargs),
+        },
+        NativeFunction: {
+            GETATTR_HOOK: _function_getattr,
+            "call_function": lambda self, tx, args, kwargs: calls.call_native(tx, self.value, args, kwargs),
+        },
+        BoundMethod: {GETATTR_HOOK: _method_getattr},
+    }
+    for tracker, table in hooks.items():
+        for name, hook in table.items():
+            seams.add(tracker, name, hook)
+    for name, special in SLOT_HOOKS.items():
+        if special in ("__getitem__", "__setitem__", "__contains__") and name in vars(variables.TensorVariable):
+            seams.wrap(variables.TensorVariable, name, _slot_of_plain_tensor(special), ("self", "tx"))
+    seams.wrap(variables.SuperVariable, GETATTR_HOOK, _super_getattr, ("self", "tx", "name"))
+    seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
+    _wrap_jumps(seams)
