@@ -156,7 +156,7 @@ def _construct_any(tx: Translator, cls: type, args: Arguments, kwargs: Keywords)
 def construct(tx: Translator, cls: type, args: Arguments, kwargs: Keywords) -> VariableTracker:
     if find_in_mro(type(cls), "__call__") is not vars(type)["__call__"]:
         break_graph(f"the metaclass of {cls.__name__} defines __call__", "Use `as_subclass`, or construct it outside")
-    new = attributes.find_class_attribute(tx, cls, "__new__")
+    new: Any = attributes.find_class_attribute(tx, cls, "__new__")
     made = look_at(new.call_function(tx, [Class.of(tx, cls), *args], kwargs))
     if is_a(made, Instance) and issubclass(made.class_type, cls) and is_overridden(tx, made.class_type, "__init__"):
         attributes.call_special(tx, made, "__init__", args, kwargs)

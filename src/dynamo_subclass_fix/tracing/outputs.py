@@ -37,7 +37,7 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool) -> Tensor:
 
 def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
     """Make each new instance once, with its attributes. Torch would make one for each use, without them."""
-    instance = value.unwrap() if is_a(value, VariableTracker) else None
+    instance: Any = value.unwrap() if is_a(value, VariableTracker) else None
     if not is_a(instance, Instance) or instance.real is not None:
         return original(codegen, value, *args, **kwargs)
     if codegen.tempvars.get(instance) is None:

@@ -140,7 +140,7 @@ def _asking_own_bool(jump: Hook) -> Hook:
     return handler
 
 
-def _translator_classes(base: type) -> list[type]:
+def _translator_classes(base: Any) -> list[type]:
     return [base, *(cls for child in base.__subclasses__() for cls in _translator_classes(child))]
 
 
@@ -157,7 +157,7 @@ def _wrap_jumps(seams: Seams) -> None:
 
 
 def install(seams: Seams) -> None:
-    hooks: dict[type, dict[str, Hook]] = {
+    hooks: dict[type, dict[str, Any]] = {
         Instance: {
             GETATTR_HOOK: lambda self, tx, name: attributes.get_attribute(tx, self, name),
             HASATTR_HOOK: lambda self, tx, name: const(attributes.find_attribute(tx, self, name) is not None),
