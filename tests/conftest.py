@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 import torch._dynamo
 
 import dynamo_subclass_fix  # noqa: F401
+
+# bitsandbytes 0.50 asks the Hugging Face hub for a kernel when it is imported.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
 def pytest_addoption(parser):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo.backends.registry import lookup_backend
 
 from dynamo_subclass_fix.compat.release import RELEASE
 
@@ -26,7 +27,7 @@ class Compiler:
     def __call__(self, program, **settings):
         def record(graph, inputs):
             self.graphs.append(graph)
-            return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+            return lookup_backend(self.backend)(graph, inputs)
 
         return torch.compile(program, backend=record, fullgraph=self.fullgraph, **settings)
 

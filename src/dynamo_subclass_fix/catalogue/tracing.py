@@ -12,4 +12,13 @@ PATCHES = (
         implementation="dynamo_subclass_fix.tracing.patch",
         supported={"torch": TRACEABLE_TORCH},
     ),
+    Patch(
+        name="wrapper-subclasses",
+        cures="A wrapper subclass cannot have ordinary objects as metadata, or change it, or override `is_contiguous`.",
+        symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)",
+        targets=("torch._dynamo",),
+        implementation="dynamo_subclass_fix.tracing.wrappers.patch",
+        supported={"torch": TRACEABLE_TORCH},
+        requires=("subclass-tracing",),
+    ),
 )

@@ -36,16 +36,20 @@ def guard_instance_entry(source: Source, name: str, present: bool) -> None:
     install_guard(AttrSource(source, "__dict__").make_guard(check))
 
 
-def _add_check(builder: Any, guard: Any, check: Callable[[Any], bool], text: str) -> None:
+def add_check(builder: Any, guard: Any, check: Callable[[Any], bool], text: str) -> None:
     stack = [] if RELEASE < (2, 11) else [guard.user_stack]
     builder.get_guard_manager(guard).add_lambda_guard(check, [text], *stack)
+
+
+def guarded_value(builder: Any, guard: Any) -> Any:
+    return builder.get(guard.name if RELEASE < (2, 10) else guard)
 
 
 def guard_with(source: Source, check: Callable[[Any], bool], describe: Callable[[str], str]) -> None:
     """Guard on `check(value)`. `describe` gets the value's name, once tracing is over, for recompilation logs."""
 
     def SUBCLASS_CHECK(builder: Any, guard: Any) -> None:
-        _add_check(builder, guard, check, describe(guard.name))
+        add_check(builder, guard, check, describe(guard.name))
 
     install_guard(source.make_guard(SUBCLASS_CHECK))
 
@@ -70,7 +74,7 @@ def guard_tensor_without_python(source: Source, tensor: torch.Tensor, fake: torc
         checks = torch._C._dynamo.guards.TensorGuards(
             reference(), dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
         )
-        _add_check(builder, guard, checks.check, f"check_tensor({guard.name}, {facts}, size={sizes}, stride={strides})")
+        add_check(builder, guard, checks.check, f"check_tensor({guard.name}, {facts}, size={sizes}, stride={strides})")
         prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
         getattr(builder, f"{prefix}_names").append(guard.name)
         getattr(builder, f"{prefix}_guard_managers").append(builder.get_guard_manager(guard))

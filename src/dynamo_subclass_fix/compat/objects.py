@@ -38,6 +38,22 @@ def pending_writes(tx: Translator, tracker: VariableTracker) -> dict[str, Variab
     return tx.output.side_effects.store_attr_mutations.get(key, {})
 
 
+def is_tracked(tx: Translator, tracker: VariableTracker) -> bool:
+    """Whether Dynamo records writes to the attributes of this object, which existed before the call."""
+    return tracker.source is not None and tx.output.side_effects.is_attribute_mutation(tracker)
+
+
+def is_changed(tx: Translator, tracker: VariableTracker) -> bool:
+    return vars(tracker)[MUTATION_FIELD] is not None and bool(tx.output.side_effects.is_modified(tracker))
+
+
+def stored_values(tx: Translator) -> list[object]:
+    """All that traced code has put into objects and containers which outlive it."""
+    effects = tx.output.side_effects
+    changed = [tracker for tracker in effects.id_to_variable.values() if is_changed(tx, tracker)]
+    return [changed, list(effects.store_attr_mutations.values())]
+
+
 def attributes_of(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
     """The object's `__dict__` at this point of the trace."""
     found = {}

@@ -24,7 +24,7 @@ class Seams:
 
     def require(self, owner: Any, name: str, expects: Sequence[str] = ()) -> Any:
         """Return `owner.name`, having checked that it exists and that its parameters start with `expects`."""
-        found = getattr(owner, name, _ABSENT)
+        found: Any = getattr(owner, name, _ABSENT)
         where = f"{getattr(owner, '__name__', owner)}.{name}"
         if found is _ABSENT:
             raise SeamError(f"{where} does not exist")

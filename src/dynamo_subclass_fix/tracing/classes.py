@@ -45,6 +45,17 @@ def is_traced_class(cls: type) -> bool:
     )
 
 
+def is_users_wrapper(cls: type) -> bool:
+    """Whether it is a wrapper subclass that torch can trace, and not one of torch's own."""
+    return (
+        cls is not Tensor
+        and issubclass(cls, Tensor)
+        and not is_from_torch(cls)
+        and not is_traced_class(cls)
+        and all(hasattr(cls, name) for name in ("__tensor_flatten__", "__tensor_unflatten__"))
+    )
+
+
 def own_names(cls: type) -> set[str]:
     """What the class and its mixins define."""
     return {name for base in cls.__mro__ if base not in TORCH_BASES for name in vars(base)} - _BOOKKEEPING

@@ -27,6 +27,9 @@ class GraphState:
     class_writes: dict[tuple[type, str], Any] = dataclasses.field(default_factory=dict)
     journal: Any = None
     guards_modes: bool = False
+    #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
+    metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    returns_trainable_wrapper: bool = False
 
 
 def state_of(output: Any) -> GraphState:

@@ -10,6 +10,7 @@ from typing import Any
 from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.guards import guard_with
 from dynamo_subclass_fix.compat.trackers import (
     GETATTR_HOOK,
     HASATTR_HOOK,
@@ -128,6 +129,21 @@ def _super_call_method(
     return original(proxy, tx, name, args, kwargs) if method is None else method.call_function(tx, args, kwargs)
 
 
+def _look_up_function(
+    original: Hook, table: Any, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Overrides keep sets of functions, which older releases treat as objects that they know nothing of."""
+    is_set_test = name == "__contains__" and type(table.value) in (set, frozenset) and table.source is not None
+    if not is_set_test or not is_a(look_at(args[0]), (NativeFunction, Class)):
+        return original(table, tx, name, args, kwargs)
+    key = args[0].as_python_constant()
+    is_present = key in table.value
+    guard_with(
+        table.source, lambda found: (key in found) == is_present, lambda place: f"({key} in {place}) is {is_present}"
+    )
+    return const(is_present)
+
+
 def _asking_own_bool(jump: Hook) -> Hook:
     """Dynamo breaks the graph at `if tensor:`, although a class's own `__bool__` need not read any value."""
 
@@ -189,4 +205,5 @@ def install(seams: Seams) -> None:
             seams.wrap(variables.TensorVariable, name, _slot_of_plain_tensor(special), ("self", "tx"))
     seams.wrap(variables.SuperVariable, GETATTR_HOOK, _super_getattr, ("self", "tx", "name"))
     seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(variables.UserDefinedObjectVariable, "call_method", _look_up_function, ("self", "tx", "name", "args"))
     _wrap_jumps(seams)

@@ -75,7 +75,7 @@ class Instance(TensorWithTFOverrideVariable):
         """Read size, dtype and the like again, after an operation in place."""
         facts = variables.TensorVariable.specialize(fake_of(self))
         stale = dict.fromkeys(vars(self).keys() & {"size", "_size", "stride", "is_contiguous"})
-        vars(self).update({**stale, **facts, "class_type": self.class_type})
+        self.__dict__.update({**stale, **facts, "class_type": self.class_type})
 
     def plain(self) -> VariableTracker:
         """The same graph value as an ordinary tensor, for stock Dynamo to work on."""

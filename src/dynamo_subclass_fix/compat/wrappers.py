@@ -1,0 +1,69 @@
+"""How each release treats wrapper subclasses."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.builder import VariableBuilder
+
+from dynamo_subclass_fix.compat.guards import add_check, guarded_value
+from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.patching.seams import Seams
+
+SETATTR_TRACKER = getattr(variables.builtin, "SetAttrBuiltinVariable", variables.BuiltinVariable)
+Check = Callable[[Any], bool]
+
+
+def guard_metadata(
+    seams: Seams, own_check: Callable[[Any, Any], Check | None], is_ours: Callable[[type], bool]
+) -> None:
+    """Guard a wrapper's metadata with `own_check(output_graph, wrapper)`, or else as torch does from 2.5."""
+
+    def metadata_match(stock: Callable[..., None], builder: Any, guard: Any) -> None:
+        check = own_check(builder.check_fn_manager.output_graph, guarded_value(builder, guard))
+        if check is None:
+            stock(builder, guard)
+        else:
+            _add(builder, guard, check)
+
+    def METADATA_MATCH(builder: Any, guard: Any) -> None:
+        metadata_match(_compare_with_copy, builder, guard)
+
+    def wrap_tensor(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if is_ours(type(value)):
+            install_guard(builder.source.make_guard(METADATA_MATCH))
+        return original(builder, value)
+
+    if RELEASE < (2, 5):
+        seams.wrap(VariableBuilder, "wrap_tensor", wrap_tensor, ("self", "value"))
+    else:
+        seams.wrap(GuardBuilder, "TENSOR_SUBCLASS_METADATA_MATCH", metadata_match, ("self", "guard"))
+
+
+def _compare_with_copy(builder: Any, guard: Any) -> None:
+    wrapper = guarded_value(builder, guard)
+    traced = copy.deepcopy(wrapper.__tensor_flatten__()[1])
+    same = getattr(type(wrapper), "__metadata_guard__", lambda a, b: a == b)
+    _add(builder, guard, lambda candidate: same(traced, candidate.__tensor_flatten__()[1]))
+
+
+def _add(builder: Any, guard: Any, check: Check) -> None:
+    kind = type(guarded_value(builder, guard))
+    add_check(builder, guard, lambda value: type(value) is kind and check(value), f"{guard.name} has the same metadata")
+
+
+def skip_frames_within_dispatch(seams: Seams) -> None:
+    """2.4 compiles the code of a `__torch_dispatch__` that runs eagerly, where AOTAutograd cannot work."""
+
+    def has_tensor_in_frame(original: Callable[[Any], bool], frame: Any) -> bool:
+        return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.PythonTLSSnapshot) and original(
+            frame
+        )
+
+    if RELEASE < (2, 5):
+        seams.wrap(convert_frame, "has_tensor_in_frame", has_tensor_in_frame, ("frame",))

@@ -1,0 +1,172 @@
+"""A wrapper's constructor, methods and attributes, where Dynamo would refuse them or pass them over."""
+
+from __future__ import annotations
+
+import dis
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from dynamo_subclass_fix.compat.objects import is_tracked
+from dynamo_subclass_fix.compat.trackers import (
+    Translator,
+    break_graph,
+    const,
+    is_a,
+    is_unrealised,
+    known_value,
+    pinned,
+    sequence_items,
+    unrealised_value,
+)
+from dynamo_subclass_fix.patching.usage import record_use
+from dynamo_subclass_fix.tracing.class_lookup import find_member
+from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, overridden_names, own_names
+from dynamo_subclass_fix.tracing.journal import record_write
+from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of
+from dynamo_subclass_fix.tracing.wrappers import metadata
+
+Original = Callable[..., VariableTracker]
+_WRITING_OPCODES = frozenset(("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
+_WRITING_CALLS = frozenset(("append", "extend", "setattr"))
+
+
+def _is_graph_value(tracker: VariableTracker) -> bool:
+    """Whether it is, or holds, something that must reach a call through the graph."""
+    tracker = tracker.realize()
+    return is_a(tracker, (variables.TensorVariable, variables.SymNodeVariable)) or any(
+        map(_is_graph_value, sequence_items(tracker) or ())
+    )
+
+
+def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    """Graph nodes take tensors and literals only, so the other arguments go into the function that the node calls."""
+    if not is_users_wrapper(cls.value) or tx.output.export:
+        return original(cls, tx, args, kwargs)
+    record_use("wrapper-subclasses")
+    kind, given = cls.value, {**dict(enumerate(args)), **kwargs}
+    passed = {key: value for key, value in given.items() if _is_graph_value(value)}
+    fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
+    keys, positions, names = list(passed), range(len(args)), list(kwargs)
+
+    def make_wrapper(*values: Any) -> Any:
+        everything = {**fixed, **dict(zip(keys, values))}
+        return kind(*(everything[i] for i in positions), **{name: everything[name] for name in names})
+
+    proxies = tuple(value.as_proxy() for value in passed.values())
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", make_wrapper, proxies, {}))
+
+
+def _own_member(tx: Translator, tensor: VariableTracker, name: str) -> Any:
+    if not metadata.is_wrapper(tensor) or name not in own_names(type(fake_of(tensor))) or tx.output.export:
+        return None
+    return find_member(tx, type(fake_of(tensor)), name).raw  # type: ignore[union-attr]
+
+
+def _writes(function: types.FunctionType) -> bool:
+    opcodes = {step.opname for step in dis.get_instructions(function)}
+    return bool(opcodes & _WRITING_OPCODES or _WRITING_CALLS.intersection(function.__code__.co_names))
+
+
+def call_method(
+    original: Original, tensor: VariableTracker, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Dynamo runs a wrapper's method on fakes and keeps the tensors it returns. Trace it where that falls short."""
+    method = _own_member(tx, tensor, name)
+    if not isinstance(method, types.FunctionType):
+        return original(tensor, tx, name, args, kwargs)
+    is_passed_over = hasattr(variables.TensorVariable, f"method_{name}") and not name.startswith("__")
+    if not is_passed_over and not (_writes(method) and name not in overridden_names(type(fake_of(tensor)))):
+        graph = tx.output.current_tracer.graph
+        known = len(graph.nodes)
+        try:
+            return original(tensor, tx, name, args, kwargs)
+        except Unsupported as refusal:
+            refusal.remove_from_stats()
+            for node in [
+                node for node in list(graph.nodes)[known:] if node.op == "call_method" and node.target == name
+            ]:
+                tx.output.current_tracer.remove_node(node)
+    record_use("wrapper-subclasses")
+    return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
+
+
+def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    if not metadata.is_wrapper(tensor) or tx.output.export:
+        return original(tensor, tx, name)
+    fake, member = fake_of(tensor), _own_member(tx, tensor, name)
+    if name in vars(fake) and not isinstance(member, property):
+        origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
+        return origin or original(tensor, tx, name)
+    if isinstance(member, property) and _needs_tracing(tensor, name, member.fget):
+        return pinned(tx, member.fget).call_function(tx, [tensor], {})
+    if isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType):
+        function = pinned(tx, member.__func__)
+        return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
+    return original(tensor, tx, name)
+
+
+def _needs_tracing(tensor: VariableTracker, name: str, getter: Any) -> bool:
+    """Dynamo reads an input's property from the real object, and one that Tensor also has from what it knows."""
+    fake = fake_of(tensor)
+    if not isinstance(getter, types.FunctionType) or name in fake.__tensor_flatten__()[0]:
+        return False
+    if name in ("shape", "dtype", "device", "ndim"):
+        return str(getattr(fake, name)) != str(getattr(torch.Tensor, name).__get__(fake))
+    if hasattr(torch.Tensor, name):
+        return hasattr(variables.TensorVariable, f"method_attr_{name}")
+    return _writes(getter) or tensor.as_proxy().node.op != "placeholder"
+
+
+def set_attribute(
+    original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Dynamo records a write to a wrapper's attribute for later, so operations on the fake would not see it."""
+    if len(args) != 3 or known_value(callee) is not setattr or tx.output.export or not _is_wrapper_lazily(args[0]):
+        return original(callee, tx, args, kwargs)
+    tensor, name, value = args[0].realize(), args[1].as_python_constant(), args[2]
+    fake = fake_of(tensor)
+    member = find_in_mro(type(fake), name)
+    if isinstance(member, property) and isinstance(member.fset, types.FunctionType):
+        return pinned(tx, member.fset).call_function(tx, [tensor, value], {})
+    if hasattr(member, "__set__") or (name not in vars(fake) and is_tracked(tx, tensor)):
+        return original(callee, tx, args, kwargs)
+    if name in fake.__tensor_flatten__()[0] or "__setattr__" in own_names(type(fake)):
+        break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
+    record_use("wrapper-subclasses")
+    tensor.proxy = metadata.relabelled(tx, tensor.as_proxy(), {name: metadata.materialise(tx, value)}).as_proxy()
+    if is_tracked(tx, tensor):
+        return original(callee, tx, args, kwargs)
+    record_write(tx, tensor, tensor, name, value)  # `__tensor_flatten__` may leave it out
+    return const(None)
+
+
+def _is_wrapper_lazily(tracker: VariableTracker) -> bool:
+    return (
+        is_users_wrapper(type(unrealised_value(tracker)))
+        if is_unrealised(tracker)
+        else metadata.is_wrapper(tracker.unwrap())
+    )
+
+
+def describe_tensor(original: Callable[[Any], dict[str, Any]], value: Any) -> dict[str, Any]:
+    """Dynamo asks each fake for its size, contiguity and so on, with arguments that an override may not take."""
+    if not is_users_wrapper(type(value)) or overridden_names(type(value)).isdisjoint(
+        ("is_contiguous", "size", "stride")
+    ):
+        return original(value)
+    with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.maybe_get_fake_mode(value):
+        size, stride = torch.Tensor.size(value), torch.Tensor.stride(value)
+        facts = original(torch.empty_strided(size, stride, dtype=value.dtype, device=value.device))
+        return {
+            **facts,
+            "class_type": type(value),
+            "requires_grad": value.requires_grad,
+            "has_grad_fn": value.grad_fn is not None,
+        }

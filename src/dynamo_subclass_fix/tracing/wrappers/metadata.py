@@ -1,0 +1,160 @@
+"""Keeps the metadata on fake wrappers in step with the traced program, and the program's objects on the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.utils._pytree import tree_map_only
+
+from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, stored_values
+from dynamo_subclass_fix.compat.trackers import (
+    Translator,
+    break_graph,
+    dict_items,
+    is_a,
+    known_value,
+    lazy,
+    sequence_items,
+)
+from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper
+from dynamo_subclass_fix.tracing.journal import record_write
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.trackers import fake_of
+from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, objects_within, snapshot
+
+
+def is_wrapper(tracker: VariableTracker) -> bool:
+    return is_a(tracker, variables.TensorVariable) and is_users_wrapper(type(fake_of(tracker)))
+
+
+def note_input(tx: Translator, wrapper: torch.Tensor, source: Any) -> None:
+    """A fake wrapper shares its metadata objects with the real one."""
+    for name, value in vars(wrapper).items():
+        if name.isidentifier() and (is_mutable(value) or is_record(value)):
+            state_of(tx.output).metadata_origins.setdefault(id(value), (value, lazy(value, AttrSource(source, name))))
+
+
+def origin_of(tx: Translator, value: object) -> VariableTracker | None:
+    """The program's own object, for which `value` stands on a fake wrapper."""
+    state = existing_state(tx.output)
+    return None if state is None or id(value) not in state.metadata_origins else state.metadata_origins[id(value)][1]
+
+
+def materialise(tx: Translator, tracker: VariableTracker, path: tuple[VariableTracker, ...] = ()) -> Any:
+    """A real object with the present content of a traced one, for a wrapper's own code to run on."""
+    tracker = tracker.realize()
+    inner = (*path, tracker)
+    if tracker in path or is_a(tracker, variables.TensorVariable):
+        break_graph("a wrapper subclass's metadata holds a tensor, or itself", "List tensors in __tensor_flatten__")
+    value: Any
+    if is_a(tracker, variables.SymNodeVariable):
+        return tracker.evaluate_expr(tx.output)
+    if type(tracker) in (variables.ListVariable, variables.TupleVariable):
+        value = tracker.python_type()(materialise(tx, item, inner) for item in sequence_items(tracker) or ())
+    elif type(tracker) is variables.ConstDictVariable:
+        value = {materialise(tx, key, inner): materialise(tx, item, inner) for key, item in dict_items(tracker)}
+    elif is_ordinary_object(tracker) and is_record(tracker.value):
+        value = object.__new__(tracker.python_type())
+        vars(value).update({name: materialise(tx, item, inner) for name, item in attributes_of(tx, tracker).items()})
+    elif (value := known_value(tracker, MISSING)) is MISSING:
+        break_graph(
+            f"a wrapper subclass is given a {tracker.python_type().__name__}", "Make the wrapper before the call"
+        )
+    else:
+        return value
+    if not isinstance(value, tuple):
+        state_of(tx.output).metadata_origins[id(value)] = (value, tracker)
+    return value
+
+
+def _copy(wrapper: Any, changes: dict[str, Any]) -> Any:
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names}
+    copy = type(wrapper).__tensor_unflatten__(inner, context, wrapper.size(), wrapper.stride())
+    vars(copy).update({**vars(wrapper), **changes})
+    return copy
+
+
+class _Relabel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, wrapper: Any, changes: dict[str, Any]) -> Any:
+        return _copy(wrapper, changes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None]:
+        return grad, None
+
+
+def relabelled(tx: Translator, wrapper: torch.fx.Proxy, changes: dict[str, Any]) -> VariableTracker:
+    """A wrapper over the same inner tensors with other metadata. The real one changes only after the graph."""
+
+    def with_metadata(wrapper: Any) -> Any:
+        if not wrapper.requires_grad:
+            return _copy(wrapper, changes)
+        with torch.enable_grad():
+            return _Relabel.apply(wrapper, changes)
+
+    with_metadata.sets_metadata = True  # type: ignore[attr-defined]
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", with_metadata, (wrapper,), {}))
+
+
+def _changes_to(tx: Translator, fake: Any) -> dict[str, Any]:
+    effects, changes = tx.output.side_effects, {}
+    for name, value in vars(fake).items():
+        origin = origin_of(tx, value)
+        if origin is None:
+            continue
+        is_copy = not any(part in effects for part in objects_within(value))
+        if (origin.is_realized() and is_copy) or any(
+            part in effects and is_changed(tx, effects[part]) for part in objects_within(value)
+        ):
+            current = materialise(tx, origin)
+            if snapshot(current) != snapshot(value):
+                changes[name] = current
+    return changes
+
+
+def refresh_arguments(
+    original: Callable[..., Any],
+    tracer: Any,
+    kind: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """Traced writes to a metadata object are pending, so an operation on the fake wrapper would not see them."""
+    state = existing_state(tracer.output_graph)
+    if state is not None and state.metadata_origins and getattr(target, "sets_metadata", None) is not True:
+        tx = tracer.output_graph.current_tx
+
+        def refresh(argument: Any) -> Any:
+            fake = argument.node.meta.get("example_value")
+            changes = _changes_to(tx, fake) if is_users_wrapper(type(fake)) else None
+            return relabelled(tx, argument, changes).as_proxy() if changes else argument
+
+        args, kwargs = tree_map_only(torch.fx.Proxy, refresh, (args, kwargs))
+    return original(tracer, kind, target, args, kwargs, *rest, **options)
+
+
+def restore_objects(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper that leaves the graph carries the objects of the first call. Give it those of this call."""
+    state = existing_state(output)
+    if state is not None and state.metadata_origins:
+        results: list[VariableTracker] = []
+        live = (tx.stack, tx.symbolic_locals, stored_values(tx))
+        VariableTracker.visit(lambda tracker: results.append(tracker) if is_wrapper(tracker) else None, live)
+        for result in results:
+            if result.source is None:
+                state.returns_trainable_wrapper |= fake_of(result).requires_grad
+                for name, value in vars(fake_of(result)).items():
+                    if (origin := origin_of(tx, value)) is not None:
+                        record_write(tx, result, result, name, origin)
+    return original(output, tx, *args, **kwargs)

@@ -1,0 +1,64 @@
+"""The `wrapper-subclasses` patch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+
+from dynamo_subclass_fix.compat import wrappers
+from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.wrappers import calls, metadata
+from dynamo_subclass_fix.tracing.wrappers.snapshots import compares_by_identity, is_record, objects_within, snapshot
+
+_CALL = ("self", "tx", "args", "kwargs")
+
+
+def _wrap_tensor(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
+    tracker = original(builder, value)
+    if is_users_wrapper(type(value)) and not builder.tx.output.export:
+        metadata.note_input(builder.tx, value, builder.source)
+    return tracker
+
+
+def _metadata_check(output: Any, wrapper: Any) -> Callable[[Any], bool] | None:
+    """None where comparing the metadata with a deep copy of it, as torch does, is right."""
+    traced = wrapper.__tensor_flatten__()[1]
+    if (
+        not is_users_wrapper(type(wrapper))
+        or hasattr(type(wrapper), "__metadata_guard__")
+        or not compares_by_identity(traced)
+    ):
+        return None
+    content, state = snapshot(traced), existing_state(output)
+    # AOTAutograd compares a gradient's metadata with the traced one by `==`, so then an equal object will not do.
+    is_pinned = state is not None and state.returns_trainable_wrapper
+
+    def records(context: object) -> list[int]:
+        return [id(part) for part in objects_within(context) if is_record(part)]
+
+    def check(candidate: Any) -> bool:
+        context = candidate.__tensor_flatten__()[1]
+        return snapshot(context) == content and (not is_pinned or records(context) == records(traced))
+
+    return check
+
+
+def install(seams: Seams) -> None:
+    seams.wrap(VariableBuilder, "wrap_tensor", _wrap_tensor, ("self", "value"))
+    wrappers.guard_metadata(seams, _metadata_check, is_users_wrapper)
+    wrappers.skip_frames_within_dispatch(seams)
+    seams.wrap(variables.UserDefinedClassVariable, "call_function", calls.construct, _CALL)
+    seams.wrap(wrappers.SETATTR_TRACKER, "call_function", calls.set_attribute, _CALL)
+    seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
+    seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
+    seams.wrap(OutputGraph, "compile_subgraph", metadata.restore_objects, ("self", "tx"))
