@@ -1,5 +1,6 @@
 """Run a program eagerly and compiled, and compare everything that can be observed."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -41,6 +42,10 @@ def describe(value, seen=None):
         seen[id(value)] = (len(seen), value)
         state = object.__getattribute__(value, "__dict__")
         attributes = {name: item for name, item in state.items() if not name.startswith("_dynamo_")}
+        for cls in type(value).__mro__:
+            for name in vars(cls).get("__slots__", ()):
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    attributes[f"slot {name}"] = vars(cls)[name].__get__(value)
         picture = {"type": type(value).__name__, "attributes": describe(attributes, seen)}
         with torch._C.DisableTorchFunction():
             picture["requires_grad"] = torch.Tensor.requires_grad.__get__(value)
@@ -59,10 +64,10 @@ def describe(value, seen=None):
 
 
 def assert_same(got, want):
-    _assert_equal(describe(got), describe(want), "result")
+    assert_same_picture(describe(got), describe(want))
 
 
-def _assert_equal(got, want, where):
+def assert_same_picture(got, want, where="result"):
     assert type(got) is type(want), f"{where}: {got!r}, eager {want!r}"
     if isinstance(want, torch.Tensor):
         tolerance = 2e-2 if want.dtype in (torch.bfloat16, torch.float16) else 1e-4
@@ -72,11 +77,11 @@ def _assert_equal(got, want, where):
     elif isinstance(want, dict):
         assert got.keys() == want.keys(), f"{where}: {list(got)}, eager {list(want)}"
         for key in want:
-            _assert_equal(got[key], want[key], f"{where}[{key!r}]")
+            assert_same_picture(got[key], want[key], f"{where}[{key!r}]")
     elif isinstance(want, list):
         assert len(got) == len(want), f"{where}: {got!r}, eager {want!r}"
         for index, pair in enumerate(zip(got, want)):
-            _assert_equal(*pair, f"{where}[{index - 1}]")
+            assert_same_picture(*pair, f"{where}[{index - 1}]")
     elif isinstance(want, float):
         assert got == pytest.approx(want, rel=1e-4, abs=1e-4, nan_ok=True), f"{where}: {got!r}, eager {want!r}"
     else:

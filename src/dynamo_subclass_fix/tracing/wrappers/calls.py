@@ -50,7 +50,8 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     if not is_users_wrapper(cls.value) or tx.output.export:
         return original(cls, tx, args, kwargs)
     record_use("wrapper-subclasses")
-    kind, given = cls.value, {**dict(enumerate(args)), **kwargs}
+    kind = cls.value
+    given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
     passed = {key: value for key, value in given.items() if _is_graph_value(value)}
     fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
     keys, positions, names = list(passed), range(len(args)), list(kwargs)
