@@ -1,0 +1,99 @@
+"""Lets traced code ask plain Python about a value, through Dynamo's `comptime` hook. It patches nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._dynamo import guards, variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import Unsupported
+
+from dynamo_subclass_fix.compat.frames import is_dynamo_tracing
+
+#: A literal, a class, or a tuple of them.
+Answer = TypeVar("Answer")
+#: What `Subject.value` gives for an object that the compiled code itself makes.
+NOT_YET_MADE = object()
+
+
+class Subject:
+    """A value that a question is about."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def python_type(self) -> Any:
+        return type(self._value)
+
+    def value(self) -> Any:
+        return self._value
+
+    def pin(self) -> None:
+        """Make the compiled code valid for this very object only."""
+
+    def serial_number(self) -> int:
+        """A number that no earlier question in this graph was given."""
+        return 0
+
+
+class _TracedSubject(Subject):
+    def __init__(self, tx: Any, tracker: Any) -> None:
+        self._output = tx.output
+        self._tracker = tracker.realize() if hasattr(tracker, "realize") else tracker
+        if not hasattr(guards, "install_guard"):  # 2.1 keeps guards on trackers until the graph uses them.
+            self._output.guards.update(self._tracker.guards)
+
+    def python_type(self) -> Any:
+        try:
+            return self._tracker.python_type()
+        except (NotImplementedError, Unsupported):
+            return type(self._tracker.as_python_constant()) if self._tracker.is_python_constant() else object
+
+    def value(self) -> Any:
+        source = self._source()
+        if source is None:
+            return self._tracker.as_python_constant() if self._tracker.is_python_constant() else NOT_YET_MADE
+        if hasattr(self._output, "resolve_source_value"):
+            return self._output.resolve_source_value(source)
+        helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
+        name = source.name() if callable(source.name) else source.name
+        return eval(name, {**helpers, "L": self._output.local_scope, "G": self._output.global_scope})
+
+    def pin(self) -> None:
+        source = self._source()
+        if source is not None:
+            install = getattr(guards, "install_guard", None) or self._output.guards.add
+            install(source.make_guard(guards.GuardBuilder.ID_MATCH))
+
+    def serial_number(self) -> int:
+        self._output.questions_asked = getattr(self._output, "questions_asked", 0) + 1
+        return self._output.questions_asked
+
+    def _source(self) -> Any:
+        source = self._tracker.source
+        return source.base if type(source).__name__ == "NumpyTensorSource" else source
+
+
+def ask(question: Callable[..., Answer], subject: Any, details: tuple[Any, ...] = ()) -> Answer:
+    """`question(Subject(subject), *details)`. Under Dynamo it runs while tracing, and its answer is a constant."""
+    if not is_dynamo_tracing():
+        return question(Subject(subject), *details)
+    answer: Any = None
+    comptime(_answer)
+    return answer
+
+
+def _answer(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    names = tx.symbolic_locals
+    subject = _TracedSubject(tx, names["subject"])
+    names["answer"] = _constant(names["question"].get_function()(subject, *names["details"].as_python_constant()))
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return variables.TupleVariable([_constant(item) for item in value])
+    if isinstance(value, type):
+        return variables.UserDefinedClassVariable(value)
+    return getattr(variables.ConstantVariable, "create", variables.ConstantVariable)(value)

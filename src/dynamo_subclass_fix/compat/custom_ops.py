@@ -1,0 +1,67 @@
+"""Defining an operator, and the thread state that its kernel needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.compat.release import RELEASE
+
+NAMESPACE = "dynamo_subclass_fix"
+#: Whether the compiler can be trusted with an operator that writes to its arguments, views included.
+COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 5)
+
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def define_operator(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an operator for every device, and return its overload."""
+    qualified = f"{NAMESPACE}::{name}"
+    layout_tags = [tag for tag in ("needs_exact_strides", "needs_fixed_stride_order") if hasattr(torch.Tag, tag)]
+    _library.define(name + signature, **({"tags": [getattr(torch.Tag, layout_tags[0])]} if layout_tags else {}))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    if RELEASE >= (2, 2):
+        register_fake = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract
+        register_fake(qualified, fake, lib=_library)
+    else:
+        _register_fake_by_table(name, fake)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _register_fake_by_table(name: str, fake: Callable[..., Any]) -> None:
+    from torch._subclasses.fake_tensor import register_op_impl
+
+    def run(mode: Any, operator: Any, *args: Any) -> Any:
+        with mode:
+            return fake(*args)
+
+    register_op_impl(getattr(getattr(torch.ops, NAMESPACE), name).default)(run)
+
+
+def _python_any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, torch.Tensor) and item.requires_grad:
+                return True
+    return False
+
+
+#: Whether a tensor among the arguments, or in a list among them, requires a gradient.
+any_requires_grad = getattr(torch._C, "_any_requires_grad", _python_any_requires_grad)
+
+
+def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The arguments of `torch.autocast` for each kind of device on which it is on."""
+    if RELEASE >= (2, 4):
+        kinds = [kind for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)]
+        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+    cpu = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
+    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
+    return (*cpu, *cuda)
+
+
+def unflatten_wrapper(cls: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> torch.Tensor:
+    geometry = (size, stride) if RELEASE >= (2, 3) else ()
+    return cls.__tensor_unflatten__(inner, context, *geometry)

@@ -1,0 +1,100 @@
+"""Which attributes a function reads, and the object that holds them while its operator runs."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration
+
+_ABSENT = object()
+_CODE = (types.FunctionType, staticmethod, classmethod, property)
+
+
+@functools.lru_cache(maxsize=1024)
+def mentioned_names(declaration: Declaration, cls: Any) -> tuple[str, ...]:
+    """The data attributes of a `cls` that the function, its backward, or a method that they name might read."""
+    pending = [*_names_in(declaration.function), *_names_in(declaration.backward)]
+    seen: set[str] = set()
+    data = []
+    while pending:
+        name = pending.pop()
+        if name in seen or name.startswith("__"):
+            continue
+        seen.add(name)
+        member = inspect.getattr_static(cls, name, _ABSENT)
+        if isinstance(member, _CODE):
+            pending += _names_in(member.fget if isinstance(member, property) else getattr(member, "__func__", member))
+        elif not isinstance(member, (types.MethodDescriptorType, types.GetSetDescriptorType)):
+            data.append(name)
+    return tuple(sorted(data))
+
+
+def _names_in(function: Any) -> Iterator[str]:
+    function = inspect.unwrap(function)
+    # `x.to` must not be taken for `Module.to`, which leads to everything that a module holds.
+    if hasattr(function, "__code__") and not (function.__module__ or "").startswith("torch."):
+        yield from _names_in_code(function.__code__)
+
+
+def _names_in_code(code: types.CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in_code(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # for getattr() and hasattr()
+            yield constant
+
+
+class StandIn:
+    """Has the attributes that the graph carried, and its class's methods. Any other use is an error.
+
+    The real object will not do: its tensors and its attributes are updated only when the graph has finished.
+    """
+
+    __slots__ = ("__dict__", "_stand_in_for")
+
+    def __init__(self, declaration: Declaration, cls: type, label: str, attributes: dict[str, Any] | None) -> None:
+        """`attributes` is None for an object that lies too deep to be carried."""
+        known = () if attributes is None else mentioned_names(declaration, cls)
+        object.__setattr__(self, "_stand_in_for", (declaration, cls, label, known))
+        vars(self).update(attributes or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return self._stand_in_for[1]
+
+    def __getattr__(self, name: str) -> Any:
+        _, cls, _, known = self._stand_in_for
+        member: Any = inspect.getattr_static(cls, name, _ABSENT)
+        if isinstance(member, _CODE):
+            return member.__get__(self, cls)
+        if name in known or name.startswith("__"):
+            raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+        _refuse(self, f"reads `{{}}.{name}`, which its own code does not name")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse(self, f"assigns `{{}}.{name}`", "Assign it outside the function")
+
+    def __delattr__(self, name: str) -> None:
+        _refuse(self, f"deletes `{{}}.{name}`", "Delete it outside the function")
+
+    def __bool__(self) -> bool:
+        cls = self._stand_in_for[1]
+        if hasattr(cls, "__bool__") or hasattr(cls, "__len__"):
+            self._use_whole()
+        return True
+
+    def _use_whole(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(self, "uses `{}` other than through its attributes")
+
+    __call__ = __getitem__ = __iter__ = __len__ = _use_whole
+
+
+def _refuse(stand_in: StandIn, deed: str, remedy: str = "Pass what it needs as an argument") -> NoReturn:
+    declaration, _, label, _ = stand_in._stand_in_for
+    raise RuntimeError(declaration.says(f"it {deed.format(label)}, and a compiled graph cannot follow that. {remedy}."))

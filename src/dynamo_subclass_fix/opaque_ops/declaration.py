@@ -1,0 +1,131 @@
+"""What the user declared about one function, and the mistakes that can be made in declaring it."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+
+class Declaration:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        like: Callable[..., Any] | None,
+        mutates: str | Iterable[str],
+        backward: Callable[..., Any] | None,
+    ) -> None:
+        self.function, self.like, self.backward = function, like, backward
+        self.title = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+        for role, value in (("like", like), ("backward", backward)):
+            if value is not None and not callable(value):
+                raise TypeError(self.says(f"`{role}` must be a function, not {type(value).__name__}."))
+
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
+        self.positional = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+        self.keyword_only = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.is_method = self.positional[:1] in (("self",), ("cls",))
+        self._rest = {p.kind: p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+        self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        for name in self.mutates:
+            if name not in self.signature.parameters:
+                known = ", ".join(self.signature.parameters)
+                raise ValueError(self.says(f"`mutates` names {name!r}. Use the names of its parameters: {known}."))
+        self.name = _enrol(self)
+
+    def says(self, problem: str) -> str:
+        return f"opaque function `{self.title}`: {problem}"
+
+    def parameter_at(self, place: int | str) -> str:
+        """The parameter that receives the argument at this position, or with this keyword."""
+        if isinstance(place, str):
+            named = place in self.positional or place in self.keyword_only
+            return place if named else self._rest[inspect.Parameter.VAR_KEYWORD]
+        return self.positional[place] if place < len(self.positional) else self._rest[inspect.Parameter.VAR_POSITIONAL]
+
+    def may_return_a_value(self) -> bool:
+        """False if every `return` in the function's own code is of `None`."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        steps = list(dis.get_instructions(code)) if code else []
+        returned = [step for step in steps if step.opname == "RETURN_CONST"]
+        returned += [before for before, step in zip(steps, steps[1:]) if step.opname == "RETURN_VALUE"]
+        return any(step.argval is not None or "CONST" not in step.opname for step in returned)
+
+    def missing_like(self) -> TypeError:
+        return TypeError(
+            self.says(
+                "it returns a value, so it needs `like=`: a function of the same arguments that returns empty "
+                "tensors shaped like the results. If it has no result, remove its `return`."
+            )
+        )
+
+    def disagrees_with_like(self, found: str, promised: str) -> RuntimeError:
+        return RuntimeError(self.says(f"it returned {found} where `like` gives {promised}. Correct `like`."))
+
+    def check_gradient_can_flow(self, tracked: Sequence[str], has_float_result: bool, writes_floats: bool) -> None:
+        """`tracked` names the arguments and attributes that require a gradient, with gradients enabled."""
+        without = "If no gradient is wanted, detach it or call under `torch.no_grad()`."
+        for label in tracked:
+            if label.partition(".")[0] in self.mutates:
+                problem = f"it writes to `{label}`, which requires a gradient. Return a new tensor instead."
+            elif not (has_float_result or writes_floats):
+                continue
+            elif "." in label:
+                problem = f"`{label}` requires a gradient, which only arguments get. Pass it, and give `backward=`."
+            elif self.backward is None:
+                problem = f"`{label}` requires a gradient. Give `backward=`, or call it in an `autograd.Function`."
+            elif not has_float_result:
+                problem = f"`{label}` requires a gradient, which flows through new results only. Return a new tensor."
+            else:
+                continue
+            raise RuntimeError(self.says(f"{problem} {without}"))
+
+    def gradients_from(self, returned: Any, count: int) -> list[torch.Tensor | None]:
+        """What `backward` returned, as one entry for each of the `count` tensor arguments."""
+        gradients = leaves_of(returned)
+        if len(gradients) != count or not all(g is None or isinstance(g, torch.Tensor) for g in gradients):
+            found = ", ".join(type(gradient).__name__ for gradient in gradients)
+            remedy = f"Return a tensor or None for each tensor argument, {count} in all."
+            raise RuntimeError(self.says(f"`backward` returned ({found}). {remedy}"))
+        return gradients
+
+
+def leaves_of(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, (list, tuple)) else [value]
+
+
+def is_differentiable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
+
+
+class _Declarations:
+    """Attributes rather than a dict, whose every key older Dynamos would guard."""
+
+
+DECLARATIONS = _Declarations()
+_enrolling = threading.Lock()
+
+
+def _enrol(declaration: Declaration) -> str:
+    """Give a name that is unique in this process, and the same in the next run of the program."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", declaration.title).strip("_0123456789") or "kernel"
+    with _enrolling:
+        number = 1
+        while hasattr(DECLARATIONS, f"{stem}_{number}"):
+            number += 1
+        setattr(DECLARATIONS, f"{stem}_{number}", declaration)
+    return f"{stem}_{number}"
+
+
+def declaration_of(name: str) -> Declaration:
+    return getattr(DECLARATIONS, name)

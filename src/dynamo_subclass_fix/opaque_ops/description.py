@@ -1,0 +1,130 @@
+"""Takes a value apart into nested tuples of what a graph node can take: tensors, numbers and literals.
+
+Dynamo traces `describe`, so it guards each thing read and sees assignments that it has yet to replay.
+A description is a leaf, or `(kind, token, *parts)`. The functions that take a `Subject` are not traced.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import types
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.compat.comptime import NOT_YET_MADE, Subject, ask
+from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.tokens import token_for
+
+_LEAVES = (
+    *(type(None), bool, int, float, complex, str, bytes),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymBool, torch.SymInt, torch.SymFloat),
+)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+#: Objects refer to each other in circles, as a bitsandbytes weight and its layer do.
+_DEEPEST_ATTRIBUTE = 5
+
+
+def describe(value: Any, name: str, label: str, role: str) -> Any:
+    """`name` is the declaration's, `label` a path such as `self.weight`, and `role` argument, self or result."""
+    kind, token = ask(classify, value, (name, label, role))
+    if kind == "leaf":
+        return value
+    parts = [kind, token]
+    if kind == "sequence":
+        for item in value:
+            parts.append(describe(item, name, label, role))
+    elif kind == "dict":
+        for key, item in value.items():
+            parts.append(describe(key, name, label, role))
+            parts.append(describe(item, name, label, role))
+    elif kind in ("tensor", "subclass", "object", "stand-in"):
+        if kind == "tensor":
+            parts.append(value)
+        elif kind == "subclass":
+            parts.append(value.as_subclass(torch.Tensor))
+        for attribute in attribute_names(value, kind, name):
+            parts.append(attribute)
+            parts.append(describe(getattr(value, attribute), name, label + "." + attribute, role))
+    return tuple(parts)
+
+
+def attribute_names(value: Any, kind: str, name: str) -> list[str]:
+    names = []
+    if kind == "subclass":
+        for attribute in vars(value):
+            if not attribute.startswith("_dynamo_"):
+                names.append(attribute)
+    else:
+        for attribute in ask(_candidate_attributes, value, (name, kind)):
+            if kind == "tensor" or hasattr(value, attribute):
+                names.append(attribute)
+    return names
+
+
+def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, ...]:
+    cls, depth = subject.python_type(), label.count(".")
+    if cls in _LEAVES:
+        return "leaf", ""
+    if depth > _DEEPEST_ATTRIBUTE and cls not in _PLAIN_TENSORS:
+        return "too deep", token_for(cls)
+    if issubclass(cls, torch.Tensor):
+        if cls in _PLAIN_TENSORS:
+            has_attributes = role != "result" and _candidate_attributes(subject, name, "tensor")
+            return ("tensor", token_for(torch.Tensor)) if has_attributes else ("leaf", "")
+        is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        return ("leaf", "") if is_wrapper else ("subclass", token_for(cls))
+    if cls in (list, tuple, torch.Size) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        return "sequence", token_for(cls)
+    if cls in (dict, collections.OrderedDict) and (depth or role != "result"):
+        return "dict", token_for(cls)
+
+    is_self = role == "self" and not depth
+    if not (depth or is_self or issubclass(cls, enum.Enum)):
+        raise _unsupported(name, label, role, cls)
+    value = subject.value()
+    if role != "result" and not issubclass(cls, (type, enum.Enum)):
+        if is_self or issubclass(cls, torch.nn.Module):
+            return "stand-in", token_for(cls)
+        if _is_record(cls, value):
+            # A copy's finaliser would free what the original still holds.
+            return "stand-in" if hasattr(cls, "__del__") else "object", token_for(cls)
+    if value is NOT_YET_MADE:
+        raise _unsupported(name, label, role, cls)
+    subject.pin()
+    return "reference", token_for(value)
+
+
+def _is_record(cls: type, value: Any) -> bool:
+    """Whether an object is a bundle of data, as opposed to a handle such as a C library."""
+    if dataclasses.is_dataclass(cls) or cls is types.SimpleNamespace:
+        return True
+    if issubclass(cls, (types.ModuleType, types.FunctionType)):
+        return False
+    return any(isinstance(item, torch.Tensor) for item in getattr(value, "__dict__", {}).values())
+
+
+def _candidate_attributes(subject: Subject, name: str, kind: str) -> tuple[str, ...]:
+    cls = subject.python_type()
+    mentioned = mentioned_names(declaration_of(name), cls)
+    if kind == "stand-in":
+        return mentioned
+    held = getattr(subject.value(), "__dict__", {})
+    if kind == "tensor":
+        return tuple(attribute for attribute in mentioned if attribute in held)
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    return tuple(dict.fromkeys([*held, *fields, *mentioned]))
+
+
+def _unsupported(name: str, label: str, role: str, cls: type) -> TypeError:
+    if role == "result":
+        problem = f"`like` returned a {cls.__name__} as `{label}`. Return a tensor, a tuple of tensors or nothing."
+    else:
+        problem = (
+            f"`{label}` holds a {cls.__name__}, which is an unsupported argument. Pass its contents instead: "
+            "tensors, numbers, strings, dtypes, devices, enums, None, or lists, tuples and dicts of them."
+        )
+    return TypeError(declaration_of(name).says(problem))

@@ -1,0 +1,105 @@
+"""Gradients of a call that is not compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable, leaves_of
+from dynamo_subclass_fix.opaque_ops.skeleton import as_class, sequence_of
+
+
+def trainable_attributes(declaration: Declaration, owner: Any) -> list[str]:
+    """The parameters of a module that its opaque method reads and that require a gradient."""
+    parameters = getattr(owner, "_parameters", None)
+    if not parameters:
+        return []
+    mentioned = mentioned_names(declaration, owner.__class__)
+    return [
+        name for name, value in parameters.items() if name in mentioned and value is not None and value.requires_grad
+    ]
+
+
+def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    bound = declaration.signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    tensors = {name: _tensors_in(value) for name, value in bound.arguments.items()}
+    tracked = [name for name, found in tensors.items() if any(tensor.requires_grad for tensor in found)]
+    if declaration.is_method:
+        owner = declaration.positional[0]
+        tracked += [f"{owner}.{name}" for name in trainable_attributes(declaration, bound.arguments[owner])]
+    if not tracked:
+        return declaration.function(*args, **kwargs)
+
+    written = [tensor for name in declaration.mutates for tensor in tensors[name]]
+    writes_floats = any(map(is_differentiable, written))
+    declaration.check_gradient_can_flow(tracked, has_float_result=writes_floats, writes_floats=writes_floats)
+
+    def run() -> Any:
+        result = declaration.function(*args, **kwargs)
+        new = [tensor for tensor in _tensors_in(result) if not any(tensor is other for other in written)]
+        declaration.check_gradient_can_flow(tracked, any(map(is_differentiable, new)), writes_floats)
+        return result
+
+    if declaration.backward is None:
+        return run()
+    call = _Call(declaration, (bound.args, bound.kwargs), run)
+    outputs = _Differentiable.apply(call, *_tensors_in((bound.args, bound.kwargs)))
+    return _fill(call.result, iter(outputs))
+
+
+class _Gap:
+    """Where a tensor was. Autograd keeps the tensor, so that checkpointing can free it, but may forget its class."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.cls, self.attributes = type(tensor), vars(tensor)
+
+    def fill(self, tensor: torch.Tensor) -> torch.Tensor:
+        if vars(tensor) is self.attributes or self.cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return tensor
+        return as_class(tensor, self.cls, self.attributes)
+
+
+class _Call:
+    def __init__(self, declaration: Declaration, arguments: Any, run: Callable[[], Any]) -> None:
+        self.declaration, self.run = declaration, run
+        self.arguments = _map(arguments, torch.Tensor, _Gap)
+        self.result: Any = None
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = call.run()
+        outputs = _tensors_in(result)
+        call.result = _map(result, torch.Tensor, _Gap)
+        ctx.declaration, ctx.gaps = call.declaration, (call.arguments, [_Gap(output) for output in outputs])
+        ctx.save_for_backward(*tensors, *outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (args, kwargs), outputs = _fill(ctx.gaps, iter(ctx.saved_tensors))
+        returned = ctx.declaration.backward(grads, tuple(outputs), *args, **kwargs)
+        return (None, *ctx.declaration.gradients_from(returned, len(ctx.needs_input_grad) - 1))
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _fill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    return _map(value, _Gap, lambda gap: gap.fill(next(tensors)))
+
+
+def _map(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if not any(isinstance(leaf, kind) for leaf in leaves_of(value)):
+        return value
+    if isinstance(value, dict):
+        return type(value)((key, _map(item, kind, change)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return sequence_of(type(value), [_map(item, kind, change) for item in value])
+    return change(value)

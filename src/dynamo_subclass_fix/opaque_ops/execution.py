@@ -1,0 +1,184 @@
+"""What happens when the operator runs on real tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from dynamo_subclass_fix.compat.custom_ops import COMPILES_MUTATING_OPERATORS
+from dynamo_subclass_fix.compat.frames import never_a_root_frame, set_frame_callback
+from dynamo_subclass_fix.opaque_ops import layout
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.tokens import object_of
+from dynamo_subclass_fix.opaque_ops.wrappers import Packing, pack, same_context, storages_of
+
+#: Inputs are compared before and after this many runs, and then ever more rarely: on runs 16, 32, 64...
+_CHECKED_RUNS = 8
+
+
+class Body(Protocol):
+    """The work of an operator. Its `repr` must be the same in every process."""
+
+    def __call__(self, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]: ...
+
+
+class Input(NamedTuple):
+    label: str
+    is_written: bool
+    stride: slice
+
+
+class Output(NamedTuple):
+    size: slice
+    stride: slice
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Plan(NamedTuple):
+    """All that is constant about a call. Each slice selects from the integers that the operator is given."""
+
+    name: str
+    body: Body
+    is_backward: bool
+    inputs: tuple[Input, ...]
+    packings: tuple[Packing, ...]
+    #: Inputs that share memory, one of them written to; and where each starts.
+    overlaps: tuple[tuple[tuple[int, ...], slice], ...]
+    outputs: tuple[Output, ...]
+    result_packings: tuple[Packing, ...]
+    autocasts: tuple[tuple[str, torch.dtype], ...]
+
+
+class Execution:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._declaration = declaration_of(plan.name)
+        self._runs = 0
+        self._warned_of_strides = False
+
+    @never_a_root_frame
+    def run(
+        self, integers: list[int], reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        callback = set_frame_callback(None)
+        try:
+            with torch.no_grad():
+                return self._run(integers, reads, writes)
+        finally:
+            set_frame_callback(callback)
+
+    def _run(
+        self, integers: list[int], reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        plan = self.plan
+        sources = iter(reads), iter(writes)
+        given = [next(sources[entry.is_written]) for entry in plan.inputs]
+        tensors = self._lay_out(given, integers)
+        snapshots = self._snapshots(tensors)
+        with contextlib.ExitStack() as stack:
+            for device_type, dtype in plan.autocasts:  # Compiled graphs run with autocast off.
+                stack.enter_context(torch.autocast(device_type, dtype))
+            returned = plan.body([pack(packing, tensors, integers) for packing in plan.packings], integers)
+        for index, before in snapshots.items():
+            if not torch.equal(layout.bits_of(tensors[index]), before):
+                raise self._undeclared_mutation(plan.inputs[index].label)
+        self._runs += 1
+
+        results = self._conform(returned, tensors, integers)
+        for entry, original, tensor in zip(plan.inputs, given, tensors):
+            if entry.is_written and not COMPILES_MUTATING_OPERATORS:
+                is_whole = tensor.is_contiguous() and not plan.overlaps
+                results.append(tensor if is_whole else tensor.new_empty(tensor.shape).copy_(tensor))
+            elif entry.is_written and tensor.data_ptr() != original.data_ptr():
+                original.copy_(tensor)
+        return results
+
+    def _lay_out(self, given: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+        strides = [integers[entry.stride] for entry in self.plan.inputs]
+        placed: dict[int, torch.Tensor] = {}
+        for group, where in self.plan.overlaps:
+            origins = {given[index].data_ptr() - start for index, start in zip(group, integers[where])}
+            is_intact = len(origins) == 1 and all(layout.is_laid_out(given[index], strides[index]) for index in group)
+            if not (is_intact and COMPILES_MUTATING_OPERATORS):
+                members = [given[index] for index in group]
+                placed.update(zip(group, layout.share_memory(members, integers[where], [strides[i] for i in group])))
+        for index, entry in enumerate(self.plan.inputs):
+            if index not in placed:
+                must_copy = entry.is_written and not COMPILES_MUTATING_OPERATORS
+                placed[index] = (layout.copy_of if must_copy else layout.with_strides)(given[index], strides[index])
+        return [placed[index] for index in range(len(given))]
+
+    def _snapshots(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """A write through a raw pointer leaves no trace but the contents."""
+        number = self._runs + 1
+        if number > _CHECKED_RUNS and number & (number - 1):
+            return {}
+        if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+            return {}  # Comparing would synchronise, which ruins the capture.
+        may_change = {index for group, _ in self.plan.overlaps for index in group}
+        return {
+            index: layout.bits_of(tensor)
+            for index, (entry, tensor) in enumerate(zip(self.plan.inputs, tensors))
+            if not (entry.is_written or index in may_change or tensor.is_meta)
+        }
+
+    def _undeclared_mutation(self, label: str) -> RuntimeError:
+        if self.plan.is_backward:
+            problem = f"`backward` wrote to `{label}`. Write to a clone."
+        else:
+            problem = f"it wrote to `{label}`. Add {label.partition('.')[0]!r} to `mutates`, or write to a clone."
+        return RuntimeError(self._declaration.says(problem))
+
+    def _conform(
+        self, returned: list[torch.Tensor], inputs: list[torch.Tensor], integers: list[int]
+    ) -> list[torch.Tensor]:
+        """The results as the compiler assumes them to be: shaped as promised, and each with memory of its own."""
+        plain: list[torch.Tensor] = []
+        for packing, tensor in zip(self.plan.result_packings, returned):
+            self._unpack(packing, tensor, plain)
+        taken = {storage for tensor in inputs for storage in storages_of(tensor)}
+        results = []
+        for output, tensor in zip(self.plan.outputs, plain):
+            found = (list(tensor.shape), tensor.dtype, tensor.device)
+            promised = (integers[output.size], output.dtype, output.device)
+            if found != promised:
+                raise self._declaration.disagrees_with_like(*map(_summary, (found, promised)))
+            strides = integers[output.stride]
+            if not layout.is_laid_out(tensor, strides) and not self.plan.is_backward:
+                self._warn_of_strides(tensor.stride(), tuple(strides))
+            is_borrowed = tensor.storage_offset() or storages_of(tensor) & taken
+            results.append((layout.copy_of if is_borrowed else layout.with_strides)(tensor, strides))
+            taken |= storages_of(tensor)
+        return results
+
+    def _unpack(self, packing: Packing, tensor: torch.Tensor, plain: list[torch.Tensor]) -> None:
+        promised = torch.Tensor if isinstance(packing, int) else object_of(packing.cls)
+        if type(tensor) is not promised and not (promised is torch.Tensor and type(tensor) is torch.nn.Parameter):
+            raise self._declaration.disagrees_with_like(f"a {type(tensor).__name__}", f"a {promised.__name__}")
+        if isinstance(packing, int):
+            plain.append(tensor.detach() if tensor.requires_grad else tensor)
+            return
+        context = tensor.__tensor_flatten__()[1]
+        if not same_context(context, object_of(packing.context)):
+            raise self._declaration.disagrees_with_like(f"the metadata {context!r}", repr(object_of(packing.context)))
+        for name, part in packing.inner:
+            self._unpack(part, getattr(tensor, name), plain)
+
+    def _warn_of_strides(self, found: tuple[int, ...], promised: tuple[int, ...]) -> None:
+        if not self._warned_of_strides:
+            self._warned_of_strides = True
+            problem = (
+                f"it returned strides {found} where `like` gives {promised}. The result is copied, so later code sees "
+                "another layout than in eager. Correct `like`: `x.new_empty(x.shape)` is contiguous, whereas "
+                "`torch.empty_like(x)` follows `x`."
+            )
+            warnings.warn(self._declaration.says(problem), stacklevel=2)
+
+
+def _summary(geometry: tuple[list[int], torch.dtype, torch.device]) -> str:
+    return "shape {}, {} on {}".format(*geometry)

@@ -1,0 +1,124 @@
+"""The operator: what the graph says about one call, and the operator's schema."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dynamo_subclass_fix.compat.custom_ops import COMPILES_MUTATING_OPERATORS, active_autocasts, define_operator
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan
+from dynamo_subclass_fix.opaque_ops.wrappers import pack, storages_of, unpack
+
+_executions: dict[str, Execution] = {}
+_operators: dict[str, Any] = {}
+_defining = threading.Lock()
+
+
+class Operands(NamedTuple):
+    tensors: tuple[torch.Tensor, ...]
+    #: For each tensor, its name in messages.
+    labels: tuple[str, ...]
+    written: frozenset[int]
+    integers: tuple[Any, ...]
+
+
+def call_operator(
+    name: str, body: Body, operands: Operands, templates: Sequence[torch.Tensor], is_backward: bool = False
+) -> list[torch.Tensor]:
+    """Put `body(tensors, integers)` into the graph as one operator, whose results are like `templates`."""
+    integers = list(operands.integers)
+
+    def keep(values: Sequence[Any]) -> slice:
+        integers.extend(values)
+        return slice(len(integers) - len(values), len(integers))
+
+    tensors: list[torch.Tensor] = []
+    inputs: list[Input] = []
+    packings = []
+    for index, (operand, label) in enumerate(zip(operands.tensors, operands.labels)):
+        packings.append(unpack(operand, tensors, keep))
+        for tensor in tensors[len(inputs) :]:
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                problem = f"`{label}` is a sparse or nested tensor, which is unsupported. Pass its dense parts."
+                raise TypeError(declaration_of(name).says(problem))
+            inputs.append(Input(label, index in operands.written, keep(tensor.stride())))
+    overlaps = [
+        (group, keep([tensors[index].storage_offset() * tensors[index].element_size() for index in group]))
+        for group in _sharing_memory(tensors)
+        if any(inputs[index].is_written for index in group)
+    ]
+    empties: list[torch.Tensor] = []
+    result_packings = tuple(unpack(template, empties, keep) for template in templates)
+    outputs = tuple(Output(keep(t.shape), keep(t.stride()), t.dtype, t.device) for t in empties)
+    plan = Plan(
+        name,
+        body,
+        is_backward,
+        tuple(inputs),
+        tuple(packings),
+        tuple(overlaps),
+        outputs,
+        result_packings,
+        () if is_backward else active_autocasts(),
+    )
+    # Disk caches see the key. It says all that the compiled code depends on, and nothing about this process.
+    key = hashlib.sha256(repr(plan).encode()).hexdigest()[:16]
+    _executions.setdefault(key, Execution(plan))
+
+    reads = [tensor for tensor, entry in zip(tensors, inputs) if not entry.is_written]
+    writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
+    operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs))
+    returned = operator(key, integers, reads, *writes)
+    results = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
+    for tensor, new in zip(writes, results[len(outputs) :]):
+        tensor.copy_(new)
+    return [pack(packing, results, integers) for packing in result_packings]
+
+
+def _sharing_memory(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    by_storage = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        by_storage[frozenset(storages_of(tensor))].append(index)
+    return [tuple(group) for group in by_storage.values() if len(group) > 1]
+
+
+def _operator_for(name: str, write_count: int, output_count: int) -> Any:
+    """Compilers take a mutating operator only if its schema spells out each result, so each arity has its own."""
+    name = f"{name}_w{write_count}_r{output_count}"
+    with _defining:
+        if name not in _operators:
+            if COMPILES_MUTATING_OPERATORS:
+                writes = [f", Tensor(w{index}!) write{index}" for index in range(write_count)]
+            else:
+                writes = [f", Tensor write{index}" for index in range(write_count)]
+                output_count += write_count
+            results = ", ".join(["Tensor"] * output_count)
+            signature = f"(str key, SymInt[] integers, Tensor[] reads{''.join(writes)}) -> ({results})"
+            _operators[name] = define_operator(name, signature, _run, _run_fake)
+            if not write_count and not output_count:
+                torch.fx.node._side_effectful_functions.add(_operators[name])
+    return _operators[name]
+
+
+def _run(key: str, integers: list[int], reads: list[torch.Tensor], *writes: torch.Tensor) -> Any:
+    return _as_returned(_executions[key].run(integers, reads, writes))
+
+
+def _run_fake(key: str, integers: list[Any], reads: list[torch.Tensor], *writes: torch.Tensor) -> Any:
+    results = [
+        torch.empty_strided(integers[output.size], integers[output.stride], dtype=output.dtype, device=output.device)
+        for output in _executions[key].plan.outputs
+    ]
+    if not COMPILES_MUTATING_OPERATORS:
+        results += [tensor.new_empty(tensor.shape) for tensor in writes]
+    return _as_returned(results)
+
+
+def _as_returned(results: list[torch.Tensor]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -1,0 +1,58 @@
+"""Wrapper subclasses cross the operator as their inner tensors, so that `__torch_dispatch__` need not know it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Union
+
+import torch
+
+from dynamo_subclass_fix.compat.custom_ops import unflatten_wrapper
+from dynamo_subclass_fix.opaque_ops.tokens import object_of, token_for
+
+
+class Wrapper(NamedTuple):
+    cls: str
+    context: str
+    inner: tuple[tuple[str, Packing], ...]
+    size: slice
+    stride: slice
+
+
+#: How to make a tensor out of plain ones: a wrapper, or the index of a plain tensor.
+Packing = Union[Wrapper, int]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def unpack(tensor: torch.Tensor, plain: list[torch.Tensor], keep: Callable[[Sequence[Any]], slice]) -> Packing:
+    """Add the plain tensors of `tensor` to `plain`. `keep` stores integers and says where."""
+    if not is_wrapper(tensor):
+        plain.append(tensor)
+        return len(plain) - 1
+    names, context = tensor.__tensor_flatten__()
+    inner = tuple((name, unpack(getattr(tensor, name), plain, keep)) for name in names)
+    token = token_for(context, lambda other: same_context(other, context))
+    return Wrapper(token_for(type(tensor)), token, inner, keep(tensor.shape), keep(tensor.stride()))
+
+
+def pack(packing: Packing, plain: Sequence[torch.Tensor], integers: Sequence[Any]) -> torch.Tensor:
+    if isinstance(packing, int):
+        return plain[packing]
+    inner = {name: pack(part, plain, integers) for name, part in packing.inner}
+    size, stride = torch.Size(integers[packing.size]), tuple(integers[packing.stride])
+    return unflatten_wrapper(object_of(packing.cls), inner, object_of(packing.context), size, stride)
+
+
+def same_context(first: Any, second: Any) -> bool:
+    # `repr` tells 1 from 1.0 and True.
+    return first is second or (repr(first) == repr(second) and bool(first == second))
+
+
+def storages_of(tensor: torch.Tensor) -> set[int]:
+    if is_wrapper(tensor):
+        return {storage for name in tensor.__tensor_flatten__()[0] for storage in storages_of(getattr(tensor, name))}
+    with torch._C.DisableTorchFunctionSubclass():
+        return {tensor.untyped_storage()._cdata} if tensor.layout is torch.strided else set()
