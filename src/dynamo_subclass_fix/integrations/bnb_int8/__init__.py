@@ -1,0 +1,1 @@
+"""bitsandbytes' `Linear8bitLt` with frozen weights."""

@@ -1,0 +1,74 @@
+"""Trace a `Linear8bitLt` without its side effects.
+
+Its forward moves the codes from the weight to the layer's state on the first call, which fails the graph's own guards,
+and on every call assigns to the state and to `weight.data`, which a checkpointed region may not do.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from bitsandbytes.nn import Linear8bitLt
+from torch._dynamo.variables import UserFunctionVariable
+
+from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
+from dynamo_subclass_fix.compat.frames import is_dynamo_tracing, never_a_root_frame
+from dynamo_subclass_fix.integrations.bnb_int8.product import multiply
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.patching.usage import record_use
+
+NAME = "bitsandbytes-int8"
+
+_forward: Any = inspect.unwrap(Linear8bitLt.forward)
+#: The library's forward as another function object, which Dynamo does not redirect.
+_library_forward = types.FunctionType(_forward.__code__, _forward.__globals__, closure=_forward.__closure__)
+
+
+def install(seams: Seams) -> None:
+    seams.require(Linear8bitLt, "init_8bit_state", expects=("self",))
+    seams.wrap(Linear8bitLt, "forward", _choose_forward, expects=("self", "x"))
+    # accelerate's hooks keep the method that was bound when the model was loaded, perhaps before this patch went on.
+    seams.wrap(UserFunctionVariable, "__init__", _redirect, expects=("self", "fn"))
+    before_tracing(seams, _traced_forward, _settle)
+
+
+def _redirect(original: Callable[..., None], tracker: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+    original(tracker, _traced_forward if fn is _forward else fn, *args, **kwargs)
+
+
+@never_a_root_frame
+def _choose_forward(original: Callable[..., Any], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+    return _traced_forward(self, x) if is_dynamo_tracing() else original(self, x)
+
+
+def _traced_forward(self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+    if self.state.has_fp16_weights:
+        return _library_forward(self, x)
+    holder = self.state if self.weight.CB is None else self.weight
+    if holder.CB is None:  # Not quantised yet.
+        return _library_forward(self, x)
+    bias = None if self.bias is None else self.bias.to(x.dtype)
+    return multiply(x, holder.CB, holder.SCB, bias, self.state.threshold, self.training)
+
+
+def _settle(call: TracedCall) -> None:
+    """Make the lasting changes of a first call on the real layer."""
+    layer, x = call.module("self"), call.example("x")
+    if layer is None or x is None or layer.state.has_fp16_weights:
+        return
+    record_use(NAME)
+    if layer.weight.CB is None and (layer.bias is None or layer.bias.dtype == x.dtype):
+        return
+    # Where blocks are compiled one by one, settling each would compile each. A second graph serves them as they are.
+    place, settled = (call.argument("self").source, layer.in_features, layer.out_features, x.dtype), call.notes(NAME)
+    if place in settled and call.serves_other_modules("self"):
+        return
+    settled.add(place)
+    if layer.weight.CB is not None and not call.has_read(layer.weight.CB) and not call.has_read(layer.weight.SCB):
+        layer.init_8bit_state()
+    if layer.bias is not None and not call.has_read(layer.bias):
+        layer.bias.data = layer.bias.data.to(x.dtype)
