@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch._subclasses import fake_tensor
 
 from dynamo_subclass_fix.compat.release import RELEASE
 
@@ -45,14 +44,24 @@ def allow_construction_in_graph(cls: type) -> None:
         torch._dynamo.variables.UserDefinedClassVariable._in_graph_classes().add(cls)
 
 
-def will_get_symbolic_size(size: Sequence[Any]) -> bool:
-    """Up to 2.5, `__tensor_unflatten__` gets the symbolic size that was traced even with real inner tensors."""
+def tell_parameter_classes_apart(cls: Any) -> None:
+    """On 2.4 a wrapper that is a Parameter passes for every subclass of it, so DDP takes it for uninitialised."""
+    if RELEASE >= (2, 5):
+        return
+
+    def is_parameter(tensor: torch.Tensor) -> bool:
+        caller = sys._getframe(1)
+        is_about_a_subclass = (
+            caller.f_code.co_name == "__instancecheck__" and caller.f_locals.get("self") is not torch.nn.Parameter
+        )
+        return vars(tensor).get("_is_param", False) and not is_about_a_subclass
+
+    cls._is_param = property(is_parameter, lambda tensor, value: vars(tensor).update(_is_param=value))
+
+
+def is_cut_off_from_inner(size: Sequence[Any]) -> bool:
+    """Up to 2.5, a symbolic outer size is no input of the graph, and stays a symbol beside real inner tensors."""
     return RELEASE < (2, 6) and any(isinstance(length, torch.SymInt) for length in size)
-
-
-def is_outer_size_usable(size: Sequence[Any] | None, inner: Iterable[torch.Tensor]) -> bool:
-    """One caller in 2.6 gives no size at all."""
-    return size is not None and (not will_get_symbolic_size(size) or any(map(fake_tensor.is_fake, inner)))
 
 
 def as_plain_tangent(values: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from dynamo_subclass_fix.compat import wrapper_protocol
 from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
-from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble
+from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real
 
 
 class _Context(tuple):
@@ -46,20 +46,27 @@ def _flatten(self: Any) -> tuple[list[str], _Context]:
     )
     outer = Geometry.of(self)
     context = _Context((cls, outer.dtype, tuple(names), metadata))
-    if wrapper_protocol.will_get_symbolic_size(outer.shape):
+    if wrapper_protocol.is_cut_off_from_inner(outer.shape):
         context.traced = [Geometry.of(state[name]) for name in names]
     return wrapper_protocol.flattened_names(names), context
 
 
 def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> Any:
     cls, dtype, names, metadata = context
+    if not is_outer_size_usable(size, inner.values()):
+        size, stride = _from_inner(size, stride, [inner[name] for name in names], context)
+    state = {**dict.fromkeys(cls._not_flattened), **dict(metadata), **inner}
+    return assemble(cls, state, Geometry(size, stride, dtype))
+
+
+def _from_inner(size: Any, stride: Any, inner: Sequence[torch.Tensor], context: _Context) -> Sequence[Any]:
+    geometries = [Geometry.of(tensor) for tensor in inner]
     if size is None:
-        size, stride, _ = Geometry.of(inner[names[0]])
-    elif not wrapper_protocol.is_outer_size_usable(size, inner.values()):
-        size, stride = _evaluated((size, stride), context.traced, [Geometry.of(inner[name]) for name in names], cls)
-    return assemble(
-        cls, {**dict.fromkeys(cls._not_flattened), **dict(metadata), **inner}, Geometry(size, stride, dtype)
-    )
+        return geometries[0][:2]
+    if all(map(is_real, inner)):
+        return _evaluated((size, stride), context.traced, geometries, context[0])
+    alike = (found[:2] for found in geometries if found.shape == size and found.stride == tuple(stride))
+    return next(alike, (size, stride))
 
 
 def _evaluated(outer: Any, traced: Sequence[Geometry], real: Sequence[Geometry], cls: type) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types as python_types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from dynamo_subclass_fix.protocol.views import finish_view
 from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
 
 _SET_DATA = torch.Tensor.data.__set__
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _NATIVE = (python_types.BuiltinFunctionType, python_types.MethodDescriptorType)
 
 
@@ -49,10 +51,22 @@ def call_function(
         if result is not NotImplemented:
             break
     else:
+        if function in _BACKWARD_PASSES:
+            return _without_override_check(inspect.unwrap(function))(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             result = _call_without_rule(function, args, kwargs)
     refuse_passing_views(*(result if isinstance(result, (tuple, list)) else (result,)))
     return result
+
+
+def _without_override_check(function: Any) -> Callable[..., Any]:
+    """A backward pass must run with overrides on: checkpointing repeats the forward pass, and with it the rules."""
+    checks = {name: lambda *values: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    unchecked = python_types.FunctionType(
+        function.__code__, {**function.__globals__, **checks}, None, function.__defaults__, function.__closure__
+    )
+    unchecked.__kwdefaults__ = function.__kwdefaults__
+    return unchecked
 
 
 def _function_rules(function: Any, types: Sequence[type], args: Any, kwargs: Any) -> list[Rule]:

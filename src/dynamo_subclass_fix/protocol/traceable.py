@@ -24,6 +24,7 @@ from dynamo_subclass_fix.protocol.wrapper import (
     build,
     fields_of,
     inner_tensors,
+    is_outer_size_usable,
     metadata_of,
 )
 
@@ -145,7 +146,7 @@ class TraceableTensor(Wrapper):
         dtype, metadata = context
         given = {**dict(metadata), **inner}
         fields = {name: given[name] for name in cls._declaration.fields}
-        if wrapper_protocol.is_outer_size_usable(outer_size, inner.values()):
+        if is_outer_size_usable(outer_size, inner.values()):
             return assemble(cls, fields, Geometry(outer_size, outer_stride, dtype))
         return build(cls, fields, dtype)
 

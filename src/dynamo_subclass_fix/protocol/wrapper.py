@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from dynamo_subclass_fix.compat.wrapper_protocol import is_cut_off_from_inner, tell_parameter_classes_apart
 from dynamo_subclass_fix.protocol.fields import Declaration
 from dynamo_subclass_fix.protocol.metadata import as_text
 
@@ -18,6 +19,9 @@ class Wrapper(torch.Tensor):
     _declaration: ClassVar[Declaration]
     #: The author's `dense`, without autograd.
     _compute_dense: ClassVar[Callable[..., torch.Tensor]]
+
+
+tell_parameter_classes_apart(Wrapper)
 
 
 class Geometry(NamedTuple):
@@ -65,6 +69,14 @@ def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def is_real(tensor: torch.Tensor) -> bool:
     """False while a compiler traces it."""
     return all(type(leaf).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for leaf in leaves_of(tensor))
+
+
+def is_outer_size_usable(size: Sequence[Any] | None, inner: Iterable[torch.Tensor]) -> bool:
+    """Whether `__tensor_unflatten__` can take the size that torch gives it. One caller gives none."""
+    if size is None or not is_cut_off_from_inner(size):
+        return size is not None
+    is_recording_a_graph = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return not is_recording_a_graph and not all(map(is_real, inner))
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:

@@ -20,7 +20,7 @@ from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Factory, Refused, Subject, explore
 
 # A compilation takes a thousand times as long as the other checks, so laws that compile try and shrink less.
-_SHRINKING_TRIES = {False: 300, True: 12}
+_SHRINKING_TRIES = {False: 300, True: 8}
 
 
 class Broken(Exception):

@@ -13,7 +13,15 @@ from torch.utils._pytree import tree_leaves
 from dynamo_subclass_fix.protocol.metadata import own_attributes
 from dynamo_subclass_fix.testing.controls import with_control
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
-from dynamo_subclass_fix.testing.observing import Picture, data_of, difference, is_wrapper, only_data, picture
+from dynamo_subclass_fix.testing.observing import (
+    Picture,
+    data_of,
+    difference,
+    is_flattenable,
+    is_wrapper,
+    only_data,
+    picture,
+)
 from dynamo_subclass_fix.testing.programs import EVERY_READ, WRITE, Program, Refusal, attempt
 from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Subject
@@ -60,7 +68,8 @@ def _fitted(program: Program, x: torch.Tensor) -> tuple[Program, list[torch.Tens
 @law(
     "Compiled, a program is one graph and gives eager's results and writes.",
     cure="Make operators depend only on the inner tensors and the flatten context. Under the compiler tensors have "
-    "no data: no `.item()`, `data_ptr()`, NumPy, or branching on values.",
+    "no data: no `.item()`, `data_ptr()`, NumPy, or branching on values. A write to an input ends in `copy_` "
+    "between two instances, which must copy inner tensor to inner tensor.",
     examples=6,
     programs=[EVERY_READ, Program((WRITE,))],
     compiles=True,
@@ -146,24 +155,40 @@ def _with_attribute(subject: Subject, sample: Sample, name: str, value: Any) -> 
     examples=2,
     compiles=True,
 )
-@with_control
 def metadata_guarded(subject: Subject, sample: Sample) -> None:
-    x, checked = subject.make(sample), False
-    original = functools.partial(subject.make, sample)
+    x = subject.make(sample)
+    if is_flattenable(x):
+        for name, varied, program, _, _ in _telling_variations(subject, sample):
+            before, now = (instance.__tensor_flatten__()[1] for instance in (x, varied()))
+            if x.__metadata_guard__(before, now) if hasattr(x, "__metadata_guard__") else now == before:
+                expression = program.steps[0].template.format(x="x", p="p")
+                raise Broken(f"x.{name} changes `{expression}`, but the guard on the flatten context does not see it")
+    _recompiles_for_new_metadata(subject, sample)
+
+
+@with_control
+def _recompiles_for_new_metadata(subject: Subject, sample: Sample) -> None:
+    variations = list(_telling_variations(subject, sample))
+    if not variations:
+        raise NotApplicable("it has no number, flag or string that can be varied and affects results")
+    for name, varied, program, operands, data_only in variations:
+        compiled = _Compiled(subject, program)
+        compiled.compare(functools.partial(subject.make, sample), operands, data_only=data_only)
+        expression = program.steps[0].template.format(x="x", p="p")
+        compiled.compare(varied, operands, f" as `{expression}` and rerun with another x.{name}", data_only)
+
+
+def _telling_variations(subject: Subject, sample: Sample) -> Iterator[tuple[str, Make, Program, list[Any], bool]]:
+    """Attributes whose change some operator shows: in its values if possible, or else in its result's attributes."""
+    x = subject.make(sample)
     for name, value in _variations(x):
         varied = functools.partial(_with_attribute, subject, sample, name, value)
         # A class with a guard of its own may declare an attribute irrelevant, and is then held to its values only.
         for data_only in (True,) if hasattr(x, "__metadata_guard__") else (True, False):
-            telling = _step_that_tells_apart(original, varied, data_only)
+            telling = _step_that_tells_apart(functools.partial(subject.make, sample), varied, data_only)
             if telling is not None:
-                compiled = _Compiled(subject, telling[0])
-                compiled.compare(original, telling[1], data_only=data_only)
-                when = f" as `{telling[0].steps[0].template.format(x='x', p='p')}` and rerun with x.{name} = {value!r}"
-                compiled.compare(varied, telling[1], when, data_only)
-                checked = True
+                yield name, varied, *telling, data_only
                 break
-    if not checked:
-        raise NotApplicable("it has no number, flag or string that can be varied and affects results")
 
 
 def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[Program, list[torch.Tensor]] | None:
@@ -171,9 +196,7 @@ def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[
         return None
     for step in EVERY_READ.steps:
         program, operands = Program((step,)).fit(first())
-        pictures = [
-            attempt(lambda make=make: _forward(program.function(), make(), operands)) for make in (first, second)
-        ]
+        pictures = [attempt(_forward, program.function(), make(), operands) for make in (first, second)]
         if isinstance(pictures[1], Refusal) and program.steps:
             return None  # The new value is not valid.
         if program.steps and difference(*(map(only_data, pictures) if data_only else pictures), exact=False):

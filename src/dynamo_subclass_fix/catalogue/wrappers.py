@@ -1,0 +1,16 @@
+"""Patches that serve `TraceableTensor`, which works without them."""
+
+from dynamo_subclass_fix.catalogue.releases import TRACEABLE_TORCH
+from dynamo_subclass_fix.patching.patch import Patch
+
+PATCHES = (
+    Patch(
+        name="ddp-inner-tensors",
+        cures="DistributedDataParallel sends rank 0's inner tensors of a TraceableTensor, so all ranks start alike.",
+        symptom="has no rule for aten.copy_.default, which writes in place",
+        targets=("torch.distributed", "dynamo_subclass_fix.protocol"),
+        implementation="dynamo_subclass_fix.integrations.ddp_broadcast",
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": ">=2.4"},
+    ),
+)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from wrapper_classes import Doubled, int8
+
+from harness import ROOT, run_python
+
+CLASS = """
+import torch
+from dynamo_subclass_fix import TraceableTensor
+
+OFFSET = 0
+
+def helper(held):
+    return held * 2 + OFFSET
+
+class Edited(TraceableTensor):
+    held: torch.Tensor
+
+    def dense(self):
+        return helper(self.held) - 1
+
+Edited.implements(torch.ops.aten.sin)(lambda x: x.held.sin())
+"""
+
+
+def hash_of(source):
+    namespace = {"__name__": "edited"}
+    exec(source, namespace)
+    return namespace["Edited"](torch.ones(2))._stable_hash_for_caching()
+
+
+def test_hash_follows_all_but_the_values():
+    assert int8()._stable_hash_for_caching() == int8()._stable_hash_for_caching()
+    kinds = [int8(), int8(4), int8(gain=2), int8().double(), int8(zero_point=torch.ones(1)), int8().requires_grad_()]
+    kinds += [Doubled(int8()), Doubled(int8(gain=2))]
+    assert len({tensor._stable_hash_for_caching() for tensor in kinds}) == len(kinds)
+
+
+@pytest.mark.parametrize("edit", [("- 1", "- 2"), ("* 2", "* 3"), ("OFFSET = 0", "OFFSET = 1"), (".sin()", ".cos()")])
+def test_hash_follows_the_code(edit):
+    assert hash_of(CLASS) == hash_of(CLASS) != hash_of(CLASS.replace(*edit))
+
+
+@pytest.mark.slow
+def test_hash_is_the_same_in_another_process():
+    script = "from wrapper_classes import *; print(Doubled(int8())._stable_hash_for_caching())"
+    other = run_python("-c", script, cwd=ROOT / "tests", PYTHONHASHSEED="1")
+    assert other.stdout.strip() == Doubled(int8())._stable_hash_for_caching(), other.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+def test_an_edited_class_does_not_run_cached_kernels(tmp_path):
+    use = "print(torch.compile(lambda x: x + 1)(Edited(torch.ones(1))).item())"
+    for edit, expected in (("- 1", "2.0"), ("- 5", "-2.0")):
+        run = run_python("-c", CLASS.replace("- 1", edit) + use, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+        assert run.stdout.strip() == expected, run.stderr

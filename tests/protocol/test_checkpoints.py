@@ -1,0 +1,62 @@
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from wrapper_classes import Cooked, Doubled, Int8, Recipe, Rounding, int8
+
+from dynamo_subclass_fix.protocol import checkpoints
+from harness import assert_same
+
+
+def stored_tensors():
+    """What the files in checkpoints/ hold. They are never rewritten: a new format gets new files."""
+    codes, scale = torch.arange(6, dtype=torch.int8).view(2, 3), torch.tensor([[0.5], [2.0]])
+    parameter = torch.nn.Parameter(Doubled(torch.arange(6.0).view(2, 3).t(), "trained"))
+    parameter.note = "kept"
+    return {
+        "frozen": Int8(codes, scale, gain=3).half(),
+        "parameter": parameter,
+        "nested": Cooked(Int8(codes, scale, torch.ones(2, 1)), Recipe(4, Rounding.DOWN)),
+    }
+
+
+def assert_is_the_stored(loaded):
+    expected = stored_tensors()
+    assert_same(loaded, expected)
+    for name, tensor in loaded.items():
+        assert (tensor.shape, tensor.stride()) == (expected[name].shape, expected[name].stride())
+        assert torch.equal(tensor.dense(), expected[name].dense())
+
+
+@pytest.mark.parametrize("name", ["format1-torch2.4.pt", "format1-torch2.16.pt"])
+def test_checkpoints_from_other_releases_load(name):
+    assert_is_the_stored(torch.load(Path(__file__).parent / "checkpoints" / name, weights_only=True))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_save_and_load(is_zip):
+    file = io.BytesIO()
+    torch.save(stored_tensors(), file, _use_new_zipfile_serialization=is_zip)
+    assert_is_the_stored(torch.load(io.BytesIO(file.getvalue()), weights_only=is_zip))
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=is_zip, map_location="meta")["nested"].is_meta
+
+
+def test_pickle():
+    assert_is_the_stored(pickle.loads(pickle.dumps(stored_tensors())))
+
+
+def test_a_field_added_since_takes_its_default_and_a_removed_one_is_named():
+    _, (cls, state) = int8().__reduce_ex__(2)
+    del state["fields"]["gain"]
+    assert checkpoints.rebuild(cls, state).gain == 1
+    state["fields"]["retired"] = 1
+    with pytest.raises(TypeError, match="does not fit the class.*'retired'"):
+        checkpoints.rebuild(cls, state)
+
+
+def test_a_later_format_is_refused():
+    _, (cls, state) = int8().__reduce_ex__(2)
+    with pytest.raises(RuntimeError, match="saved in format 2.*Upgrade"):
+        checkpoints.rebuild(cls, {**state, "format": 2})

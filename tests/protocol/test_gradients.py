@@ -1,0 +1,74 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from wrapper_classes import Doubled, doubled
+
+from harness import Compiler, needs_torch
+
+pytestmark = pytest.mark.usefixtures("patches_on_and_off")
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+class ReadsInner(Doubled):
+    pass
+
+
+@ReadsInner.implements(F.linear)
+def linear_on_inner(x, weight, bias=None):
+    return F.linear(x * 2, weight.halves, bias)
+
+
+class ReadsDense(Doubled):
+    pass
+
+
+@ReadsDense.implements(F.linear)
+def linear_on_dense(x, weight, bias=None):
+    return F.linear(x, weight.dense(), bias)
+
+
+def gradients(loss, *inputs):
+    return torch.autograd.grad(loss(*inputs), inputs)
+
+
+def eager_and_compiled(function):
+    return function, Compiler()(function)
+
+
+@pytest.mark.parametrize("cls", [Doubled, ReadsInner, ReadsDense])
+def test_a_trainable_weight_gets_the_gradient_of_its_dense_values(cls):
+    def loss(x, weight):
+        return checkpoint(F.linear, x, weight, use_reentrant=False).sin().sum() + F.linear(x, weight).sum()
+
+    x, weight = X.clone().requires_grad_(), torch.nn.Parameter(cls(torch.randn(3, 4)))
+    expected = gradients(loss, x, weight.dense().detach().requires_grad_())
+    for function in eager_and_compiled(loss):
+        assert_close(gradients(function, x, weight), expected)
+
+
+def test_gradient_flows_through_the_constructor_and_dense():
+    def loss(x):
+        wrapper = Doubled(x.sin())
+        return (wrapper * X).sum() + wrapper.dense().square().sum()
+
+    x = X.clone().requires_grad_()
+    expected = gradients(lambda x: (x.sin() * 2 * X).sum() + (x.sin() * 2).square().sum(), x)
+    for function in eager_and_compiled(loss):
+        assert_close(gradients(function, x), expected)
+
+
+def test_a_wrapper_that_leaves_the_graph_takes_a_dense_gradient():
+    weight = doubled(2, 4).requires_grad_()
+    negated = Compiler()(lambda w: -w)(weight)
+    assert type(negated) is Doubled
+    (negated * X).sum().backward()
+    assert_close(weight.grad, -X)
+
+
+@needs_torch(2, 6, "torch never offers to convert a gradient of another class")
+def test_a_wrapped_gradient_is_made_dense():
+    weight = doubled(2, 4).requires_grad_()
+    Compiler()(lambda w: -w)(weight).backward(Doubled(X))
+    assert_close(weight.grad, -2 * X)
