@@ -136,6 +136,24 @@ def test_a_terminal_gets_colour_and_a_pipe_does_not(script, no_color, coloured):
         assert (b"\x1b[" in shown.read(4096)) == coloured
 
 
+def test_compare_shows_a_subclass_break_beside_one_graph(script, capfd):
+    name = script("""
+        import torch
+        class Scaled(torch.nn.Parameter):
+            def __matmul__(self, other):
+                return (self.data * self.scale) @ other
+        weight = Scaled(torch.ones(3))
+        weight.scale = 2
+        print(torch.compile(lambda x: print(weight @ x), backend="eager", fullgraph=True)(torch.ones(3)))
+    """)
+    assert main(["explain", "--compare", "--json", "report.json", name]) == 0
+    report = stored()
+    assert (report["one_graph"], report["stock"]["one_graph"], report["stock"]["exit_status"]) == (True, False, 1)
+    assert {"subclass-tracing", "deferred-output"} <= {patch["name"] for patch in report["patches"] if patch["used"]}
+    assert {patch["reason"] for patch in report["stock"]["patches"]} == {"DYNAMO_SUBCLASS_FIX=off"}
+    assert "On stock torch the program exited with status 1" in capfd.readouterr().out
+
+
 @pytest.mark.slow
 def test_under_torchrun(script):
     words = [*TORCHRUN, "-m", "dynamo_subclass_fix", "explain", "--json", "report.json", script(DDP)]
