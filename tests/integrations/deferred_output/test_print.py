@@ -16,7 +16,9 @@ class Phase(enum.Enum):
     TRAIN = 1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])]
+)
 def test_values_are_shown_as_they_were_at_the_call(same_output, backend):
     def program(x):
         print("first", x)

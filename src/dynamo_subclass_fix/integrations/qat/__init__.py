@@ -1,0 +1,1 @@
+"""Quantisation-aware training with `torch.ao.quantization`."""
