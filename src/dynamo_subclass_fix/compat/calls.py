@@ -1,15 +1,14 @@
-"""Calls as Dynamo's translator sees them, on torch 2.4 and later: the callee, its frames, and generated calls."""
+"""Calls as Dynamo's translator sees them: the callee and its frames."""
 
 from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch._dynamo
 from torch._dynamo import symbolic_convert
-from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
@@ -113,16 +112,6 @@ def has_except_clause(tx: Any) -> bool:
                     break
         entry = handler.exn_tab_entry
     return False
-
-
-def emit_call(codegen: Any, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-    """Generate `function(*arguments)`, where the arguments are variables or sources. It will not be compiled."""
-    name = codegen.tx.output.install_global("__deferred_output", torch._dynamo.disable(function))
-    codegen.extend_output(codegen.load_function_name(name, True))
-    codegen.clear_tos()
-    for argument in arguments:
-        codegen(argument)
-    codegen.extend_output(create_call_function(len(arguments), False))
 
 
 def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], Any]) -> None:

@@ -286,3 +286,16 @@ def test_reorderable_function_is_heard_from_called_functions(same_output, fullgr
 
     with torch._dynamo.config.patch(reorderable_logging_functions={report}):
         assert len(same_output(program, fullgraph=fullgraph)) == 1
+
+
+def test_numpy_array_is_shown_as_it_was(same_output):
+    numpy = pytest.importorskip("numpy")
+
+    def program(array):
+        print(array)
+        doubled = array * 2
+        print(doubled)
+        doubled += 1
+        return torch.from_numpy(doubled)
+
+    same_output(program, lambda: [(numpy.arange(3.0),)])

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from torch._dynamo import variables
-from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 from torch._dynamo.variables.iter import IteratorVariable
 
 from dynamo_subclass_fix.compat.calls import OwnVariable, break_graph, is_assigned_to
+from dynamo_subclass_fix.compat.trackers import call_builtin
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, combine, constant
 from dynamo_subclass_fix.integrations.deferred_output.messages import defer_method
 from dynamo_subclass_fix.integrations.deferred_output.replay import Scratch
@@ -40,10 +40,6 @@ def _is_from_tqdm(function: Any) -> bool:
 
 def is_range_shortcut(function: Any) -> bool:
     return _is_from_tqdm(function) and getattr(function, "__name__", "") in ("trange", "tnrange", "tarange")
-
-
-def _builtin(function: Any, tx: Any, *args: Any) -> Any:
-    return SourcelessBuilder.create(tx, function).call_function(tx, list(args), {})
 
 
 def _check_result_is_unused(tx: Any, name: str) -> None:
@@ -105,7 +101,7 @@ def make_bar(cls: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if bar.iterable is None:
         items = constant(None)
     elif bar.is_sized:
-        items = combine(_SizedPlaceholders, [constant(bar.taken), camera.take(_builtin(len, tx, iterable))])
+        items = combine(_SizedPlaceholders, [constant(bar.taken), camera.take(call_builtin(tx, len, iterable))])
     else:
         items = constant(_Placeholders(bar.taken))
     given = camera.arguments(args[1:], kwargs)
@@ -113,7 +109,7 @@ def make_bar(cls: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def make_range_bar(shortcut: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    bar = BarVariable(tx, sys.modules["tqdm.std"].tqdm, _builtin(range, tx, *args))
+    bar = BarVariable(tx, sys.modules["tqdm.std"].tqdm, call_builtin(tx, range, *args))
     return bar.open(tx, combine(lambda given: (shortcut, *given), [Script.of(tx).camera(tx).arguments(args, kwargs)]))
 
 
@@ -198,7 +194,7 @@ class BarVariable(_Confined, ContextWrappingVariable):
         if self.iterable is None or self.was_iterated:
             break_graph("A deferred progress bar can be iterated once, and only if it was given an iterable.")
         self.was_iterated = True
-        iterator = _BarIterator(self, _builtin(iter, tx, self.iterable))
+        iterator = _BarIterator(self, call_builtin(tx, iter, self.iterable))
         Script.of(tx).finalised_when_dropped.append(iterator)
         iterator.file(tx, functools.partial(_start, iterator.key, self.key))
         return iterator
@@ -266,12 +262,12 @@ def apply_builtin(function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> 
     if function is iter and len(args) == 1:
         return first.iterate(tx)
     if function is len and isinstance(first, BarVariable) and first.is_sized:
-        return _builtin(len, tx, first.iterable)
+        return call_builtin(tx, len, first.iterable)
     if function in (list, tuple):
-        return _builtin(function, tx, _builtin(_drain, tx, first))
+        return call_builtin(tx, function, variables.UserFunctionVariable(_drain).call_function(tx, [first], {}))
     if function is enumerate:
         start = [*args[1:], *kwargs.values(), variables.ConstantVariable.create(0)][0]
         return _InStep([first.iterate(tx)], start.guard_as_python_constant())
     if function is zip and not kwargs:
-        return _InStep([part.iterate(tx) if is_stand_in(part) else _builtin(iter, tx, part) for part in args])
+        return _InStep([part.iterate(tx) if is_stand_in(part) else call_builtin(tx, iter, part) for part in args])
     return None

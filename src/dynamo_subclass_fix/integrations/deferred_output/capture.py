@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.utils import to_numpy_helper
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.misc import StringFormatVariable
-from torch._dynamo.variables.tensor import SymNodeVariable, UnspecializedPythonVariable
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable, SymNodeVariable, UnspecializedPythonVariable
 
-from dynamo_subclass_fix.compat.calls import OwnVariable, emit_call, object_of
+from dynamo_subclass_fix.compat.calls import OwnVariable, object_of
+from dynamo_subclass_fix.compat.codegen import emit_call
+from dynamo_subclass_fix.compat.trackers import is_unrealised
 from dynamo_subclass_fix.integrations.deferred_output.replay import Builder, Look
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -63,15 +65,13 @@ class Postponed(OwnVariable):
 
     def reconstruct(self, codegen: Any) -> None:
         build = self.captured.build
-        emit_call(codegen, lambda *values: build(iter(values)), self.captured.leaves)
+        emit_call(codegen, torch._dynamo.disable(lambda *values: build(iter(values))), *self.captured.leaves)
 
 
 def is_unread_scalar(variable: Any) -> bool:
     """A number or text from outside that nothing has looked at. Passing it on unread needs no guard."""
-    if not issubclass(type(variable), LazyVariableTracker):
-        return False
-    cache = variable._cache
-    return cache.vt is None and variable.source is not None and type(getattr(cache, "value", ...)) in _SCALARS
+    is_unread = is_unrealised(variable) and variable.source is not None
+    return is_unread and type(getattr(variable._cache, "value", ...)) in _SCALARS
 
 
 class Camera:
@@ -96,6 +96,8 @@ class Camera:
             return variable.captured
         if isinstance(variable, (SymNodeVariable, UnspecializedPythonVariable)):
             return as_it_will_be(variable.source or variable)
+        if isinstance(variable, NumpyNdarrayVariable):
+            return combine(to_numpy_helper, [self._copy(variable, torch.clone)])
         if isinstance(variable, variables.TensorVariable):
             return self._tensor(variable)
         if isinstance(variable, StringFormatVariable):
@@ -134,22 +136,25 @@ class Camera:
     def _tensor(self, variable: Any) -> Captured:
         kind, fake = variable.python_type(), variable.as_proxy().node.meta["example_value"]
         if type(variable) is not variables.TensorVariable or kind not in (torch.Tensor, torch.nn.Parameter):
-            raise Refusal(f"a {kind.__name__} cannot be copied without running its own code; pass a plain tensor")
+            raise Refusal(f"a {kind.__name__} may change before its text is made; pass a plain tensor")
         if torch._C._functorch.is_functorch_wrapped_tensor(fake):
             raise Refusal("it shows a tensor inside a torch.func transform")
         self.saw_tensor, output = True, self._tx.output
         source = variable.source or next((entry.source for entry in output.tracked_fakes if entry.fake is fake), None)
         if not self._copy_tensors:
             return as_it_will_be(source or variable)
-        # Detached, the copy adds nothing to the backward graph.
-        copy = variable
-        for method in ("detach", "clone"):
-            copy = wrap_fx_proxy(self._tx, output.create_proxy("call_method", method, (copy.as_proxy(),), {}))
+        copy = self._copy(variable, torch.detach, torch.clone)  # Detached, it adds nothing to the backward graph.
         if source is not None and fake.requires_grad and fake._version == 0:
             # A fake input does not know its history, which may also differ from call to call.
-            parts = [as_it_will_be(copy), as_it_will_be(source)]
+            parts = [copy, as_it_will_be(source)]
             return combine(lambda values, given: Look.of(given, type(given)).put_on(values), parts)
-        return combine(Look.of(fake, kind).put_on, [as_it_will_be(copy)])
+        return combine(Look.of(fake, kind).put_on, [copy])
+
+    def _copy(self, variable: Any, *operations: Callable[..., Any]) -> Captured:
+        for operation in operations if self._copy_tensors else ():
+            proxy = self._tx.output.create_proxy("call_function", operation, (variable.as_proxy(),), {})
+            variable = wrap_fx_proxy(self._tx, proxy)
+        return as_it_will_be(variable)
 
 
 def _python_type(variable: Any) -> Any:

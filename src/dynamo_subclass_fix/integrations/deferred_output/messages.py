@@ -9,11 +9,11 @@ import warnings
 from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, ctx_manager
-from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat.calls import OwnVariable, frames_of, has_except_clause
+from dynamo_subclass_fix.compat.trackers import pinned
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, as_it_will_be, constant
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
 
@@ -123,4 +123,4 @@ def get_logger(tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not all(name.is_python_constant() for name in given):
         raise Refusal("the logger's name is not a constant")
     logger = logging.getLogger(*(name.as_python_constant() for name in given))
-    return VariableBuilder(tx, GlobalSource(tx.output.install_global_by_id("__logger", logger)))(logger)
+    return pinned(tx, logger)

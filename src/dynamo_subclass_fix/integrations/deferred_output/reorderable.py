@@ -25,15 +25,9 @@ def install(seams: Seams) -> None:
 def call_function(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if tx.export:
         return original(function, tx, args, kwargs)
-    script = Script.of(tx)
     try:
-        script.defer(tx, as_it_will_be(function.source), args, kwargs)
+        Script.of(tx).defer(tx, as_it_will_be(function.source), args, kwargs)
     except Refusal as refusal:
-        if tx is not tx.output.root_tx or kwargs:
-            break_graph(f"`{function.value.__name__}` cannot be reordered: {refusal}.")
-        # What stock torch manages in the outermost frame, such as showing a tensor subclass, it still does.
-        original(function, tx, args, kwargs)
-        tx.debug_locals.pop()
-        script.defer_uncopied(tx, function.source, args)
+        break_graph(f"`{function.value.__name__}` cannot be reordered: {refusal}.")
     record_use("reorderable-logging")
     return ConstantVariable.create(None)

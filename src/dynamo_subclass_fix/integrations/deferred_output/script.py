@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch._dynamo
-from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InliningGeneratorInstructionTranslator
@@ -16,12 +15,12 @@ from torch._dynamo.utils import count_calls
 from torch._dynamo.variables.base import VariableTracker
 from torch._guards import Source
 
-from dynamo_subclass_fix.compat.calls import GENERATORS_ARE_LAZY, emit_call, frames_of
+from dynamo_subclass_fix.compat.calls import GENERATORS_ARE_LAZY, frames_of
+from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop
 from dynamo_subclass_fix.integrations.deferred_output.capture import (
     Camera,
     Captured,
     Refusal,
-    as_it_will_be,
     combine,
     constant,
 )
@@ -79,11 +78,6 @@ class Script:
         else:
             self._add(tx, _bind, capture(self.camera(tx)))
 
-    def defer_uncopied(self, tx: Any, function: Source, args: Any) -> None:
-        """File a call that sees its arguments as they are after the graph."""
-        parts = map(as_it_will_be, (function, *args))
-        self._add(tx, _bind, combine(lambda given, *rest: (given, (rest, {})), parts))
-
     def _add(self, tx: Any, prepare: Callable[..., Any], arguments: Captured, subject: Any = None) -> None:
         """File a call for after the graph. `subject` is the bar or iterator that it acts on."""
         self._finalise_dropped(tx, subject)
@@ -109,8 +103,9 @@ class Script:
     def _call_before_graph(tx: Any, call: Call, sources: Any) -> None:
         """A call that is made first is not lost if the graph raises."""
         codegen = PyCodegen(tx.output.root_tx)
-        emit_call(codegen, functools.partial(replay, [call]), sources)
-        tx.output.pregraph_bytecode.extend([*codegen.get_instructions(), create_instruction("POP_TOP")])
+        emit_call(codegen, torch._dynamo.disable(functools.partial(replay, [call])), *sources)
+        emit_pop(codegen)
+        tx.output.pregraph_bytecode.extend(codegen.get_instructions())
 
     def _finalise_dropped(self, tx: Any, subject: Any) -> None:
         effects, frames = tx.output.side_effects, list(frames_of(tx))

@@ -65,7 +65,7 @@ def inline(
     code = function.get_code()
     if tx.export or (code is not _FUSED and code is not _UNFUSED):
         return original(tx, function, args, kwargs, *rest, **more)
-    module, x = [*args, *kwargs.values()]
+    module, x = args[0], args[1] if len(args) > 1 else kwargs["X"]
     quantiser = inlining.module_of(tx, module)
     _prepare(tx, quantiser, x.as_proxy().node.meta["example_value"].shape, is_unfused=code is _UNFUSED)
     if code is _FUSED:
