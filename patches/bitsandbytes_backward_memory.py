@@ -9,14 +9,15 @@ import dynamo_subclass_fix  # noqa: F401
 def main():
     layer = bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
     compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
-    saved = []
+    x, saved = torch.randn(2, 64, requires_grad=True), []
+    compiled(x)
 
     def measure(tensor):
         saved.append(tensor.numel() * tensor.element_size())
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-        compiled(torch.randn(2, 64, requires_grad=True))
+        compiled(x)
     assert sum(saved) < 64 * 64, f"{sum(saved)} bytes are kept for a weight of {layer.weight.numel()} bytes"
 
 

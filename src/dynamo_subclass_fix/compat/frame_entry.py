@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, NNModuleSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
 from torch._dynamo.variables import NNModuleVariable
 
@@ -42,9 +43,24 @@ class TracedCall:
         """Whether the trace already depends on this real tensor's size and dtype."""
         return tensor in self._output.tracing_context.tensor_to_context
 
+    def may_have_read(self, name: str, attribute: str) -> bool:
+        """Whether the trace may already depend on this attribute of an argument."""
+        caller = self._translator
+        while caller := getattr(caller, "parent", None):
+            if attribute in caller.f_code.co_names:  # A value that has been read but not yet used has no guard.
+                return True
+        owner = self.argument(name).source
+        return any(_is_attribute(guard.originating_source, owner, attribute) for guard in self._output.guards)
+
     def serves_other_modules(self, name: str) -> bool:
         """Whether the graph may also run for another module of the same structure."""
         return not isinstance(self.argument(name), NNModuleVariable)
+
+    def guard_dtype(self, name: str, parameter: str) -> None:
+        """Compile again if this parameter of a module changes its dtype in place."""
+        if not self.serves_other_modules(name):  # Such a module's parameters are guarded by identity alone.
+            dtype = AttrSource(AttrSource(self.argument(name).source, parameter), "dtype")
+            install_guard(dtype.make_guard(GuardBuilder.EQUALS_MATCH))
 
     @property
     def allows_side_effects(self) -> bool:
@@ -55,11 +71,11 @@ class TracedCall:
         """A set that all compilations of the outermost function share, until Dynamo is reset."""
         return self._output.frame_state.setdefault(f"_dynamo_subclass_fix.{topic}", set())
 
-    def refuse(self, reason: str, remedy: str) -> NoReturn:
-        """Break the graph."""
-        if "gb_type" in inspect.signature(unimplemented).parameters:
-            raise unimplemented(gb_type="dynamo_subclass_fix", context="", explanation=reason, hints=[remedy])
-        raise unimplemented(f"dynamo_subclass_fix: {reason}. {remedy}")
+
+def _is_attribute(source: Any, owner: Any, attribute: str) -> bool:
+    if isinstance(source, NNModuleSource):  # Names the same place as its base.
+        return _is_attribute(source.base, owner, attribute)
+    return getattr(source, "member", None) == attribute and source.base == owner
 
 
 def before_tracing(seams: Seams, function: Callable[..., Any], prepare: Callable[[TracedCall], None]) -> None:

@@ -12,10 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable
-from torch._dynamo.variables.builder import VariableBuilder
 
+from dynamo_subclass_fix.compat.trackers import pinned
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
@@ -34,8 +33,8 @@ class _Tie(torch.autograd.Function):
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
-        return None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:
+        return None, gradient.new_zeros(1)  # An input that gets no gradient at all may be detached.
 
 
 def _tie(tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
@@ -54,9 +53,7 @@ def _call_method(original: Callable[..., Any], tensor: Any, tx: Any, name: str, 
         return original(tensor, tx, name, args, kwargs)
     record_use(NAME)
     if torch.is_grad_enabled():
-        anchor = _anchor(tensor.device)
-        source = GlobalSource(tx.output.install_global_by_id("__dynamo_subclass_fix_anchor", anchor))
-        tied = UserFunctionVariable(_tie).call_function(tx, [tensor, VariableBuilder(tx, source)(anchor)], {})
+        tied = UserFunctionVariable(_tie).call_function(tx, [tensor, pinned(tx, _anchor(tensor.device))], {})
         # The call works in place, so everything that holds this tracker must see the change.
         tensor.proxy, tensor.requires_grad, tensor.has_grad_fn = tied.as_proxy(), True, True
     return tensor

@@ -12,6 +12,8 @@ import torch
 from bitsandbytes.nn import Linear4bit
 
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
+from dynamo_subclass_fix.compat.trackers import break_graph
+from dynamo_subclass_fix.integrations.bnb_4bit.stored_data import replace_data
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.patching.versions import release_of
@@ -30,15 +32,16 @@ def _cast_bias(follows_compute_dtype: bool, call: TracedCall) -> None:
     layer, x = call.module("self"), call.example("x")
     if layer is None or x is None or layer.bias is None:
         return
+    call.guard_dtype("self", "bias")
     dtype = _compute_dtype(layer, x.dtype) if follows_compute_dtype else x.dtype
     if layer.bias.dtype == dtype:
         return
     if call.has_read(layer.bias):
-        call.refuse(
+        break_graph(
             f"a Linear4bit casts its bias from {layer.bias.dtype} to {dtype} after the compiled code has used it",
-            remedy=f"Convert the bias to {dtype} beforehand, and give the layer inputs of one dtype.",
+            advice=f"Convert the bias to {dtype} beforehand, and give the layer inputs of one dtype",
         )
-    layer.bias.data = layer.bias.data.to(dtype)
+    replace_data(layer, "bias", layer.bias.data.to(dtype))
     record_use(NAME)
 
 

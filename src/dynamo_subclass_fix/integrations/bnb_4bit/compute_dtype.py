@@ -27,6 +27,8 @@ def _choose_compute_dtype(call: TracedCall) -> None:
         return
     if _is_one_of_many(call, layer, x) and call.allows_side_effects:
         return
+    if layer.compute_dtype != x.dtype and call.may_have_read("self", "compute_dtype"):
+        return
     # The choice depends on the dtype, and the wording of a warning on whether there is one row.
     is_one_row = all(isinstance(size, int) and size == 1 for size in x.shape[:-1])
     layer.set_compute_type(torch.empty(1 if is_one_row else 2, layer.in_features, dtype=x.dtype, device="meta"))

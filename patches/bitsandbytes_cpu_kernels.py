@@ -1,0 +1,20 @@
+"""On a CPU, Inductor calls bitsandbytes' slow 4-bit kernel instead of generating a loop of its own."""
+
+import bitsandbytes.functional as F
+import torch
+
+import dynamo_subclass_fix  # noqa: F401
+
+
+def main():
+    packed, state = F.quantize_4bit(torch.randn(64, 64), quant_type="nf4")
+    dequantise = torch.compile(lambda: F.dequantize_4bit(packed, state), fullgraph=True)
+    assert torch.equal(dequantise(), F.dequantize_4bit(packed, state))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dequantise()
+    assert "bitsandbytes::dequantize_4bit" not in [event.name for event in profile.events()]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Repack a `Linear4bit`'s weight for CPU inference just before the layer is traced.
+
+On CPUs with AVX512-BF16, the first call in evaluation mode gives the weight another shape, which no graph can do.
+"""
+
+from __future__ import annotations
+
+from bitsandbytes import functional
+from bitsandbytes.nn import Linear4bit
+
+from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
+from dynamo_subclass_fix.compat.trackers import break_graph
+from dynamo_subclass_fix.integrations.bnb_4bit.stored_data import replace_data
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.patching.usage import record_use
+
+NAME = "bitsandbytes-cpu-repacking"
+
+
+def install(seams: Seams) -> None:
+    seams.require(functional, "_convert_weight_packed_for_cpu", expects=("qweight", "quant_state"))
+    before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _repack)
+
+
+def _repack(call: TracedCall) -> None:
+    layer, x = call.module("self"), call.example("x")
+    if layer is None or x is None or layer.training or x.requires_grad or x.device.type != "cpu":
+        return
+    state = getattr(layer.weight, "quant_state", None)
+    if state is None or not layer.support_avx512bf16_for_cpu or getattr(state, "packing_format_for_cpu", False):
+        return
+    if call.has_read(layer.weight) or call.has_read(state.absmax):
+        break_graph(
+            "a Linear4bit repacks its weight for this CPU after the compiled code has used it",
+            advice="Evaluate the model once before compiling it",
+        )
+    repacked, _ = functional._convert_weight_packed_for_cpu(layer.weight.data, state)
+    replace_data(layer, "weight", repacked)
+    record_use(NAME)
