@@ -51,4 +51,13 @@ PATCHES: tuple[Patch, ...] = (
         supported={"torch": TRACEABLE_TORCH, "bitsandbytes": "<0.51"},
         needed={"bitsandbytes": ">=0.45"},
     ),
+    Patch(
+        name="accelerate-device-hooks",
+        cures="The hooks with which accelerate moves a layer's arguments to its device are traced.",
+        symptom="Unsupported: hasattr ConstDictVariable to",
+        targets=("torch._dynamo", "accelerate"),
+        implementation=f"{_INTEGRATIONS}.accelerate_hooks",
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": "==2.4.*"},
+    ),
 )

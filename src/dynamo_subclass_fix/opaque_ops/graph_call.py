@@ -93,7 +93,8 @@ class _Differentiable(torch.autograd.Function):
         ctx.body, operands, templates = call
         ctx.operands = operands._replace(tensors=())
         outputs = call_operator(ctx.body.forward.name, ctx.body.forward, operands._replace(tensors=tensors), templates)
-        ctx.save_for_backward(*tensors, *outputs)
+        if not is_trial_run():  # Older releases would show the fake tensors to the user's saved-tensor hooks.
+            ctx.save_for_backward(*tensors, *outputs)
         return tuple(outputs)
 
     @staticmethod
