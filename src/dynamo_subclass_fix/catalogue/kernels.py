@@ -60,4 +60,13 @@ PATCHES: tuple[Patch, ...] = (
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "==2.4.*"},
     ),
+    Patch(
+        name="model-output-from-dict",
+        cures="A `ModelOutput` that is made from a dict, as accelerate's device hooks do, has the dict's fields.",
+        symptom="Inside compiled code, `model(**batch).loss` is a dict of all the outputs.",
+        targets=("torch._dynamo", "transformers"),
+        implementation=f"{_INTEGRATIONS}.model_output_from_dict",
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": "<2.7"},
+    ),
 )

@@ -40,18 +40,6 @@ def _register_fake_by_table(name: str, fake: Callable[..., Any]) -> None:
     register_op_impl(getattr(getattr(torch.ops, NAMESPACE), name).default)(run)
 
 
-def _python_any_requires_grad(*args: Any, **kwargs: Any) -> bool:
-    for value in (*args, *kwargs.values()):
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(item, torch.Tensor) and item.requires_grad:
-                return True
-    return False
-
-
-#: Whether a tensor among the arguments, or in a list among them, requires a gradient.
-any_requires_grad = getattr(torch._C, "_any_requires_grad", _python_any_requires_grad)
-
-
 def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     """The arguments of `torch.autocast` for each kind of device on which it is on."""
     if RELEASE >= (2, 4):

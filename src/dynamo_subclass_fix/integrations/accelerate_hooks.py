@@ -1,7 +1,8 @@
 """Trace a model that has accelerate's device hooks, which transformers puts on an int8 model even on one device.
 
-The hooks ask `hasattr` of each call's keyword arguments. They also replace each module's `forward`, after which
-Dynamo treats a `ModuleList` as an ordinary object, and cannot build the new list that slicing it makes.
+The hooks ask `hasattr` of each call's keyword arguments, and the type of each field of a `ModelOutput`, absent ones
+included. They also replace each module's `forward`, after which Dynamo treats a `ModuleList` as an ordinary object,
+and cannot build the new list that slicing it makes.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from torch._dynamo.variables import (
     TupleVariable,
     UnspecializedNNModuleVariable,
 )
+from torch._dynamo.variables.dicts import CustomizedDictVariable
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
@@ -24,6 +26,7 @@ from dynamo_subclass_fix.patching.usage import record_use
 
 def install(seams: Seams) -> None:
     seams.wrap(ConstDictVariable, "call_hasattr", _call_hasattr, expects=("self", "tx", "name"))
+    seams.wrap(CustomizedDictVariable, "var_getattr", _get_field, expects=("self", "tx", "name"))
     seams.wrap(UnspecializedNNModuleVariable, "call_method", _call_method, expects=("self", "tx", "name", "args"))
 
 
@@ -32,6 +35,13 @@ def _call_hasattr(original: Callable[..., Any], self: Any, tx: Any, name: str) -
         return original(self, tx, name)
     record_use("accelerate-device-hooks")
     return ConstantVariable.create(hasattr({}, name))
+
+
+def _get_field(original: Callable[..., Any], self: Any, tx: Any, name: str) -> Any:
+    field = getattr(self.user_cls, "__dataclass_fields__", {}).get(name)
+    if field is not None and field.default is None and ConstantVariable.create(name) not in self:
+        return ConstantVariable.create(None)
+    return original(self, tx, name)
 
 
 def _call_method(original: Callable[..., Any], self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

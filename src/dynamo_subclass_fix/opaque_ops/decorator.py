@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast, overload
 
 import torch
 
-from dynamo_subclass_fix.compat.custom_ops import any_requires_grad
 from dynamo_subclass_fix.compat.frames import (
     count_dispatch_modes,
     is_dispatch_tracing,
@@ -18,7 +17,7 @@ from dynamo_subclass_fix.compat.frames import (
     set_frame_callback,
 )
 from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, Declaration
-from dynamo_subclass_fix.opaque_ops.eager_autograd import call_with_gradients, trainable_attributes
+from dynamo_subclass_fix.opaque_ops.eager_autograd import any_requires_grad, call_with_gradients, trainable_attributes
 from dynamo_subclass_fix.opaque_ops.record import record
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,8 +87,9 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return record(name, args, kwargs)
         declaration = getattr(DECLARATIONS, name)
         if torch.is_grad_enabled() and (
-            declaration.backward is not None
-            or any_requires_grad(*args, **kwargs)
+            any_requires_grad(args)
+            or (kwargs and any_requires_grad(kwargs.values()))
+            or declaration.backward is not None  # A default may require a gradient.
             or (declaration.is_method and args and trainable_attributes(declaration, args[0]))
         ):
             result = call_with_gradients(declaration, args, kwargs)

@@ -2,32 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable, leaves_of
 from dynamo_subclass_fix.opaque_ops.skeleton import as_class, sequence_of
 
+_SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
+
+
+def any_requires_grad(values: Iterable[Any]) -> bool:
+    """Every eager call pays for this, so the common types come first."""
+    for value in values:
+        cls = type(value)
+        if cls is Tensor or cls is Parameter:
+            if value.requires_grad:
+                return True
+        elif cls in _SCALARS:
+            pass
+        elif issubclass(cls, Tensor):
+            with torch._C.DisableTorchFunctionSubclass():
+                if value.requires_grad:
+                    return True
+        elif issubclass(cls, (list, tuple, dict)) and any_requires_grad(leaves_of(value)):
+            return True
+    return False
+
 
 def trainable_attributes(declaration: Declaration, owner: Any) -> list[str]:
     """The parameters of a module that its opaque method reads and that require a gradient."""
-    parameters = getattr(owner, "_parameters", None)
-    if not parameters:
-        return []
-    mentioned = mentioned_names(declaration, owner.__class__)
-    return [
-        name for name, value in parameters.items() if name in mentioned and value is not None and value.requires_grad
-    ]
+    parameters, trainable = getattr(owner, "_parameters", None), []
+    if parameters:
+        for name in mentioned_names(declaration, owner.__class__):
+            if parameters.get(name) is not None and parameters[name].requires_grad:
+                trainable.append(name)
+    return trainable
 
 
 def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     bound = declaration.signature.bind(*args, **kwargs)
     bound.apply_defaults()
     tensors = {name: _tensors_in(value) for name, value in bound.arguments.items()}
-    tracked = [name for name, found in tensors.items() if any(tensor.requires_grad for tensor in found)]
+    tracked = [name for name, found in tensors.items() if any_requires_grad(found)]
     if declaration.is_method:
         owner = declaration.positional[0]
         tracked += [f"{owner}.{name}" for name in trainable_attributes(declaration, bound.arguments[owner])]
@@ -54,11 +75,11 @@ def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs:
 class _Gap:
     """Where a tensor was. Autograd keeps the tensor, so that checkpointing can free it, but may forget its class."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.cls, self.attributes = type(tensor), vars(tensor)
 
-    def fill(self, tensor: torch.Tensor) -> torch.Tensor:
-        if vars(tensor) is self.attributes or self.cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    def fill(self, tensor: Tensor) -> Tensor:
+        if vars(tensor) is self.attributes or self.cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return tensor
         return as_class(tensor, self.cls, self.attributes)
 
@@ -66,32 +87,32 @@ class _Gap:
 class _Call:
     def __init__(self, declaration: Declaration, arguments: Any, run: Callable[[], Any]) -> None:
         self.declaration, self.run = declaration, run
-        self.arguments = _map(arguments, torch.Tensor, _Gap)
+        self.arguments = _map(arguments, Tensor, _Gap)
         self.result: Any = None
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         result = call.run()
         outputs = _tensors_in(result)
-        call.result = _map(result, torch.Tensor, _Gap)
+        call.result = _map(result, Tensor, _Gap)
         ctx.declaration, ctx.gaps = call.declaration, (call.arguments, [_Gap(output) for output in outputs])
         ctx.save_for_backward(*tensors, *outputs)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (args, kwargs), outputs = _fill(ctx.gaps, iter(ctx.saved_tensors))
         returned = ctx.declaration.backward(grads, tuple(outputs), *args, **kwargs)
         return (None, *ctx.declaration.gradients_from(returned, len(ctx.needs_input_grad) - 1))
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
-def _fill(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
+def _fill(value: Any, tensors: Iterator[Tensor]) -> Any:
     return _map(value, _Gap, lambda gap: gap.fill(next(tensors)))
 
 
