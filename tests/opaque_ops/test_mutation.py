@@ -114,7 +114,7 @@ def test_writes_in_inference_mode(same_as_eager):
 
 
 @pytest.mark.inductor
-@needs_torch(2, 5, "a mutating operator is not safe")
+@needs_torch(2, 6, "a mutating operator is not safe")
 def test_inductor_hands_over_the_callers_own_memory():
     addresses = []
 

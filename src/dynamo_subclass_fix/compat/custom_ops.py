@@ -10,8 +10,8 @@ import torch
 from dynamo_subclass_fix.compat.release import RELEASE
 
 NAMESPACE = "dynamo_subclass_fix"
-#: Whether the compiler can be trusted with an operator that writes to its arguments, views included.
-COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 5)
+#: Whether an operator may write to its arguments. Inductor 2.5 takes one, but loses writes to some views.
+COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 6)
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
