@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -85,6 +86,9 @@ def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Argume
     if function in (getattr, hasattr):
         found = attributes.find_attribute(tx, instance, rest[0].as_python_constant())
         return const(found is not None) if function is hasattr else found or rest[1]
+    if function in (list, tuple) and not rest:
+        results = {name: attributes.call_special(tx, instance, name, []) for name in _calls_made_by(function)}
+        return call_builtin(tx, function, results["__iter__"])
     if function is type:
         return Class.of(tx, cls)
     if function is vars:
@@ -103,6 +107,24 @@ def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Argume
     if function in _SPECIAL_METHODS and find_member(tx, cls, _SPECIAL_METHODS[function]) is not None:
         return attributes.call_special(tx, instance, _SPECIAL_METHODS[function], rest)
     return None
+
+
+@functools.cache
+def _calls_made_by(container: Callable[[Any], object]) -> list[str]:
+    """`list(x)` also asks for `len(x)`, which overrides see. When and how often is up to the interpreter."""
+    calls = []
+
+    class Witness:
+        def __iter__(self) -> Iterator[None]:
+            calls.append("__iter__")
+            return iter(())
+
+        def __len__(self) -> int:
+            calls.append("__len__")
+            return 0
+
+    container(Witness())
+    return calls
 
 
 def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:

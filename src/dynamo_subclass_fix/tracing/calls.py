@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, const, is_a, known_value, pinned
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, const, is_a, is_unrealised, known_value, pinned, unrealised_value
 from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
 from dynamo_subclass_fix.tracing.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
@@ -73,8 +73,10 @@ def intercept(
     original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
+    if tx.output.export:
+        return original(callee, tx, args, kwargs)
     # Looking at the first instance of a program is what brings the state into being.
-    seen = [look_at(arg) for arg in args]
+    seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):
         instances_in(seen, kwargs)
     if existing_state(tx.output) is not None:
@@ -128,7 +130,8 @@ def _call_modelled(tx: Translator, function: Any, args: Arguments, kwargs: Keywo
 
 
 def is_class(tracker: VariableTracker) -> bool:
-    return isinstance(tracker, variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
+    value: Any = unrealised_value(tracker) if is_unrealised(tracker) else vars(tracker.unwrap()).get("value")
+    return issubclass(type(value), type) and is_traced_class(value)
 
 
 def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
@@ -172,8 +175,14 @@ def call_plain_method(
     kwargs: Keywords,
 ) -> VariableTracker:
     """`plain.matmul(instance)` and `plain.as_subclass(cls)`."""
-    if (name == "as_subclass" and any(map(is_class, (*args, *kwargs.values())))) or instances_in(args, kwargs):
-        method = find_in_mro(tensor.python_type(), name)
-        if is_tensors_own(method):
-            return call_native(tx, method, [tensor, *args], kwargs)
+    if name == "as_subclass" and len(args) + len(kwargs) == 1 and _is_ours_to_convert(tx, tensor, *args, *kwargs.values()):
+        return construction.as_subclass(tx, tensor, *args, *kwargs.values())
+    if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
+        return call_native(tx, method, [tensor, *args], kwargs)
     return original(tensor, tx, name, args, kwargs)
+
+
+def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> bool:
+    # Code that unwraps whatever it is given also unwraps plain tensors, at which older releases crash.
+    is_unwrapping = known_value(cls.realize()) is Tensor and tensor.python_type() in (Tensor, torch.nn.Parameter)
+    return not tx.output.export and (is_unwrapping or is_class(cls))

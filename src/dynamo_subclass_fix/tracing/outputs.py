@@ -16,23 +16,30 @@ from dynamo_subclass_fix.compat.trackers import const, is_a, new_tuple, pin
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor
 from dynamo_subclass_fix.tracing.journal import make_writes, write_entry
 from dynamo_subclass_fix.tracing.state import existing_state, forget_state
-from dynamo_subclass_fix.tracing.trackers import Instance
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 _as_subclass = Tensor.as_subclass
 
 
 @never_compiled
-def _rebuild(values: Tensor, cls: type, is_detached: bool) -> Tensor:
-    with torch._C.DisableTorchFunction():
-        if not values.requires_grad:
-            return Tensor._make_subclass(cls, values, False) if is_detached else _as_subclass(values, cls)
-        # The graph may end inside `no_grad()`, where a view would cut the result off from its history.
-        was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(was_enabled or values.grad_fn is not None)
-        try:
-            return _as_subclass(values, cls)
-        finally:
-            torch._C._set_grad_enabled(was_enabled)
+def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) -> Tensor:
+    """The grad mode at the end of the graph need not be the one in which the program made the object."""
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(has_history)
+    try:
+        with torch._C.DisableTorchFunction():
+            is_leaf = is_detached and not values.requires_grad
+            return Tensor._make_subclass(cls, values, False) if is_leaf else _as_subclass(values, cls)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
+def _has_history(instance: Instance) -> bool:
+    """A view that was made under `no_grad()` has none, although it may require grad. Any other view may gain one."""
+    fake = fake_of(instance)
+    if not (fake._is_view() and fake.requires_grad):
+        return True
+    return torch._C._autograd._get_creation_meta(fake).name != "NO_GRAD_MODE"
 
 
 def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -41,9 +48,8 @@ def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any
     if not is_a(instance, Instance) or instance.real is not None:
         return original(codegen, value, *args, **kwargs)
     if codegen.tempvars.get(instance) is None:
-        emit_call(
-            codegen, _rebuild, instance.plain(), pin(codegen.tx, instance.class_type), const(instance.is_detached)
-        )
+        facts = const(instance.is_detached), const(_has_history(instance))
+        emit_call(codegen, _rebuild, instance.plain(), pin(codegen.tx, instance.class_type), *facts)
         codegen.add_cache(instance)
         state = {**instance.entries, **instance.fields}
         if instance.namespace is not None:

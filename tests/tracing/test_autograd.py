@@ -1,0 +1,224 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
+
+
+class ScaledProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.w = w
+        ctx.save_for_backward(x)
+        return x @ w * w.scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.w.t() * ctx.w.scale, ctx.saved_tensors[0].t() @ grad * ctx.w.scale
+
+
+class Labelled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.cos()
+        y.label = "out"
+        return y, x.as_subclass(torch.Tensor) * 2
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + second * 3
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def trained(program, cls=Shifting):
+    def case(compile):
+        leaf, w = torch.randn(3, 3, requires_grad=True), Weight(torch.randn(3, 3), scale=0.5)
+        y = compile(program)(leaf.as_subclass(cls), w)
+        sum(part.as_subclass(torch.Tensor).sum() for part in (y if isinstance(y, tuple) else [y])).backward()
+        return y, leaf.grad, w.grad
+
+    return case
+
+
+def test_autograd_function_sees_the_instance_both_ways(same_as_eager):
+    same_as_eager(trained(lambda x, w: ScaledProduct.apply(x, w), cls=torch.Tensor))
+
+
+def test_autograd_function_returns_class_and_attributes(same_as_eager):
+    same_as_eager(trained(lambda x, w: Labelled.apply(x)))
+
+
+def test_autograd_function_that_returns_its_input(same_as_eager):
+    same_as_eager(trained(lambda x, w: (Reversed.apply(x) * w, x * 3), cls=Bare))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_returns_class_and_attributes(same_as_eager, reentrant):
+    def block(x, w):
+        y = (x @ w * w.scale).cos()
+        y.label = w.scale
+        return y
+
+    same_as_eager(trained(lambda x, w: checkpoint(block, x, w, use_reentrant=reentrant).cos()))
+
+
+def test_instance_first_met_inside_a_checkpoint_is_one_object(same_as_eager):
+    def case(compile):
+        layer = nn.Linear(3, 3)
+        layer.weight = w = Weight(layer.weight.data, scale=2)
+
+        def program(x):
+            y = checkpoint(layer, x, use_reentrant=False)
+            layer.weight.uses = 1
+            return y * w.scale + w.uses
+
+        y = compile(program)(plain())
+        y.sum().backward()
+        return y, w, w.grad
+
+    same_as_eager(case)
+
+
+def test_write_from_inside_a_checkpoint_is_not_lost(same_result):
+    def program(x):
+        y = x + 1
+
+        def block(z):
+            y.visited = True
+            return z.sin()
+
+        return checkpoint(block, y, use_reentrant=False), y
+
+    same_result(program, of(Bare), graphs=None)
+
+
+def test_tensor_attribute_made_inside_a_checkpoint_is_right(same_as_eager):
+    def block(x):
+        y = x.cos()
+        y.total = x.as_subclass(torch.Tensor).detach().sum()
+        return y
+
+    same_as_eager(trained(lambda x, w: checkpoint(block, x, use_reentrant=False)), graphs=None)
+
+
+def test_data_assignment_changes_storage_and_keeps_the_object(same_as_eager):
+    def program(x, p):
+        old = x.view(9)
+        x.data = p
+        x.add_(1)
+        return old + 0, x * 1
+
+    def case(compile):
+        x, p = of(Bare, note=1)(), torch.ones(2, dtype=torch.int8)
+        return compile(program)(x, p), x, p, x.data_ptr() == p.data_ptr()
+
+    same_as_eager(case)
+
+
+def test_gradient_reaches_a_weight_whose_data_was_assigned(same_as_eager):
+    def program(x, w):
+        w.data = w.data.clamp(-0.5, 0.5)
+        return (x * w).square().sum()
+
+    def case(compile):
+        w, run = weight()(), compile(program)
+        for _ in range(2):
+            run(plain(), w).backward()
+        return w, w.grad, w.is_leaf
+
+    same_as_eager(case)
+
+
+def test_grad_is_read_and_written(same_as_eager):
+    def step(w):
+        with torch.no_grad():
+            w -= w.grad * w.scale
+        w.grad = None
+
+    def case(compile):
+        w = weight(scale=0.1)()
+        w.grad = plain()
+        compile(step)(w)
+        return w, w.grad
+
+    same_as_eager(case)
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.SGD, torch.optim.Adam])
+def test_compiled_optimiser_step(same_as_eager, optimiser):
+    def case(compile):
+        w = weight()()
+        steps = optimiser([w], lr=0.1)
+        step = compile(lambda: steps.step())
+        for _ in range(2):
+            w.grad = plain()
+            step()
+        return w
+
+    same_as_eager(case, graphs=None)
+
+
+def test_grad_enabled_inside_a_call_without_grad(same_as_eager):
+    def program(x):
+        with torch.enable_grad():
+            return x.cos()
+
+    def case(compile):
+        leaf = torch.randn(3, requires_grad=True)
+        x = leaf.as_subclass(Shifting)
+        with torch.no_grad():
+            y = compile(program)(x)
+        y.sum().backward()
+        return leaf.grad
+
+    same_as_eager(case)
+
+
+def test_hook_registered_in_the_graph_fires(same_as_eager):
+    def program(w):
+        w.register_hook(lambda grad: grad * 2)
+        return w.sum()
+
+    def case(compile):
+        w = weight()()
+        compile(program)(w).backward()
+        return w.grad
+
+    same_as_eager(case)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x.unsqueeze_(0), lambda x: x.requires_grad_(), lambda x: x.t_(), lambda x: torch.ops.aten.t_(x), lambda x: x.resize_(2)],
+)
+def test_change_to_an_input_object_is_never_lost(same_result, change):
+    same_result(lambda x: change(x).cos(), of(Shifting, 2, 3), graphs=None)
+
+
+def test_inputs_that_overlap_see_each_others_writes(same_as_eager):
+    def program(x, row, w):
+        row.mul_(2)
+        return x.cos() * w
+
+    def case(compile):
+        x = torch.Tensor._make_subclass(Shifting, plain())
+        return compile(program)(x, x[0], weight()()), x
+
+    same_as_eager(case)
+
+
+def test_cond_with_a_weight(same_result):
+    def program(x, w):
+        return torch.cond(x.sum() > 0, lambda x, w: x @ w, lambda x, w: x - w, (x, w))
+
+    same_result(program, plain, weight(requires_grad=False))

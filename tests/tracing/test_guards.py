@@ -1,0 +1,111 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+from harness import Compiler
+from subclass_zoo import Bare, Shifting, Weight, of, plain
+
+
+class Measured(torch.Tensor):
+    """Torch's own tensor guard would read this property."""
+
+    @property
+    def dtype(self):
+        return "metres"
+
+
+def calls_with(program, *factories):
+    def case(compile):
+        run = compile(program)
+        return [run(make()) for make in factories]
+
+    return case
+
+
+def test_many_weights_share_one_graph(same_as_eager):
+    factories = [of(Bare, gain=plain, **{f"unused_{i}": i}) for i in range(10)]
+    same_as_eager(calls_with(lambda x: x.t() * x.gain, *factories))
+
+
+def test_attribute_that_is_only_passed_on_is_not_guarded_by_value(same_as_eager):
+    def program(x):
+        y = x + hasattr(x, "origin")
+        y.origin = x.origin
+        return y
+
+    same_as_eager(calls_with(program, of(Bare, origin="a"), of(Bare, origin="b")))
+
+
+@pytest.mark.parametrize(
+    ("program", "factories"),
+    [
+        (lambda x: x.cos(), [of(Bare), of(Shifting), plain]),
+        (lambda x: x + len(x.mode), [of(Bare, mode="a"), of(Bare, mode="bb")]),
+        (lambda x: x + getattr(x, "gain", 0), [of(Bare), of(Bare, gain=2)]),
+        (lambda x: x + hasattr(x, "gain"), [of(Bare, gain=2), of(Bare)]),
+        (lambda x: x.sin() + 1, [of(Bare), of(Bare, sin=lambda: lambda: torch.ones(1))]),
+        (lambda x: x + x.numel(), [of(Measured, 2), of(Measured, 3, 1), lambda: of(Measured, 2)().double()]),
+    ],
+    ids=["class", "value", "absence", "presence", "shadowed method", "size and dtype past overrides"],
+)
+def test_difference_that_matters_recompiles(same_as_eager, program, factories):
+    same_as_eager(calls_with(program, *factories), graphs=len(factories))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("gain", 5),
+        ("gain", property(lambda self: 7)),
+        ("scaled", lambda self: self * 0),
+        ("sin", lambda self: self),
+        ("__add__", lambda self, other: self),
+        ("__torch_function__", torch._C._disabled_torch_function_impl),
+    ],
+)
+def test_change_to_the_class_recompiles(same_as_eager, name, value):
+    def case(compile):
+        class Parent(torch.Tensor):
+            gain = 2
+
+            def scaled(self):
+                return self * self.gain
+
+        class Child(Parent):
+            pass
+
+        x, run = of(Child)(), compile(lambda x: x.scaled().sin() + 1)
+        before = run(x)
+        setattr(Child, name, value)
+        return before, run(x)
+
+    same_as_eager(case, graphs=2)
+
+
+@pytest.mark.parametrize("cls", [Bare, Measured])
+@pytest.mark.parametrize("same_first", [True, False])
+def test_one_object_passed_twice_differs_from_two(same_as_eager, cls, same_first):
+    def program(a, b):
+        a.gain = 5
+        return b * b.gain + a
+
+    def case(compile):
+        run, results = compile(program), []
+        for is_same in (same_first, not same_first):
+            a = of(cls, gain=1)()
+            results.append(run(a, a if is_same else of(cls, gain=1)()))
+        return results
+
+    same_as_eager(case, graphs=2)
+
+
+def test_compiled_code_keeps_no_instance_alive():
+    run = Compiler()(lambda w: w * w.scale)
+    w = Weight(plain(), False, scale=plain())
+    run(w)
+    references = [weakref.ref(w), weakref.ref(w.scale), weakref.ref(w.untyped_storage())]
+    del w
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
