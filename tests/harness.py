@@ -1,6 +1,7 @@
 """Run a program eagerly and compiled, and compare everything that can be observed."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -58,7 +59,7 @@ def describe(value, seen=None):
         return [type(value).__name__, *(describe(item, seen) for item in value)]
     if isinstance(value, type):
         return f"class {value.__name__}"
-    if type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):
+    if (type(value).__eq__ is object.__eq__ or dataclasses.is_dataclass(value)) and hasattr(value, "__dict__"):
         return {"type": type(value).__name__, "attributes": describe(vars(value), seen)}
     return value
 

@@ -262,10 +262,9 @@ def test_metadata_is_copied_as_the_copy_module_does(same_as_eager, copier, make)
     same_as_eager(case)
 
 
-@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
-def test_instance_is_copied_with_its_attributes(same_result, copier):
+def test_instance_is_copied_with_its_attributes(same_result):
     def program(x):
-        twin = copier(x)
+        twin = copy.copy(x)
         twin.mul_(2)
         return twin, twin.tags is x.tags
 

@@ -64,12 +64,16 @@ def test_autograd_function_that_returns_its_input(same_as_eager):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_returns_class_and_attributes(same_as_eager, reentrant):
-    def block(x, w):
-        y = (x @ w * w.scale).cos()
-        y.label = w.scale
-        return y
+    def program(x, w):
+        def block(x):
+            y = (x @ w * w.scale).cos()
+            y.label = w.scale
+            return y
 
-    same_as_eager(trained(lambda x, w: checkpoint(block, x, w, use_reentrant=reentrant).cos()))
+        y = checkpoint(block, x, use_reentrant=reentrant)
+        return y, y.cos()
+
+    same_as_eager(trained(program))
 
 
 def test_instance_first_met_inside_a_checkpoint_is_one_object(same_as_eager):

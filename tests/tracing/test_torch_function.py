@@ -38,8 +38,11 @@ CALLS = {
 def test_override_sees_exactly_eagers_calls(same_as_eager, program):
     def case(compile):
         x, p, run = of(Recording)(), plain(), compile(program)
-        Recording.calls.clear()
-        return run(x, p), run(x, p), list(Recording.calls)
+        seen = []
+        for _ in range(2):
+            Recording.calls.clear()
+            seen.append((run(x, p), list(Recording.calls)))
+        return seen
 
     same_as_eager(case)
 
@@ -47,8 +50,11 @@ def test_override_sees_exactly_eagers_calls(same_as_eager, program):
 def test_dynamic_sizes_are_read_past_the_override(same_as_eager):
     def case(compile):
         inputs, run = [of(Recording, rows, 4)() for rows in (3, 5, 6)], compile(lambda x: x.view(x.size(0) * 2, 2), dynamic=True)
-        Recording.calls.clear()
-        return [run(x) for x in inputs], list(Recording.calls)
+        seen = []
+        for x in inputs:
+            Recording.calls.clear()
+            seen.append((run(x), list(Recording.calls)))
+        return seen
 
     same_as_eager(case)
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from torch._dynamo import eval_frame
 from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
 
+from dynamo_subclass_fix.compat.trackers import pin
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -19,7 +21,7 @@ def never_compiled(function: Function) -> Function:
 
 def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> None:
     """Leave `function(*arguments)` on the stack. An argument is a tracker or a source."""
-    name = codegen.tx.output.install_global_by_id("__subclass_fix", function)
+    name = pin(codegen.tx, function).global_name
     codegen.extend_output(codegen.load_function_name(name, True))
     for argument in arguments:
         codegen.clear_tos()

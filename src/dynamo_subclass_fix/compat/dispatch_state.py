@@ -48,3 +48,18 @@ def no_mode_is_active(_: object = None) -> bool:
     """For releases that do not trace modes. The mode behind `set_default_device` touches factory functions only."""
     depth = torch._C._len_torch_function_stack()
     return not depth or all(isinstance(torch._C._get_function_stack_at(i), DeviceContext) for i in range(depth))
+
+
+def has_inlined_modes(output: Any) -> bool:
+    """Whether modes that are active around the call are already in the graph."""
+    return TRACES_MODES and bool(output.torch_function_mode_stack)
+
+
+@contextlib.contextmanager
+def modes_suspended() -> Iterator[None]:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)

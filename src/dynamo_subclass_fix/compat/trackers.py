@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
-from torch._dynamo import exc, variables
+from torch._dynamo import exc, trace_rules, variables
 from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.patching.seams import Seams
 
 Translator = Any
+_PIN_PREFIX = "__subclass_fix"
 
 GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
 HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
@@ -105,7 +108,11 @@ def lazy(value: object, source: Source) -> VariableTracker:
 
 def pin(tx: Translator, value: object) -> Source:
     """A source that gives this very object, to guards and to generated code."""
-    return GlobalSource(tx.output.install_global_by_id("__subclass_fix", value))
+    return GlobalSource(tx.output.install_global_by_id(_PIN_PREFIX, value))
+
+
+def is_pin(source: Source) -> bool:
+    return isinstance(source, GlobalSource) and source.global_name.startswith(_PIN_PREFIX)
 
 
 def pinned(tx: Translator, value: object) -> VariableTracker:
@@ -166,3 +173,14 @@ def known_value(tracker: VariableTracker, default: object = None) -> Any:
     ):
         return default
     return tracker.as_python_constant() if tracker.is_python_constant() else default
+
+
+def let_torch_functions_be_compiled(seams: Seams) -> None:
+    """Up to 2.6, `torch.compile(F.relu)` trips an assertion where it should give the function a frame to trace."""
+
+    def check(original: Callable[..., bool], obj: Any, is_inlined_call: bool = False) -> bool:
+        is_function = isinstance(obj, types.FunctionType) and not is_inlined_call
+        return (is_function and trace_rules.lookup(obj) is variables.TorchInGraphFunctionVariable) or original(obj, is_inlined_call)
+
+    if RELEASE < (2, 7):
+        seams.wrap(trace_rules, "check", check, ("obj", "is_inlined_call"))

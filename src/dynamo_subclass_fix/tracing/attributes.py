@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 from typing import NoReturn
@@ -16,6 +17,7 @@ from dynamo_subclass_fix.tracing.class_lookup import Member, find_member, is_des
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor
 from dynamo_subclass_fix.tracing.construction import change_class
 from dynamo_subclass_fix.tracing.exceptions import call_unless_missing, raise_traced
+from dynamo_subclass_fix.tracing.inlining import method_tracker
 from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Class, Instance, Keywords, NativeFunction
@@ -99,7 +101,7 @@ def bind(
 
 
 def _function(tx: Translator, function: object) -> VariableTracker:
-    return NativeFunction(function) if is_native(function) else pinned(tx, function)
+    return NativeFunction(function) if is_native(function) else method_tracker(tx, function)
 
 
 def _read_builtin_descriptor(tx: Translator, member: Member, instance: Instance, catch: bool) -> VariableTracker | None:
@@ -179,6 +181,8 @@ def find_class_attribute(tx: Translator, cls: type, name: str) -> VariableTracke
     if Member(find_in_mro(type(cls), name), type(cls), name).is_data_descriptor:
         return None
     member = find_member(tx, cls, name)
+    if member is None and name == "__copy__" and tx.f_code is copy.copy.__code__:
+        return NativeFunction(copy.copy)  # Where Dynamo inlines `copy.copy`, this leads it to our model of that.
     return None if member is None else bind(tx, member, cls, None)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a, known_value
+from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, Translator, break_graph, call_builtin, const, is_a, known_value
 from dynamo_subclass_fix.tracing import attributes
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_torch_function
@@ -177,14 +178,15 @@ def _on_function(tx: Translator, function: Any, args: Arguments) -> VariableTrac
         values = [known_value(arg.realize(), MISSING) for arg in args]
         if all(value is not MISSING for value in values):
             return const(function(*values))
-        if any(isinstance(arg, variables.ConstantVariable) for arg in args):
+        if any(value is not MISSING and not isinstance(value, types.MethodType) for value in values) and any(
+            is_a(arg, BoundMethod) for arg in args
+        ):
             return const(function in (operator.is_not, operator.ne))
     if is_a(first, NativeFunction) and function in (getattr, hasattr):
         exists = hasattr(first.value, args[1].as_python_constant())
         if function is hasattr:
             return const(exists)
-        if not exists and len(args) == 3:
-            return args[2]
+        return getattr(first, GETATTR_HOOK)(tx, args[1].as_python_constant()) if exists or len(args) == 2 else args[2]
     if is_a(first, NativeFunction) and function in (str, repr):
         return const(function(first.value))
     return None

@@ -98,8 +98,9 @@ class _Copier:
         return [unpack(self.tx, pair) for pair in unpack(self.tx, mapping.call_method(self.tx, "items", [], {}))]
 
     def _copy_tensor(self, original: VariableTracker, kind: type) -> VariableTracker:
+        is_shallow_instance = is_a(original, Instance) and not self.deep  # eager deep-copies few subclasses
         is_ordinary = _inherits(kind, torch.Tensor) and find_in_mro(kind, "__torch_function__") is DEFAULT_DISPATCH
-        if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_a(original, Instance)):
+        if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_shallow_instance):
             return self._refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))

@@ -19,6 +19,7 @@ from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 _INTROSPECTION = frozenset(("isinstance", "type", "getattr", "hasattr", "setattr", "vars", "__class__", "__dict__"))
+_REFUSED_NAMES = ("__setattr__", "__setitem__", "__delattr__", "__delitem__")
 _OPERATOR = "an operator"
 _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
 
@@ -27,11 +28,19 @@ def inline(tx: Translator, function: types.FunctionType, args: Arguments, kwargs
     return pinned(tx, _inlinable_twin(function)).call_function(tx, list(args), kwargs)
 
 
+def method_tracker(tx: Translator, function: object) -> VariableTracker:
+    """A user's method. Some releases inline those that write on ordinary objects only."""
+    is_refused = isinstance(function, types.FunctionType) and function.__code__.co_name in _REFUSED_NAMES
+    return pinned(tx, _inlinable_twin(function) if is_refused else function)
+
+
 @functools.lru_cache(maxsize=512)
 def _inlinable_twin(function: types.FunctionType) -> types.FunctionType:
-    """Dynamo decides by a function's identity and by its file's path, so the twin has another of each."""
+    """Dynamo refuses a function for its identity, its file's path or its name, so the twin has another of each."""
     detour = os.path.join(os.path.dirname(_TORCH_FOLDER), os.curdir, os.path.basename(_TORCH_FOLDER))
-    code = function.__code__.replace(co_filename=function.__code__.co_filename.replace(_TORCH_FOLDER, detour, 1))
+    code = function.__code__
+    name = f"{code.co_name}_" if code.co_name in _REFUSED_NAMES else code.co_name
+    code = code.replace(co_filename=code.co_filename.replace(_TORCH_FOLDER, detour, 1), co_name=name)
     twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin

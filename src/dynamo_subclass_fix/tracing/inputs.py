@@ -10,16 +10,17 @@ from torch._dynamo.guards import install_guard, make_dupe_guard
 from torch._dynamo.source import Source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
+from torch.overrides import handle_torch_function
 
 from dynamo_subclass_fix.compat import guards
 from dynamo_subclass_fix.compat.sources import unspecialised
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, is_pin
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, is_tensor_accessor, is_traced_class, overridden_names
 from dynamo_subclass_fix.tracing.stand_ins import read, stand_in_for
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.storage import real_entries
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, fake_of
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, NativeFunction, fake_of
 
 _READ_BY_TENSOR_GUARD = ATTRIBUTE_HOOKS | {"dtype", "device", "requires_grad", "size", "stride", "shape", "dim", "ndim"}
 _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
@@ -39,6 +40,8 @@ def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: An
         state_of(builder.tx.output)
         guards.guard_class_identity(builder.source)
         return Class(value, source=builder.source)
+    if value is handle_torch_function and existing_state(builder.tx.output) and not is_pin(builder.source):
+        return NativeFunction(value, source=original(builder, value).source)  # Some releases fail to inline it.
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")

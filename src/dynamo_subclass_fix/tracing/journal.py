@@ -56,3 +56,9 @@ def record_write(
         journal.entries.pop((id(real), name), None)  # It must come after the writes to the dictionary that it replaces.
     journal.entries[id(real), name] = write_entry(target, name, value)
     journal.log.items[:] = journal.entries.values()
+
+
+def withdraw_write(tx: Translator, real: object, name: str) -> None:
+    journal = state_of(tx.output).journal
+    del journal.entries[id(real), name]
+    journal.log.items[:] = journal.entries.values()

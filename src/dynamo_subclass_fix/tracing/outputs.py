@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop, never_compiled
+from dynamo_subclass_fix.compat.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.compat.trackers import const, is_a, new_tuple, pin
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor
 from dynamo_subclass_fix.tracing.journal import make_writes, write_entry
-from dynamo_subclass_fix.tracing.state import existing_state, forget_state
+from dynamo_subclass_fix.tracing.state import existing_state, release_tensors
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 _as_subclass = Tensor.as_subclass
@@ -24,14 +25,15 @@ _as_subclass = Tensor.as_subclass
 @never_compiled
 def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
-    was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(has_history)
-    try:
-        with torch._C.DisableTorchFunction():
-            is_leaf = is_detached and not values.requires_grad
-            return Tensor._make_subclass(cls, values, False) if is_leaf else _as_subclass(values, cls)
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
+    with torch._C.DisableTorchFunction():
+        if is_detached and not values.requires_grad:
+            return Tensor._make_subclass(cls, values, False)
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(has_history)
+        try:
+            return _as_subclass(values, cls)
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
 
 def _has_history(instance: Instance) -> bool:
@@ -107,10 +109,30 @@ def call_backend(
     compiled = original(output, graph, *args, **kwargs)
     if not places:
         return compiled
-    needs_grad = (
-        torch.is_grad_enabled() is False and any(hidden[i][0].requires_grad for i in places) and _enables_grad(graph)
-    )
-    return _with_plain_inputs(compiled, places, needs_grad, _share_storage(examples))
+    strip: Callable[..., Any] = functools.partial(_strip, places)
+    if any(hidden[i][0].requires_grad for i in places) and _enables_grad(graph):
+        strip = _within(torch.enable_grad, strip)
+    if _share_storage(examples):
+        # AOTAutograd replaces inputs that overlap by their `_base`, which is the instance again.
+        compiled = _within(torch._C.DisableTorchFunctionSubclass, compiled)
+    if has_inlined_modes(output):
+        compiled = _within(modes_suspended, compiled)
+    return lambda *inputs: compiled(*strip(inputs))
+
+
+def _strip(places: list[int], inputs: tuple[Any, ...]) -> list[Any]:
+    plain = list(inputs)
+    for place in places:
+        plain[place] = _as_subclass(plain[place], Tensor)
+    return plain
+
+
+def _within(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        with context():
+            return function(*inputs)
+
+    return run
 
 
 def _enables_grad(graph: torch.fx.GraphModule) -> bool:
@@ -124,29 +146,7 @@ def _share_storage(examples: list[Any]) -> bool:
     return len(set(storages)) < len(storages)
 
 
-def _with_plain_inputs(
-    compiled: Callable[..., Any], places: list[int], needs_grad: bool, share_storage: bool
-) -> Callable[..., Any]:
-    def strip(inputs: tuple[Any, ...]) -> list[Any]:
-        plain = list(inputs)
-        for place in places:
-            plain[place] = _as_subclass(plain[place], Tensor)
-        return plain
-
-    def run(*inputs: Any) -> Any:
-        return compiled(*strip(inputs))
-
-    def run_with_care(*inputs: Any) -> Any:
-        with torch.set_grad_enabled(needs_grad or torch.is_grad_enabled()):
-            plain = strip(inputs)
-        # AOTAutograd replaces inputs that overlap by their `_base`, which is the instance again.
-        with torch._C.DisableTorchFunctionSubclass() if share_storage else contextlib.nullcontext():
-            return compiled(*plain)
-
-    return run_with_care if needs_grad or share_storage else run
-
-
 def clean_up(original: Callable[..., None], output: Any) -> None:
     """Our state refers to the user's tensors, and Dynamo's graph object lives until the next collection."""
-    forget_state(output)
+    release_tensors(output)
     original(output)

@@ -10,7 +10,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
-from dynamo_subclass_fix.compat.trackers import native_callable_trackers
+from dynamo_subclass_fix.compat.trackers import let_torch_functions_be_compiled, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
 from dynamo_subclass_fix.tracing.state import existing_state
@@ -24,6 +24,7 @@ def install(seams: Seams) -> None:
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
     keep_shape_guards_from_overrides(seams, lambda output: existing_state(output) is not None)
 
+    let_torch_functions_be_compiled(seams)
     tracker_hooks.install(seams)
     for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)

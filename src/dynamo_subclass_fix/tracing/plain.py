@@ -83,7 +83,9 @@ def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Key
 
 def _layout(instance: Instance) -> object:
     fake = fake_of(instance)
-    return str((fake.size(), fake.stride(), fake.storage_offset())), fake.untyped_storage()._cdata
+    # A symbol as it was first written: comparing symbols would add guards, and Dynamo rewrites them as it learns.
+    numbers = [n if isinstance(n, int) else n.node._expr for n in (*fake.size(), *fake.stride(), fake.storage_offset())]
+    return numbers, fake.untyped_storage()._cdata
 
 
 def refuse_change_of_input(instance: Instance, what: str) -> None:

@@ -118,12 +118,14 @@ def ask_eager(
     else:
         return None
     real_types = {dummy: kind for kind, dummy in dummies.classes.items()}
+    kinds = [real_types.get(kind, kind) for kind in heard_types]
     if isinstance(function, types.FunctionType):
         if _stem(reported) != _stem(function):
             return None  # The report came from a call within the function.
         args = [dummies.tracker_of(tx, arg) for arg in heard_args]
         kwargs = {name: dummies.tracker_of(tx, arg) for name, arg in (heard_kwargs or {}).items()}
-    return Report(reported, [real_types.get(t, t) for t in heard_types], args, None if heard_kwargs is None else kwargs)
+        return Report(reported, kinds, args, kwargs)
+    return Report(reported, kinds, args, kwargs or None)
 
 
 def _stem(function: object) -> str:

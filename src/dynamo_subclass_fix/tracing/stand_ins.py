@@ -26,9 +26,11 @@ def read(tensor: Tensor, name: str) -> Any:
 
 def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tensor:
     """It shares the storage and the place in autograd's view and leaf rules, but no gradient flows through it."""
+    if id(real) in state.stand_in_of:
+        return state.stand_in_of[id(real)]
     base = read(real, "_base") if as_view else None
     if base is not None and is_traced_class(type(base)):
-        base = state.bases.get(id(base)) if id(base) in state.bases else stand_in_for(state, base)
+        base = stand_in_for(state, base)
     requires_grad = read(real, "requires_grad")
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(Tensor.is_inference(real)):
         kind = torch.nn.Parameter if issubclass(type(real), torch.nn.Parameter) else Tensor
@@ -40,7 +42,7 @@ def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tenso
         else:
             plain.requires_grad_(requires_grad)
     state.stand_ins[id(plain)] = (plain, type(real))
-    state.bases.setdefault(id(real), plain)
+    state.stand_in_of[id(real)] = plain
     return plain
 
 

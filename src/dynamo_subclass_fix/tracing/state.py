@@ -16,8 +16,8 @@ class GraphState:
     inputs: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: By id, the plain tensors that torch was shown in their place, each with the class that it hides.
     stand_ins: dict[int, tuple[Any, type]] = dataclasses.field(default_factory=dict)
-    #: The stand-in of each instance, by the id of the instance, for the stand-ins of its views.
-    bases: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The stand-in of each instance, by the id of the instance.
+    stand_in_of: dict[int, Any] = dataclasses.field(default_factory=dict)
     input_sources: set[Any] = dataclasses.field(default_factory=set)
     #: Graph nodes that hold an instance whose class affects computation, and the class.
     owned_nodes: dict[Any, type] = dataclasses.field(default_factory=dict)
@@ -46,5 +46,7 @@ def existing_state(output: Any) -> GraphState | None:
     return getattr(output, _FIELD, None)
 
 
-def forget_state(output: Any) -> None:
-    vars(output).pop(_FIELD, None)
+def release_tensors(output: Any) -> None:
+    """Keep only what guards, which are built later, need."""
+    if (state := existing_state(output)) is not None:
+        setattr(output, _FIELD, GraphState(returns_trainable_wrapper=state.returns_trainable_wrapper))

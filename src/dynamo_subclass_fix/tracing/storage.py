@@ -13,7 +13,7 @@ from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, const, lazy, new_dict
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING
-from dynamo_subclass_fix.tracing.journal import record_write
+from dynamo_subclass_fix.tracing.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.trackers import Instance
 
 
@@ -61,6 +61,7 @@ def namespace_of(tx: Translator, instance: Instance) -> VariableTracker:
                 break_graph(f"{instance.class_type.__name__} hides its __dict__", "Let `__dict__` through unchanged")
             instance.namespace = build(tx, real_entries(instance.real), AttrSource(instance.source, "__dict__"))
             for name, value in instance.entries.items():
+                withdraw_write(tx, instance.real, name)
                 _write_item(tx, instance.namespace, name, value)
         instance.entries = {}
     return instance.namespace

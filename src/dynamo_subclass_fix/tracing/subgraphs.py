@@ -90,11 +90,24 @@ def _trace_body(
         results = _tensors_in(subgraphs.body_result(tracer_name, traced))
         if bodies is not None:
             bodies.append(results)
+            if description == _AUTOGRAD_FUNCTION:
+                traced = _with_inner_proxies(traced)
         else:
             for result in results:
                 if is_a(result, Instance):
                     _refuse(result, "leaves")
     return traced
+
+
+def _with_inner_proxies(traced: Any) -> Any:
+    """A forward that returns its input returned the outer object, where torch expects a value of the subgraph."""
+    (result, spec), graph, lifted = traced
+    holder = new_tuple([result])
+    for container, key, tensor in _containers_and_tensors(holder):
+        if is_a(tensor, Instance) and tensor.proxy in lifted:
+            container[key] = tensor.plain()
+            container[key].proxy = lifted[tensor.proxy]
+    return (holder.items[0], spec), graph, lifted
 
 
 def _refuse(instance: Instance, verb: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -57,11 +57,11 @@ def _call_torch_function(
     instance: Instance,
     tx: Translator,
     function: VariableTracker,
-    types: VariableTracker,
+    kinds: VariableTracker,
     args: Arguments,
     kwargs: Keywords | None,
 ) -> VariableTracker:
-    arguments = [function, types, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
+    arguments = [function, kinds, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
     return attributes.call_special(tx, instance, "__torch_function__", arguments)
 
 
@@ -97,6 +97,8 @@ def _function_getattr(function: NativeFunction, tx: Translator, name: str) -> Va
     if not hasattr(function.value, name):
         raise_traced(tx, AttributeError, f"'{type(function.value).__name__}' object has no attribute '{name}'")
     value = getattr(function.value, name)
+    if isinstance(value, types.GetSetDescriptorType):
+        return NativeFunction(value)
     return const(value) if isinstance(value, (str, type(None))) else pinned(tx, value)
 
 
@@ -150,7 +152,7 @@ def _asking_own_bool(jump: Hook) -> Hook:
     def handler(tx: Translator, instruction: Any) -> Any:
         tested = look_at(tx.stack[-1])
         if is_a(tested, Instance) and is_overridden(tx, tested.class_type, "__bool__"):
-            tx.stack[-1] = call_builtin(tx, operator.truth, tested)
+            tx.stack[-1] = call_builtin(tx, bool, tested)
         return jump(tx, instruction)
 
     return handler
