@@ -65,7 +65,7 @@ TORCH_FUNCTIONS = [
 MEMBERS = [
     "def __add__(self, other):\n    return torch.sub(self, other)",
     "def __radd__(self, other):\n    return super().__radd__(other) * 2",
-    "def __mul__(self, other):\n    return NotImplemented if isinstance(other, torch.Tensor) else super().__mul__(other)",
+    "def __mul__(self, other):\n    return NotImplemented if torch.is_tensor(other) else super().__mul__(other)",
     "def __rsub__(self, other):\n    LOG.append('rsub')\n    return torch.add(self, other)",
     "def __iadd__(self, other):\n    self.k = self.k + 1\n    return self",
     "def __neg__(self):\n    return self",
@@ -199,7 +199,9 @@ def programs(draw):
     base = draw(st.sampled_from(["torch.Tensor", "torch.nn.Parameter"]))
     classes = CLASS.format(base=base, members=members(4), child_members=members(1) if draw(st.booleans()) else "")
     body = "\n".join(statement() for _ in range(draw(st.integers(1, 6))))
-    source = f"{classes}\ndef program(a, b, p):\n{textwrap.indent(body, '    ')}\n    return [{', '.join(tensors[3:])}]\n"
+    source = (
+        f"{classes}\ndef program(a, b, p):\n{textwrap.indent(body, '    ')}\n    return [{', '.join(tensors[3:])}]\n"
+    )
     second_input = draw(st.sampled_from(["Sub", "Child", "Tensor", "same"]))
     return Program(source, second_input, draw(st.booleans()), draw(st.sampled_from([False] * 5 + [True])))
 
@@ -234,7 +236,9 @@ def _observe(module, function, inputs):
     except (AttributeError, TypeError) as error:
         results = [type(error).__name__]
     with torch._C.DisableTorchFunction():
-        tensors = [torch.Tensor.as_subclass(t, torch.Tensor) for t in [*inputs, *results] if isinstance(t, torch.Tensor)]
+        tensors = [
+            torch.Tensor.as_subclass(t, torch.Tensor) for t in [*inputs, *results] if isinstance(t, torch.Tensor)
+        ]
         storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
         sums = [tensor.sum() for tensor in tensors[3:] if tensor.grad_fn is not None]
         leaves = [tensor for tensor in inputs if tensor.requires_grad and tensor.is_leaf]
@@ -244,7 +248,16 @@ def _observe(module, function, inputs):
     results = [t.view_as(t) if type(t) is torch.Tensor else t for t in results]
     aliases = [storages.index(storage) for storage in storages]
     counts = [vars(cls).get("count") for cls in (module.Sub, module.Child)]
-    return describe(dict(results=results, inputs=inputs, log=module.LOG, counts=counts, aliases=aliases, grads=[g.clone() for g in grads]))
+    return describe(
+        dict(
+            results=results,
+            inputs=inputs,
+            log=module.LOG,
+            counts=counts,
+            aliases=aliases,
+            grads=[g.clone() for g in grads],
+        )
+    )
 
 
 def _run(program, compile):

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-
 from subclass_zoo import Bare, of, plain
 
 
@@ -126,7 +125,7 @@ def write_everything(x):
 
 def write_through_the_dictionary(x):
     x.early = 1
-    vars(x).update(late=2, rate=7)
+    vars(x).update({"late": 2, "rate": 7})
     x.last = x.late + x.rate
     del x.__dict__["early"]
     return x * x.last, hasattr(x, "early")

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from harness import needs_torch
+from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 
 
 class ScaledProduct(torch.autograd.Function):
@@ -172,6 +172,7 @@ def test_compiled_optimiser_step(same_as_eager, optimiser):
     same_as_eager(case, graphs=None)
 
 
+@needs_torch(2, 5, "AOTAutograd records no history in a call under no_grad, for plain tensors either")
 def test_grad_enabled_inside_a_call_without_grad(same_as_eager):
     def program(x):
         with torch.enable_grad():
@@ -203,7 +204,13 @@ def test_hook_registered_in_the_graph_fires(same_as_eager):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda x: x.unsqueeze_(0), lambda x: x.requires_grad_(), lambda x: x.t_(), lambda x: torch.ops.aten.t_(x), lambda x: x.resize_(2)],
+    [
+        lambda x: x.unsqueeze_(0),
+        lambda x: x.requires_grad_(),
+        lambda x: x.t_(),
+        lambda x: torch.ops.aten.t_(x),
+        lambda x: x.resize_(2),
+    ],
 )
 def test_change_to_an_input_object_is_never_lost(same_result, change):
     same_result(lambda x: change(x).cos(), of(Shifting, 2, 3), graphs=None)
@@ -226,3 +233,23 @@ def test_cond_with_a_weight(same_result):
         return torch.cond(x.sum() > 0, lambda x, w: x @ w, lambda x, w: x - w, (x, w))
 
     same_result(program, plain, weight(requires_grad=False))
+
+
+def test_gradient_that_is_itself_an_instance(same_as_eager):
+    def case(compile):
+        leaf = torch.randn(3, requires_grad=True)
+        y = compile(lambda x: x.cos() * 2)(leaf.as_subclass(Shifting))
+        y.backward(torch.ones_like(y))
+        return leaf.grad
+
+    same_as_eager(case)
+
+
+def test_attribute_that_two_weights_share_inside_autograd_functions(same_as_eager):
+    def case(compile):
+        scale, x = torch.rand(3), torch.randn(3, 3, requires_grad=True)
+        first, second = weight(scale=scale)(), weight(scale=scale)()
+        compile(lambda x: ScaledProduct.apply(ScaledProduct.apply(x, first), second))(x).sum().backward()
+        return x.grad, first.grad
+
+    same_as_eager(case)

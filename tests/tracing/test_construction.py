@@ -1,10 +1,10 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 from torch import nn
 
 from harness import Compiler
-from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 
 
 class Measured(torch.Tensor):

@@ -3,9 +3,9 @@ import weakref
 
 import pytest
 import torch
+from subclass_zoo import Bare, Shifting, Weight, of, plain
 
 from harness import Compiler
-from subclass_zoo import Bare, Shifting, Weight, of, plain
 
 
 class Measured(torch.Tensor):

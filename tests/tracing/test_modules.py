@@ -2,9 +2,8 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from torch import nn
-
 from subclass_zoo import Bare, Shifting, Weight, of, plain
+from torch import nn
 
 
 class Folded(Weight):

@@ -4,7 +4,6 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-
 from subclass_zoo import Bare, Recording, of, plain, weight
 
 STEMS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]

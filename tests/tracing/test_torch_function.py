@@ -3,11 +3,11 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from subclass_zoo import Bare, Recording, Shifting, of, plain
 from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from harness import needs_torch
-from subclass_zoo import Bare, Recording, Shifting, of, plain
 
 
 def overridable(x, factor=2):
@@ -49,7 +49,10 @@ def test_override_sees_exactly_eagers_calls(same_as_eager, program):
 
 def test_dynamic_sizes_are_read_past_the_override(same_as_eager):
     def case(compile):
-        inputs, run = [of(Recording, rows, 4)() for rows in (3, 5, 6)], compile(lambda x: x.view(x.size(0) * 2, 2), dynamic=True)
+        inputs, run = (
+            [of(Recording, rows, 4)() for rows in (3, 5, 6)],
+            compile(lambda x: x.view(x.size(0) * 2, 2), dynamic=True),
+        )
         seen = []
         for x in inputs:
             Recording.calls.clear()

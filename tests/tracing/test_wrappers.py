@@ -2,9 +2,8 @@ import dataclasses
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
-
 from subclass_zoo import plain, weight
+from torch.utils._pytree import tree_map_only
 
 
 class Grid:
@@ -129,7 +128,10 @@ def test_constructed_with_an_object(same_as_eager, kind):
 
 
 def test_constructed_by_a_class_method_or_from_the_type(same_result):
-    same_result(lambda x: (Gridded.on_unit_grid(x.inner).sin(), x.on_unit_grid(x.inner), type(x)(x.inner + 1, x.grid)), gridded())
+    same_result(
+        lambda x: (Gridded.on_unit_grid(x.inner).sin(), x.on_unit_grid(x.inner), type(x)(x.inner + 1, x.grid)),
+        gridded(),
+    )
 
 
 def test_own_methods_and_properties(same_result):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,12 +21,12 @@ def never_compiled(function: Function) -> Function:
 
 
 def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> None:
-    """Leave `function(*arguments)` on the stack. An argument is a tracker or a source."""
+    """Leave `function(*arguments)` on the stack. An argument is a tracker, a source or a partial that emits it."""
     name = pin(codegen.tx, function).global_name
     codegen.extend_output(codegen.load_function_name(name, True))
     for argument in arguments:
         codegen.clear_tos()
-        codegen(argument)
+        argument() if isinstance(argument, functools.partial) else codegen(argument)
     codegen.extend_output(create_call_function(len(arguments), False))
     codegen.clear_tos()
 

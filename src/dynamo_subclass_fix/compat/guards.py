@@ -87,7 +87,7 @@ def keep_shape_guards_from_overrides(seams: Seams, has_subclass_inputs: Callable
     """Shape guards call `x.size()` in Python. From 2.6 torch turns `__torch_function__` off around every guard."""
 
     def add_guard(original: Callable[..., None], builder: Any, parts: list[str], *args: Any, **kwargs: Any) -> None:
-        if not has_subclass_inputs(builder.check_fn_manager.output_graph):
+        if not parts or not has_subclass_inputs(builder.check_fn_manager.output_graph):
             return original(builder, parts, *args, **kwargs)
         names = kwargs.pop("closure_vars", None) or (args[1] if len(args) > 1 else torch._dynamo.guards.CLOSURE_VARS)
         check = eval(f"lambda L: ({') and ('.join(parts)})", {**names, "G": builder.scope["G"]})

@@ -49,7 +49,7 @@ SLOT_HOOKS = {
 _CALLABLES = {
     "builtin": "BuiltinVariable GetAttrBuiltinVariable HasAttrBuiltinVariable SetAttrBuiltinVariable "
     "IterBuiltinVariable IntBuiltinVariable FloatBuiltinVariable ComplexBuiltinVariable BoolBuiltinVariable "
-    "StrBuiltinVariable",
+    "StrBuiltinVariable ListBuiltinVariable TupleBuiltinVariable",
     "functions": "SkipFunctionVariable",
     "misc": "GetAttrVariable",
     "tensor": "TensorSubclassVariable",
@@ -180,7 +180,9 @@ def let_torch_functions_be_compiled(seams: Seams) -> None:
 
     def check(original: Callable[..., bool], obj: Any, is_inlined_call: bool = False) -> bool:
         is_function = isinstance(obj, types.FunctionType) and not is_inlined_call
-        return (is_function and trace_rules.lookup(obj) is variables.TorchInGraphFunctionVariable) or original(obj, is_inlined_call)
+        return (is_function and trace_rules.lookup(obj) is variables.TorchInGraphFunctionVariable) or original(
+            obj, is_inlined_call
+        )
 
     if RELEASE < (2, 7):
         seams.wrap(trace_rules, "check", check, ("obj", "is_inlined_call"))

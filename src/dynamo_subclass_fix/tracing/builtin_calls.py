@@ -13,7 +13,15 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, Translator, break_graph, call_builtin, const, is_a, known_value
+from dynamo_subclass_fix.compat.trackers import (
+    GETATTR_HOOK,
+    Translator,
+    break_graph,
+    call_builtin,
+    const,
+    is_a,
+    known_value,
+)
 from dynamo_subclass_fix.tracing import attributes
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_torch_function

@@ -14,7 +14,16 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, const, is_a, is_unrealised, known_value, pinned, unrealised_value
+from dynamo_subclass_fix.compat.trackers import (
+    Translator,
+    break_graph,
+    const,
+    is_a,
+    is_unrealised,
+    known_value,
+    pinned,
+    unrealised_value,
+)
 from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
 from dynamo_subclass_fix.tracing.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
@@ -36,8 +45,13 @@ def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, v
     return const(None)
 
 
-def _parameter_new(tx: Translator, *args: VariableTracker, **kwargs: VariableTracker) -> VariableTracker:
-    return inline(tx, torch.nn.Parameter.__new__, list(args), kwargs)
+def _parameter_new(
+    tx: Translator, cls: VariableTracker, data: VariableTracker, requires_grad: VariableTracker | None = None
+) -> VariableTracker:
+    arguments = [cls, data, requires_grad or const(True)]
+    if data.python_type() in (Tensor, torch.nn.Parameter):
+        return construction.make_subclass(tx, *arguments)
+    return inline(tx, torch.nn.Parameter.__new__, arguments, {})
 
 
 def _by_id(*pairs: tuple[object, Callable[..., VariableTracker]]) -> dict[int, Callable[..., VariableTracker]]:
@@ -73,7 +87,7 @@ def intercept(
     original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
-    if tx.output.export:
+    if not (args or kwargs) or tx.output.export:
         return original(callee, tx, args, kwargs)
     # Looking at the first instance of a program is what brings the state into being.
     seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
@@ -152,7 +166,7 @@ def _construct_any(tx: Translator, cls: type, args: Arguments, kwargs: Keywords)
         if cls is Tensor:
             return construction.tensor_new(tx, pinned(tx, cls), *args, **kwargs)
         if cls is torch.nn.Parameter:
-            return _parameter_new(tx, pinned(tx, cls), *args, **kwargs)
+            return _call_modelled(tx, cls.__new__, [pinned(tx, cls), *args], kwargs)
     return None
 
 
@@ -175,7 +189,11 @@ def call_plain_method(
     kwargs: Keywords,
 ) -> VariableTracker:
     """`plain.matmul(instance)` and `plain.as_subclass(cls)`."""
-    if name == "as_subclass" and len(args) + len(kwargs) == 1 and _is_ours_to_convert(tx, tensor, *args, *kwargs.values()):
+    if (
+        name == "as_subclass"
+        and len(args) + len(kwargs) == 1
+        and _is_ours_to_convert(tx, tensor, *args, *kwargs.values())
+    ):
         return construction.as_subclass(tx, tensor, *args, *kwargs.values())
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)

@@ -86,7 +86,7 @@ def computes_like_tensor(cls: type) -> bool:
 def is_native(member: object) -> bool:
     """Whether a callable found on a class is torch's or Python's own, which we model and do not inline."""
     if isinstance(member, types.FunctionType):
-        return id(member) in TENSOR_METHOD_NAMES
+        return id(member) in TENSOR_METHOD_NAMES or member is torch.nn.Parameter.__new__
     return isinstance(member, (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType))
 
 

@@ -44,14 +44,24 @@ class _Journal:
         self.log = new_tuple([])
 
 
-def record_write(
-    tx: Translator, real: object, target: VariableTracker, name: str, value: VariableTracker | None
-) -> None:
+def _open_journal(tx: Translator) -> _Journal:
     state, effects = state_of(tx.output), tx.output.side_effects
     journal = state.journal = state.journal or _Journal(tx)
     if journal.replayer not in effects:
         effects.track_object_existing(journal.replayer, journal.tracker)
     effects.store_attr(journal.tracker, "writes", journal.log)
+    return journal
+
+
+def keep_for_codegen(tx: Translator, trackers: list[VariableTracker]) -> None:
+    """Have Dynamo generate each result through `PyCodegen`, where these objects must still be at hand."""
+    _open_journal(tx).tracker.kept = trackers
+
+
+def record_write(
+    tx: Translator, real: object, target: VariableTracker, name: str, value: VariableTracker | None
+) -> None:
+    journal = _open_journal(tx)
     if name == "__dict__":
         journal.entries.pop((id(real), name), None)  # It must come after the writes to the dictionary that it replaces.
     journal.entries[id(real), name] = write_entry(target, name, value)

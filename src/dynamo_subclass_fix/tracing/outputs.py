@@ -31,7 +31,8 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) ->
         was_enabled = torch.is_grad_enabled()
         torch._C._set_grad_enabled(has_history)
         try:
-            return _as_subclass(values, cls)
+            # The backward of `view_as` makes a plain tensor of a gradient that has a class, as AOTAutograd needs.
+            return _as_subclass(values.view_as(values) if values.requires_grad else values, cls)
         finally:
             torch._C._set_grad_enabled(was_enabled)
 

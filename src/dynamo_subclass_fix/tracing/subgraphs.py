@@ -137,10 +137,12 @@ def _call_keeping_instances(
     if instances_in(args, kwargs):
         original = subgraphs.without_dispatch(operator, original)
     bodies: list[Arguments] = []
+    effects_within = tx.output.side_effects
     with _collecting(bodies):
         result = new_tuple([original(operator, tx, args, kwargs)])
     if existing_state(tx.output) is None:
         return result.items[0]
+    _remember_inputs(tx, effects_within)
     places = list(_containers_and_tensors(result))
     inside = bodies[0] if bodies else [tensor for _, _, tensor in places]
     for index, instance in enumerate(inside):
@@ -150,6 +152,15 @@ def _call_keeping_instances(
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside)
     return result.items[0]
+
+
+def _remember_inputs(tx: Translator, effects_within: Any) -> None:
+    """Torch forgets the tensors first met inside an `autograd.Function`, and would make a second input of each."""
+    effects = tx.output.side_effects
+    for value in () if effects is effects_within else effects_within.keepalive:
+        tracker = effects_within.id_to_variable.get(id(value))
+        if is_a(tracker, variables.TensorVariable) and tracker.source is not None and value not in effects:
+            effects.track_object_existing(value, tracker)
 
 
 def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: VariableTracker) -> VariableTracker:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,18 +13,21 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.utils._pytree import tree_map_only
 
+from dynamo_subclass_fix.compat.codegen import emit_call, never_compiled
 from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, stored_values
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
     break_graph,
+    const,
     dict_items,
     is_a,
     known_value,
     lazy,
+    new_tuple,
     sequence_items,
 )
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper
-from dynamo_subclass_fix.tracing.journal import record_write
+from dynamo_subclass_fix.tracing.journal import keep_for_codegen
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, objects_within, snapshot
@@ -144,17 +148,35 @@ def refresh_arguments(
     return original(tracer, kind, target, args, kwargs, *rest, **options)
 
 
-def restore_objects(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper that leaves the graph carries the objects of the first call. Give it those of this call."""
+def _origins_on(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+    state = existing_state(tx.output)
+    if state is None or not state.metadata_origins or not is_wrapper(tracker) or tracker.source is not None:
+        return {}
+    return {name: origin for name, value in vars(fake_of(tracker)).items() if (origin := origin_of(tx, value))}
+
+
+def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
     state = existing_state(output)
     if state is not None and state.metadata_origins:
-        results: list[VariableTracker] = []
+        origins: list[VariableTracker] = []
         live = (tx.stack, tx.symbolic_locals, stored_values(tx))
-        VariableTracker.visit(lambda tracker: results.append(tracker) if is_wrapper(tracker) else None, live)
-        for result in results:
-            if result.source is None:
-                state.returns_trainable_wrapper |= fake_of(result).requires_grad
-                for name, value in vars(fake_of(result)).items():
-                    if (origin := origin_of(tx, value)) is not None:
-                        record_write(tx, result, result, name, origin)
+        VariableTracker.visit(lambda tracker: origins.extend(_origins_on(tx, tracker).values()), live)
+        if origins:
+            keep_for_codegen(tx, origins)
     return original(output, tx, *args, **kwargs)
+
+
+@never_compiled
+def _with_objects(wrapper: torch.Tensor, *pairs: tuple[str, object]) -> torch.Tensor:
+    vars(wrapper).update(pairs)
+    return wrapper
+
+
+def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+    """A wrapper that leaves the graph carries the objects of the first call. Give it those of this call."""
+    origins = _origins_on(codegen.tx, value) if is_a(value, variables.TensorVariable) else None
+    if not origins:
+        return original(codegen, value, *args, **kwargs)
+    state_of(codegen.tx.output).returns_trainable_wrapper |= fake_of(value).requires_grad
+    pairs = [new_tuple([const(name), origin]) for name, origin in origins.items()]
+    return emit_call(codegen, _with_objects, functools.partial(original, codegen, value, *args, **kwargs), *pairs)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import variables
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
@@ -61,4 +62,5 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
-    seams.wrap(OutputGraph, "compile_subgraph", metadata.restore_objects, ("self", "tx"))
+    seams.wrap(OutputGraph, "compile_subgraph", metadata.prepare_results, ("self", "tx"))
+    seams.wrap(PyCodegen, "__call__", metadata.generate, ("self", "value"))
