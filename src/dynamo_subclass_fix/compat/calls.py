@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -22,6 +23,14 @@ GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
 FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 6)
 #: The method through which Dynamo reads an attribute of a variable.
 READ_ATTRIBUTE = "tp_getattro_impl" if hasattr(VariableTracker, "tp_getattro_impl") else "var_getattr"
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "ADD": operator.add,
+    "SUBTRACT": operator.sub,
+    "MULTIPLY": operator.mul,
+    "TRUE_DIVIDE": operator.truediv,
+    "REMAINDER": operator.mod,
+    "MODULO": operator.mod,
+}
 
 
 def break_graph(reason: str) -> NoReturn:
@@ -40,7 +49,7 @@ def callee_of(tx: Any, variable: Any) -> Callee:
     fields = vars(variable)
     owner = fields.get("obj", fields.get("im_self"))
     if isinstance(owner, VariableTracker):
-        name = fields.get("name") or fields.get("method_name")
+        name = fields.get("name") or fields.get("method_name") or getattr(fields.get("descriptor"), "__name__", None)
         if name is None:
             inner = fields.get("im_func", fields.get("fn"))
             function = object_of(tx, inner.realize() if isinstance(inner, VariableTracker) else variable)
@@ -133,21 +142,46 @@ def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], A
         seams.wrap(translator, "_format_value", format_value, expects=("self", "fmt_spec", "flags"))
         return
 
-    stock = seams.require(translator, "FORMAT_VALUE", expects=("self", "inst"))
-
-    def run_instruction(tx: Any, instruction: Any) -> None:
+    def format_instruction(tx: Any, instruction: Any) -> bool:
         has_spec = bool(instruction.arg & 4)
         spec = tx.stack[-1] if has_spec else torch._dynamo.variables.ConstantVariable.create("")
-        if not offer(tx, spec, instruction.arg, depth=1 + has_spec):
-            stock(tx, instruction)
+        return offer(tx, spec, instruction.arg, depth=1 + has_spec)
 
-    def dispatch_to(handler: Callable[..., None]) -> None:
-        # Each class looked its handlers up when it was created.
-        inlining = symbolic_convert.InliningInstructionTranslator
-        for cls in (*translator.__subclasses__(), *inlining.__subclasses__()):
-            cls.dispatch_table[dis.opmap["FORMAT_VALUE"]] = handler
+    _precede_instruction(seams, "FORMAT_VALUE", format_instruction)
 
-    seams.change(lambda: dispatch_to(run_instruction), lambda: dispatch_to(stock))
+
+def wrap_arithmetic(seams: Seams, operate: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> None:
+    """Offer each binary operation to `operate(tx, function, left, right)`, which may answer None."""
+
+    def offer(tx: Any, instruction: Any) -> bool:
+        is_general = instruction.opname == "BINARY_OP"
+        name = vars(dis)["_nb_ops"][instruction.arg][0] if is_general else instruction.opname
+        function = _OPERATORS.get(name.partition("_")[2])
+        result = operate(tx, function, *tx.stack[-2:]) if function else None
+        if result is not None:
+            tx.popn(2)
+            tx.push(result)
+        return result is not None
+
+    for opname in ("BINARY_OP", *(f"BINARY_{name}" for name in _OPERATORS)):
+        if opname in dis.opmap:
+            _precede_instruction(seams, opname, offer)
+
+
+def _precede_instruction(seams: Seams, opname: str, handle: Callable[[Any, Any], bool]) -> None:
+    """Leave to Dynamo only the instructions that `handle` declines. Each translator class has its own table."""
+
+    def precede(table: list[Any], opcode: int = dis.opmap[opname]) -> None:
+        stock = table[opcode]
+
+        def handler(tx: Any, instruction: Any) -> None:
+            if not handle(tx, instruction):
+                stock(tx, instruction)
+
+        seams.change(lambda: table.__setitem__(opcode, handler), lambda: table.__setitem__(opcode, stock))
+
+    for name in ("InstructionTranslator", "InliningInstructionTranslator", "InliningGeneratorInstructionTranslator"):
+        precede(seams.require(seams.require(symbolic_convert, name), "dispatch_table"))
 
 
 class OwnVariable(VariableTracker):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch._dynamo
 from torch._dynamo import variables
-from torch._dynamo.mutation_guard import GenerationTracker
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 
 from dynamo_subclass_fix.compat.release import RELEASE
@@ -21,7 +20,9 @@ def trace_into_modules(seams: Seams, is_chosen: Callable[[Any], bool]) -> None:
     def check(original: Callable[..., bool], cls: type, module: Any) -> bool:
         return original(cls, module) or (isinstance(module, torch.nn.Module) and is_chosen(module) and _is_compiling())
 
-    seams.wrap(GenerationTracker, "check", check, expects=("obj",))
+    tracker = torch._dynamo.mutation_guard.GenerationTracker
+    if isinstance(tracker, type):  # It became an object when tracing into modules had long been the only way.
+        seams.wrap(tracker, "check", check, expects=("obj",))
 
 
 def _is_compiling() -> bool:

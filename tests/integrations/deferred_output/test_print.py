@@ -1,3 +1,4 @@
+import collections
 import enum
 import functools
 import io
@@ -106,6 +107,20 @@ def test_tensors_are_converted_inside_the_call(same_output):
         return x.add_(1)
 
     assert len(same_output(program)) == 1
+
+
+def test_text_is_put_together_inside_the_call(same_output):
+    pair = collections.namedtuple("pair", "value step")
+
+    def program(x, step):
+        loss = x.sum() / 8
+        print("%s at %03d" % (loss, step), "loss " + str(loss) + "!", pair(loss, step))  # noqa: UP031
+        print("{:.1f}%".format(100 * loss.item()), round(loss.item() / 3, 2), end="")  # noqa: UP032
+        sys.stdout.write("\n")
+        sys.stdout.flush()
+        return x.add_(1)
+
+    assert len(same_output(program, lambda: [(torch.ones(2), step) for step in range(3)])) == 1
 
 
 def test_conversion_survives_a_break_before_its_call(same_output, switched_on):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
+from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
 from harness import Compiler, assert_same, needs_torch
@@ -188,6 +189,23 @@ def test_unknown_observer_breaks_the_graph_and_stays_right(backend):
         check(scenario)
     torch._dynamo.reset()
     check(scenario, backend, fullgraph=False)
+
+
+def test_checkpointed_quantiser_observes_again_in_backward_as_in_eager():
+    def scenario(compile):
+        model = prepare(folded())
+        return train(model, compile(lambda x: checkpoint(model, x, use_reentrant=False) * 2))
+
+    check(scenario, fullgraph=False)
+
+
+def test_embedding_with_float_zero_points():
+    def scenario(compile):
+        table = torch.ao.nn.qat.Embedding(5, 4, qconfig=quantization.default_embedding_qat_qconfig)
+        run = compile(table)
+        return train(table, lambda x: run(x.flatten()[:6].long().remainder(5)))
+
+    assert len(check(scenario)) == 1
 
 
 def test_model_whose_compilation_failed_trains_eagerly():

@@ -105,6 +105,8 @@ class Camera:
         kind = _python_type(variable)
         if isinstance(variable, variables.BaseListVariable) and kind in (list, tuple, torch.Size):
             return combine(lambda *items: kind(items), map(self.take, variable.items))
+        if hasattr(kind, "_fields") and kind.__bases__ == (tuple,) and hasattr(variable, "items"):
+            return combine(kind, map(self.take, variable.items))
         if isinstance(variable, variables.ConstDictVariable) and kind in (dict, collections.OrderedDict):
             pairs = [self.take(part) for key, item in variable.items.items() for part in (key.vt, item)]
             return combine(lambda *flat: kind(zip(flat[::2], flat[1::2])), pairs)

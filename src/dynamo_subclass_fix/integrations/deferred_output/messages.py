@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import logging
+import sys
 import types
 import warnings
 from typing import Any
@@ -45,6 +46,18 @@ def defer_function(function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) ->
 def defer_method(owner: Any, name: str, tx: Any, args: Any, kwargs: dict[str, Any], once: bool = False) -> Any:
     Script.of(tx).defer(tx, as_it_will_be(AttrSource(owner, name)), args, kwargs, once)
     return ConstantVariable.create(None)
+
+
+def is_standard_stream(value: Any) -> bool:
+    """One written in Python may be traced by Dynamo, and then is none of our business."""
+    is_standard = value is not None and (value is sys.stdout or value is sys.stderr)
+    return is_standard and not isinstance(value.write, types.MethodType)
+
+
+def use_stream(source: Any, name: str, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name == "write" and tx.next_instruction.opname != "POP_TOP":
+        raise Refusal("its result is used")
+    return defer_method(source, name, tx, args, kwargs)
 
 
 def warn(tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:

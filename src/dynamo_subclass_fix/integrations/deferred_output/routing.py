@@ -54,6 +54,7 @@ def install(seams: Seams) -> None:
     seams.wrap(OutputGraph, "call_user_compiler", call_user_compiler, expects=("self", "gm"))
     seams.require(OutputGraph, "install_global", expects=("self", "prefix", "value"))
     calls.wrap_formatting(seams, format_field)
+    calls.wrap_arithmetic(seams, operate)
 
 
 def call_function(original: Callable[..., None], tx: Any, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -139,6 +140,8 @@ def _route_method(owner: Any, source: Any, name: str, deferring: bool) -> Route 
         return Route("tqdm.write", functools.partial(messages.defer_function, owner.write))
     if source is None:
         return None
+    if deferring and name in ("write", "flush") and messages.is_standard_stream(owner):
+        return Route(f"{kind.__name__}.{name}", functools.partial(messages.use_stream, source, name))
     if deferring and name in bars.METHODS and bars.is_bar_class(kind):
         return Route(f"tqdm.{name}", functools.partial(bars.call_outside_bar, owner, source, name))
     if not issubclass(kind, (logging.Logger, logging.LoggerAdapter)) or calls.is_ignored(getattr(owner, name, None)):
@@ -211,6 +214,12 @@ def format_field(tx: Any, value: Any, spec: Any, conversion: int) -> Any:
         shown = str(value.sym_num)
         if not shown.isdigit():
             Script.of(tx).symbol_names.add(shown)
+    return None
+
+
+def operate(tx: Any, function: Callable[..., Any], left: Any, right: Any) -> Any:
+    if text.operation_needs_values(function, left, right) and is_deferring(tx) and _is_in_deferred_call(tx):
+        return text.postpone_operation(tx, function, left, right)
     return None
 
 

@@ -5,16 +5,18 @@ In `print(f"step {step}", loss.item())`, neither the text nor the number is need
 
 from __future__ import annotations
 
+import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import variables
-from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.misc import NullVariable, StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from dynamo_subclass_fix.compat.calls import Callee
+from dynamo_subclass_fix.compat.calls import Callee, callee_of
+from dynamo_subclass_fix.compat.trackers import is_a, is_unrealised, unrealised_value
 from dynamo_subclass_fix.integrations.deferred_output.capture import Postponed, Refusal, combine, is_unread_scalar
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
 
@@ -35,12 +37,52 @@ def pending_callee(tx: Any) -> Any:
     """The function whose arguments are being evaluated, if only plain values have been so far."""
     for entry in reversed(tx.stack):
         entry = entry.unwrap()
-        if issubclass(type(entry), LazyVariableTracker):
-            if callable(getattr(entry._cache, "value", None)):
-                return entry.realize()
-        elif not isinstance(entry, _DATA):
+        if is_unrealised(entry):
+            if not callable(value := unrealised_value(entry)):
+                continue
+            if not _may_be_ours(value):  # Looking closer would add a guard.
+                return None
+            entry = entry.realize()
+        if not isinstance(entry, _DATA) and not _only_converts(callee_of(tx, entry)):
             return entry
     return None
+
+
+def _may_be_ours(function: Any) -> bool:
+    while type(function) is functools.partial:
+        function = function.func
+    if type(function) not in (types.FunctionType, types.BuiltinFunctionType, types.MethodType, type):
+        return False
+    return str(function.__module__).partition(".")[0] in ("builtins", "_warnings", "logging", "tqdm")
+
+
+def _only_converts(callee: Callee) -> bool:
+    return any(callee.function is known for known in _FUNCTIONS) or (callee.name == "format" and _is_text(callee.owner))
+
+
+def _is_text(variable: Any) -> bool:
+    if is_unread_scalar(variable):
+        return type(unrealised_value(variable)) is str
+    variable = variable.unwrap()
+    if is_a(variable, variables.ConstantVariable):
+        return type(variable.value) is str
+    return is_a(variable, StringFormatVariable)
+
+
+def operation_needs_values(function: Callable[..., Any], left: Any, right: Any) -> bool:
+    """Whether this is `"%d" % n`, `"n is " + str(n)`, or arithmetic on a postponed number."""
+    if _is_text(left):
+        if function is operator.mod:
+            return not is_a(right.unwrap(), variables.ConstantVariable)
+        return (
+            function is operator.add and _is_text(right) and any(is_a(v, StringFormatVariable) for v in (left, right))
+        )
+    return any(is_a(operand, Postponed) for operand in (left, right))
+
+
+def postpone_operation(tx: Any, function: Callable[..., Any], left: Any, right: Any) -> Any:
+    result = _postpone(tx, function, [left, right])
+    return StringFormatVariable("{}", [result], {}) if result and _is_text(left) else result
 
 
 def postpone_field(tx: Any, value: Any, spec: Any, conversion: int) -> Any:

@@ -109,6 +109,8 @@ def _prepare(tx: Any, quantiser: Any, input_shape: Any, is_unfused: bool) -> Non
     importlib.import_module("torch._functorch.partitioners")
     if not mutated_inputs.are_copied:
         _refuse(quantiser, "its gradients need the patch overwritten-inputs, which is not applied")
+    if not tx.output.is_root_tracer():
+        _refuse(quantiser, "it updates its buffers inside a checkpointed region or another higher-order operator")
     if is_unfused and (obstacle := unfused.obstacle_in(quantiser)):
         _refuse(quantiser, obstacle)
     if unsized := buffers.unsized_buffers(quantiser):
