@@ -52,11 +52,11 @@ def test_a_field_added_since_takes_its_default_and_a_removed_one_is_named():
     del state["fields"]["gain"]
     assert checkpoints.rebuild(cls, state).gain == 1
     state["fields"]["retired"] = 1
-    with pytest.raises(TypeError, match="does not fit the class.*'retired'"):
+    with pytest.raises(TypeError, match=r"does not fit the class.*'retired'"):
         checkpoints.rebuild(cls, state)
 
 
 def test_a_later_format_is_refused():
     _, (cls, state) = int8().__reduce_ex__(2)
-    with pytest.raises(RuntimeError, match="saved in format 2.*Upgrade"):
+    with pytest.raises(RuntimeError, match=r"saved in format 2.*Upgrade"):
         checkpoints.rebuild(cls, {**state, "format": 2})

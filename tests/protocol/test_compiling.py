@@ -102,7 +102,7 @@ def test_a_view_enters_the_graph():
 
 
 def test_a_lost_write_raises_when_compiled_too():
-    with pytest.raises(Exception, match="Int8 has no rule for aten.add_"):
+    with pytest.raises(Exception, match=r"Int8 has no rule for aten.add_"):
         Compiler()(lambda w: w.add_(1))(int8())
 
 

@@ -66,7 +66,7 @@ WRITES = {
 def test_a_write_without_a_rule_raises_and_changes_nothing(write):
     weight = int8()
     before = weight.dense()
-    with pytest.raises(NotImplementedError, match="Int8 has no rule for aten.*writes in place"):
+    with pytest.raises(NotImplementedError, match=r"Int8 has no rule for aten.*writes in place"):
         write(weight)
     assert torch.equal(weight.dense(), before)
 

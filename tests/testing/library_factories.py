@@ -35,8 +35,9 @@ def torchao_int8_dynamic(tensor):
 
 @weights
 def torchao_nf4(tensor):
-    from torchao.dtypes import to_nf4
+    from torchao import dtypes, quantization
 
+    to_nf4 = getattr(quantization, "to_nf4", None) or dtypes.to_nf4
     return to_nf4(tensor.contiguous(), 64, 2)
 
 

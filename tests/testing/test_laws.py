@@ -90,7 +90,7 @@ rules_match_dense does not hold
 
 
 def test_what_torch_fails_for_any_subclass_is_skipped_with_that_reason():
-    with pytest.raises(unittest.SkipTest, match="even for a minimal subclass.*broken backend"):
+    with pytest.raises(unittest.SkipTest, match=r"even for a minimal subclass.*broken backend"):
         BY_NAME["compiled_forward"].check(planted.Box.of, backend=broken_backend, examples=1)
 
 

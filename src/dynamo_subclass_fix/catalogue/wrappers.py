@@ -13,4 +13,13 @@ PATCHES = (
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.4"},
     ),
+    Patch(
+        name="convert-after-compile",
+        cures="A module that holds a TraceableTensor can be moved or converted after it has run compiled.",
+        symptom="Cannot swap t1 because it has weakref associated with it",
+        targets=("torch.utils", "dynamo_subclass_fix.protocol"),
+        implementation="dynamo_subclass_fix.integrations.wrapper_swap",
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": ">=2.4,<2.11"},
+    ),
 )

@@ -130,5 +130,5 @@ def _factory_in(module: ModuleType, source: str, name: str) -> Any:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UsageError(f"{source} has no {name!r}; it defines {', '.join(own) or 'nothing'}") from None
     if not callable(factory):
-        raise UsageError(f"{name} is a {type(factory).__name__}, not a function from a tensor to an instance")
+        raise UsageError(f"{name} is of type {type(factory).__name__}, not a function from a tensor to an instance")
     return factory

@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import logging
 import textwrap
 import unittest
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import hypothesis
@@ -72,7 +74,7 @@ class Law:
             raise ValueError(f"examples must be at least 1, not {examples}")
         torch._dynamo.lookup_backend(backend)
         search = _Search(self, Subject(factory, backend))
-        with torch.random.fork_rng(devices=()):
+        with torch.random.fork_rng(devices=()), _quiet():
             search.run(examples or self._examples, seed)
         if search.failure is not None:
             example, error = search.failure
@@ -98,6 +100,19 @@ def describe(error: BaseException) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()]
     end = next((index for index, line in enumerate(lines) if line.strip().startswith(advice)), len(lines))
     return f"{type(error).__name__}: " + "\n".join(textwrap.shorten(line, 400) for line in lines[: min(end, 4)])
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Torch logs a traceback for each failure, and shrinking fails many times. The violation has the last one."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.ERROR))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 class _Found(Exception):

@@ -106,7 +106,7 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
         program, operands = _fitted(program, subject.make(sample))
         return attempt(_gradients, program.loss_function(), subject.make(sample), operands, trainable)
 
-    program = _fitted(program, subject.make(sample))[0]
+    program, checked = _fitted(program, subject.make(sample))[0], False
     for trainable in (True, False):
         usable = program
         if program.side_by_side:
@@ -117,9 +117,10 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
             loss = torch.compile(usable.loss_function(), backend=subject.backend, fullgraph=True, dynamic=False)
             got = _gradients(loss, subject.make(sample), _fitted(usable, subject.make(sample))[1], trainable)
             if seen := difference(got, want, exact=False):
-                raise Broken(f"compiled, {seen}")
-            return
-    raise NotApplicable("no backward pass works eagerly")
+                raise Broken(f"compiled with x.requires_grad = {trainable}, {seen}")
+            checked = True
+    if not checked:
+        raise NotApplicable("no backward pass works eagerly")
 
 
 def _variations(x: torch.Tensor) -> Iterator[tuple[str, Any]]:
