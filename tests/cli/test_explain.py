@@ -138,12 +138,14 @@ def test_a_terminal_gets_colour_and_a_pipe_does_not(script, no_color, coloured):
 
 def test_compare_shows_a_subclass_break_beside_one_graph(script, capfd):
     name = script("""
-        import torch
+        import torch, dynamo_subclass_fix
         class Scaled(torch.nn.Parameter):
             def __matmul__(self, other):
                 return (self.data * self.scale) @ other
         weight = Scaled(torch.ones(3))
         weight.scale = 2
+        with dynamo_subclass_fix.disabled():
+            torch.compile(lambda x: x * x.sum().item(), backend="eager")(torch.ones(3))
         print(torch.compile(lambda x: print(weight @ x), backend="eager", fullgraph=True)(torch.ones(3)))
     """)
     assert main(["explain", "--compare", "--json", "report.json", name]) == 0
@@ -151,7 +153,9 @@ def test_compare_shows_a_subclass_break_beside_one_graph(script, capfd):
     assert (report["one_graph"], report["stock"]["one_graph"], report["stock"]["exit_status"]) == (True, False, 1)
     assert {"subclass-tracing", "deferred-output"} <= {patch["name"] for patch in report["patches"] if patch["used"]}
     assert {patch["reason"] for patch in report["stock"]["patches"]} == {"DYNAMO_SUBCLASS_FIX=off"}
-    assert "On stock torch the program exited with status 1" in capfd.readouterr().out
+    output = capfd.readouterr().out
+    assert "On stock torch the program exited with status 1" in output
+    assert "under `disabled()` or after `revert()` is left out" in output
 
 
 @pytest.mark.slow

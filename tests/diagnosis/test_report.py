@@ -71,7 +71,7 @@ Not compiled
 
 Recompilations
   /project/train.py:55 in step: recompiled once
-    failed guard: tensor 'x' size mismatch at index 0. expected 8, actual 5
+      failed guard: tensor 'x' size mismatch at index 0. expected 8, actual 5
     Why: an input's shape or strides changed.
     What to do: Pad to one shape.
 

@@ -218,6 +218,24 @@ def test_a_recompilation_shows_the_guard_that_failed(later, guard, reason):
     assert report.verdict == "2 graphs and no breaks; 1 recompilation."
 
 
+def test_a_recompilation_that_a_break_causes_is_blamed_on_the_break():
+    report = watched(lambda x: x * x.long().sum().item(), (X,), (X * 2,))
+    assert [recompile.advice for recompile in report.recompiles] == ["Remove the break on that line."]
+
+
+def test_a_break_inside_torch_cond_is_reported_at_its_line():
+    with watch() as report, pytest.raises(exc.UncapturedHigherOrderOpError):
+        torch.compile(lambda x: torch.cond(x.sum() > 0, between, lambda x: x + 1, (x,)), backend="eager")(X)
+    assert [(found.line, found.effect) for found in report.breaks] == [(marked_line(between), "error")]
+
+
+@pytest.mark.inductor
+def test_a_graph_that_inductor_traces_again_counts_once():
+    with watch() as report:  # From 2.6 on, a float that cannot become a tensor restarts the compilation.
+        torch.compile(lambda x, slope: torch.nn.functional.leaky_relu(x, slope), dynamic=True)(X, 0.5)
+    assert report.one_graph
+
+
 def test_a_hit_cache_limit_is_no_break_and_no_recompilation():
     with config.patch(cache_size_limit=2):
         report = watched(lambda x, name: x + len(name), *((X, "a" * size) for size in range(5)))

@@ -21,6 +21,7 @@ from dynamo_subclass_fix.diagnosis.report import Report
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
 
+_STANDARD_ERROR = 2
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     with Supervisor() as supervisor:
         stock = _run_stock(supervisor, command) if args.compare else None
         if supervisor.interrupted_by is None:
-            patched = _run_watched(supervisor, command)
+            patched = _run_watched(supervisor, command, comparing=args.compare)
         else:
             patched = _Run(Report(error="interrupted before the run with the patches"), None)
         failure = _failure(patched.report, args.max_breaks)
@@ -86,17 +87,17 @@ def _rank() -> int | None:
 def _run_stock(supervisor: Supervisor, command: Sequence[str]) -> _Run:
     # It goes first, so that the files which the program leaves are those of the run with the patches.
     print("dynamo-subclass-fix: running on stock torch", file=sys.stderr, flush=True)
-    stock = _run_watched(supervisor, command, {MODE_VARIABLE: "off"}, stdin=subprocess.DEVNULL, stdout=2)
+    stock = _run_watched(supervisor, command, comparing=True, stock=True)
     if supervisor.interrupted_by is None:
         print("dynamo-subclass-fix: running with the patches", file=sys.stderr, flush=True)
     return stock
 
 
-def _run_watched(
-    supervisor: Supervisor, command: Sequence[str], variables: dict[str, str] | None = None, **streams: Any
-) -> _Run:
+def _run_watched(supervisor: Supervisor, command: Sequence[str], comparing: bool, stock: bool = False) -> _Run:
+    variables = {MODE_VARIABLE: "off"} if stock else {}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": _STANDARD_ERROR} if stock else {}
     with tempfile.TemporaryDirectory(prefix="dynamo-subclass-fix-") as journals:
-        status = supervisor.run(command, {**environment_for(journals), **(variables or {})}, **streams)
+        status = supervisor.run(command, {**environment_for(journals, comparing), **variables}, **streams)
         report = read_journals(journals)
     report.torch_version = report.torch_version or installed_version("torch")
     return _Run(report, status)

@@ -46,6 +46,8 @@ class Supervisor:
         """The exit status, or the negated number of the signal that ended the child."""
         sys.stdout.flush()
         self._child = subprocess.Popen(command, env=environment, close_fds=False, **streams)
+        if self.interrupted_by is not None:  # It came while there was no child to relay it to.
+            self._child.send_signal(self.interrupted_by)
         try:
             return self._child.wait()
         finally:

@@ -93,19 +93,21 @@ class _Compilation:
             raises = tx.one_graph or getattr(tx, "error_on_graph_break", False)
             self.outcome.fate = Fate.REFUSED if raises else Fate.ABANDONED
             self.outcome.refusal, self.outcome.enclosure = self._refusal_of(error), self._enclosure(tx)
+        elif isinstance(error, exc.UncapturedHigherOrderOpError) and self._latest is not None:
+            self.outcome.fate, self.outcome.refusal = Fate.REFUSED, self._latest  # `torch.cond` allows no break.
         elif isinstance(error, exc.SkipFrame):
             self._skipped(tx, error)
 
     def failed(self, error: Exception, fullgraph: bool) -> None:
         outcome = self.outcome
         outcome.graphs = 0
-        if outcome.fate is Fate.OVER_LIMIT:
+        if outcome.fate in (Fate.OVER_LIMIT, Fate.REFUSED):
             return
         if not isinstance(error, _REFUSALS):
             outcome.fate = Fate.CRASH_SUPPRESSED if config.suppress_errors and not fullgraph else Fate.CRASHED
             cause = getattr(error, "inner_exception", error)
             outcome.detail, outcome.refusal = f"{type(cause).__name__}: {cause}", None
-        elif outcome.fate not in (Fate.REFUSED, Fate.ABANDONED):  # Refused before or after tracing.
+        elif outcome.fate is not Fate.ABANDONED:  # Refused before or after tracing.
             outcome.fate, outcome.refusal = Fate.REFUSED if fullgraph else Fate.ABANDONED, self._refusal_of(error)
 
     def _finished(self, tx: Any, reason: Any) -> None:

@@ -92,9 +92,13 @@ def _is_echo(refusal: Refusal, earlier: Refusal) -> bool:
 
 def _describe(outcome: Outcome, refusal: Refusal) -> Break:
     innermost = next((frame for frame in reversed(refusal.stack) if not _is_machinery(frame)), refusal.stack[-1])
-    own = places.innermost_users_frame((*outcome.callers, *refusal.stack)) or innermost
+    stack = (*outcome.callers, *refusal.stack)
+    own = places.innermost_users_frame(stack) or innermost
     # Advice about the standard library's insides is for the function that called it.
     holder = own if places.library_of(innermost.file) == places.STANDARD_LIBRARY else innermost
+    if holder.function.endswith(("comp>", "<genexpr>")):  # Nothing can decorate a comprehension.
+        named = [frame for frame in stack if frame.file == holder.file and not frame.function.startswith("<")]
+        holder = named[-1] if named else holder
     explanation = advice.explain(refusal, holder.function)
     return Break(
         *own,
@@ -116,4 +120,5 @@ def _is_machinery(frame: Frame) -> bool:
 
 
 def _source(frame: Frame) -> str:
+    linecache.checkcache(frame.file)  # In a notebook, a module may have been edited and loaded again.
     return linecache.getline(frame.file, frame.line).strip()

@@ -34,6 +34,7 @@ def combine(reports: Sequence[Report]) -> Report:
         patches=list(patches.values()),
         torch_version=active[0].torch_version,
         processes=len(active),
+        frames_left_out=max(report.frames_left_out for report in reports),
         error=next((report.error for report in active if report.error), None),
     )
 

@@ -49,6 +49,17 @@ _WITHOUT_BREAK = {
 #: A pattern for the failed guard, the reason, and the advice. The first that matches counts.
 _GUARDS = (
     (
+        r"^___stack\d+ == ",
+        "a Python value that a graph break produced, such as the result of `item()`, changed",
+        "Remove the break on that line.",
+    ),
+    (
+        r"Guard failed on a parameter",
+        "the same code runs for modules whose parameters differ in shape",
+        "Remove the breaks that make each layer a graph of its own, or set "
+        "`torch._dynamo.config.force_parameter_static_shapes = False`.",
+    ),
+    (
         r"size mismatch|\.size\(\)\[|stride mismatch at",
         "an input's shape or strides changed",
         "Call `torch._dynamo.mark_dynamic(x, dim)` before the first call, pass `dynamic=True`, or pad to one shape. "
@@ -102,7 +113,8 @@ def fallback_without_break(outcome: Outcome) -> Fallback | None:
     if outcome.fate not in _WITHOUT_BREAK:
         return None
     cause, reason, advice = _WITHOUT_BREAK[outcome.fate]
-    reason = reason.format(detail=first_line(outcome.detail).rstrip(".: "))
+    detail = outcome.detail.replace("\n  Explanation:", ":")  # Later releases put only a title on the first line.
+    reason = reason.format(detail=first_line(detail).rstrip(".: "))
     if outcome.fate is Fate.OVER_LIMIT and outcome.failed_guard:
         reason += f"; the guard that failed last is `{_tidy(outcome.failed_guard)}`"
     return Fallback(*outcome.frame, cause, reason, advice)
@@ -115,5 +127,7 @@ def recompile_of(outcome: Outcome) -> Recompile:
 
 
 def _tidy(guard: str) -> str:
-    """Without Dynamo's names for the scopes, and without the comment that some releases add."""
-    return first_line(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard).partition("  # ")[0]).strip()
+    """With values named as the source names them, and without the remarks that some releases add."""
+    guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
+    return first_line(re.split(r"  # |, consider using ", guard)[0]).strip()

@@ -14,6 +14,7 @@ from dynamo_subclass_fix.diagnosis.combining import combine
 from dynamo_subclass_fix.diagnosis.report import Report
 from dynamo_subclass_fix.diagnosis.watching import listen
 from dynamo_subclass_fix.patching.import_hook import ImportHook
+from dynamo_subclass_fix.switches import registry
 
 if TYPE_CHECKING:
     from dynamo_subclass_fix.diagnosis.collector import Collector
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 class Journal:
     """Starts when the program imports Dynamo, since programs set environment variables before they import torch."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, comparing: bool) -> None:
         self._folder = Path(folder)
+        self._comparing = comparing
         self._hook = ImportHook({"torch._dynamo"}, self._start)
         self._process: int | None = None
         self._name = ""
@@ -46,7 +48,10 @@ class Journal:
         if self._collector is None or self._process != os.getpid():  # A forked worker keeps a report of its own.
             self._process, self._name = os.getpid(), f"{time.time_ns()}-{os.getpid()}"
             self._collector = Collector(Report(), count_earlier_uses=True)
-        self._collector.add(outcome)
+        if self._comparing and not registry.switched_on:  # It would be stock torch on both sides.
+            self._collector.report.frames_left_out += 1
+        else:
+            self._collector.add(outcome)
         self._write(self._name, self._collector.report)
 
     def _finish(self) -> None:

@@ -106,6 +106,8 @@ class Report:
     torch_version: str | None = None
     #: How many processes the report sums up.
     processes: int = 1
+    #: Frames that a comparison does not count, because the program itself had switched the patches off.
+    frames_left_out: int = 0
     #: Why the compiler could not be watched. If it is set, the rest means nothing.
     error: str | None = None
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dynamo_subclass_fix.diagnosis.places import short_path
@@ -22,6 +22,7 @@ _NOTHING_COMPILED = (
     "called, and does nothing if TORCHDYNAMO_DISABLE is set."
 )
 _SEPARATE_GRAPHS = "The graphs belong to functions or modules that were compiled separately."
+_LEFT_OUT = "What the program compiled under `disabled()` or after `revert()` is left out on both sides."
 _DDP = (
     "These are not graph breaks. DDP cuts a traced graph at its gradient buckets so that communication overlaps the "
     "backward pass. `torch._dynamo.config.optimize_ddp = False` keeps it whole, at the cost of that overlap."
@@ -89,6 +90,8 @@ def render(report: Report, style: Style = _PLAIN, label: str = "", stock: Report
     lines = [style.paint(label + report.verdict, colour)]
     if not (report.breaks or report.fallbacks or report.recompiles or report.error or report.one_graph):
         lines += style.wrap(_SEPARATE_GRAPHS if report.graphs else _NOTHING_COMPILED)
+    if report.frames_left_out:
+        lines += style.wrap(_LEFT_OUT)
     sections = {
         "Compared with stock torch": [] if stock is None else list(_side_by_side(stock, report, style)),
         "Graph breaks, worst first": list(_breaks(report.breaks, style)),
@@ -141,16 +144,21 @@ def _fallback(fallback: Fallback, style: Style) -> Iterator[str]:
 
 
 def _recompiles(recompiles: Sequence[Recompile], style: Style) -> Iterator[str]:
-    groups: dict[object, list[Recompile]] = {}
+    for same_reason in _commonest_first(recompiles, lambda recompile: recompile.reason):
+        for group in _commonest_first(same_reason, _where):
+            yield _heading(group[0], f"recompiled {'once' if len(group) == 1 else f'{len(group)} times'}", style)
+            guards = list(dict.fromkeys(recompile.guard for recompile in group))
+            yield from (f"      failed guard: {guard}" for guard in guards[:_GUARDS_SHOWN])
+            if len(guards) > _GUARDS_SHOWN:
+                yield f"      and {len(guards) - _GUARDS_SHOWN} more"
+        yield from _reason_and_advice(same_reason[0], style)
+
+
+def _commonest_first(recompiles: Sequence[Recompile], key: Callable[[Recompile], str]) -> list[list[Recompile]]:
+    groups: dict[str, list[Recompile]] = {}
     for recompile in recompiles:
-        groups.setdefault((recompile.file, recompile.line, recompile.reason), []).append(recompile)
-    for group in sorted(groups.values(), key=len, reverse=True):
-        yield _heading(group[0], f"recompiled {'once' if len(group) == 1 else f'{len(group)} times'}", style)
-        guards = list(dict.fromkeys(recompile.guard for recompile in group))
-        yield from (f"    failed guard: {guard}" for guard in guards[:_GUARDS_SHOWN])
-        if len(guards) > _GUARDS_SHOWN:
-            yield f"    and {len(guards) - _GUARDS_SHOWN} more"
-        yield from _reason_and_advice(group[0], style)
+        groups.setdefault(key(recompile), []).append(recompile)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def _ddp_splits(splits: Sequence[DdpSplit], style: Style) -> Iterator[str]:

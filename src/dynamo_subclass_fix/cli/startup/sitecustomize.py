@@ -28,7 +28,7 @@ def _import_package(folder):  # type: (str) -> None
     if journals:
         from dynamo_subclass_fix.diagnosis.journal import Journal
 
-        Journal(journals).open()
+        Journal(journals, comparing=os.environ.get("_DYNAMO_SUBCLASS_FIX_COMPARING") == "1").open()
 
 
 def _run_hidden_sitecustomize():  # type: () -> None
