@@ -11,6 +11,7 @@ from torch._dynamo import graph_break as stop
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix import watch
+from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.patching.patch import Patch
 from dynamo_subclass_fix.patching.registry import Registry
@@ -229,10 +230,14 @@ def test_a_break_inside_torch_cond_is_reported_at_its_line():
     assert [(found.line, found.effect) for found in report.breaks] == [(marked_line(between), "error")]
 
 
-@pytest.mark.inductor
-def test_a_graph_that_inductor_traces_again_counts_once():
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])]
+)
+def test_a_graph_that_the_backend_sends_back_counts_once(backend):
+    compiler = Compiler(backend)
     with watch() as report:  # From 2.6 on, a float that cannot become a tensor restarts the compilation.
-        torch.compile(lambda x, slope: torch.nn.functional.leaky_relu(x, slope), dynamic=True)(X, 0.5)
+        compiler(lambda x, slope: torch.nn.functional.leaky_relu(x, slope), dynamic=True)(X, 0.5)
+    assert len(compiler.graphs) == (2 if RELEASE >= (2, 6) else 1)
     assert report.one_graph
 
 
@@ -288,9 +293,12 @@ def partly_disabled(x):
     return not_compiled_itself(x + 1) + 1
 
 
-@torch.compiler.disable(recursive=False)
 def not_compiled_itself(x):
     return three_deep(x.sin()).cos()
+
+
+if RELEASE >= (2, 4):
+    not_compiled_itself = torch.compiler.disable(not_compiled_itself, recursive=False)
 
 
 @pytest.mark.parametrize("program", [partly_disabled, deep_branch, called_from_a_loop, torch.nn.Linear(3, 2)])

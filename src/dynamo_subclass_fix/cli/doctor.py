@@ -45,14 +45,15 @@ def run(args: argparse.Namespace) -> int:
         *(f"{name:{width}}  {value}" for name, value in facts.items()), "", *table(statuses), "", sep="\n", flush=True
     )
 
-    claim = f"a Parameter subclass compiles to one graph with eager's results ({args.backend})"
+    claim = f"a Parameter subclass compiles with no break to eager's results ({args.backend})"
     try:
         from dynamo_subclass_fix.diagnosis.self_check import check_a_subclass_compiles
 
         check_a_subclass_compiles(args.backend)
     except Exception as error:  # noqa: BLE001 - whatever goes wrong is the finding
         print(f"FAILED: {claim}")
-        print("".join(traceback.format_exception_only(type(error), error)).strip())
+        message = "".join(traceback.format_exception_only(type(error), error))
+        print(message.partition("You can suppress this exception")[0].strip())
         return 1
     print(f"ok: {claim}")
     return 0
