@@ -230,14 +230,26 @@ def test_a_break_inside_torch_cond_is_reported_at_its_line():
     assert [(found.line, found.effect) for found in report.breaks] == [(marked_line(between), "error")]
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])]
-)
-def test_a_graph_that_the_backend_sends_back_counts_once(backend):
-    compiler = Compiler(backend)
-    with watch() as report:  # From 2.6 on, a float that cannot become a tensor restarts the compilation.
-        compiler(lambda x, slope: torch.nn.functional.leaky_relu(x, slope), dynamic=True)(X, 0.5)
-    assert len(compiler.graphs) == (2 if RELEASE >= (2, 6) else 1)
+@needs_torch(2, 6, "a backend cannot restart the compilation")
+def test_a_graph_that_the_backend_sends_back_counts_once():
+    graphs = []
+
+    def fussy(graph, inputs):
+        graphs.append(graph)
+        if len(graphs) == 1:
+            raise exc.TensorifyScalarRestartAnalysis  # As when a float input cannot become a tensor.
+        return graph
+
+    with watch() as report:
+        torch.compile(lambda x: x + 1, backend=fussy)(X)
+    assert (len(graphs), report.one_graph) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+def test_inductors_forward_and_backward_graphs_count_as_one():
+    with watch() as report:
+        torch.compile(lambda x: x.sin().sum())(torch.ones(3, requires_grad=True)).backward()
     assert report.one_graph
 
 

@@ -6,8 +6,6 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dynamo_subclass_fix.patching.versions import installed_version, release_of
-
 
 class Frame(NamedTuple):
     file: str
@@ -80,6 +78,9 @@ class Outcome:
 
 
 def why_unwatchable() -> str | None:
+    # A watched program loads this module before its first line, and `packaging` is slow to import.
+    from dynamo_subclass_fix.patching.versions import installed_version, release_of
+
     version = installed_version("torch")
     if version is None:
         return "torch is not installed"
