@@ -25,10 +25,11 @@ def fails_compiled(request, backend):
         (lambda x: x.new_empty(2), r"shape \[3\], torch.float32 on cpu where `like` gives shape \[2\]"),
         (lambda x: torch.empty_like(x, dtype=torch.int32), "where `like` gives .*int32"),
         (lambda x: (torch.empty_like(x),), "a Tensor where `like` gives a tuple"),
+        (lambda x: x[:1].expand(3), r"strides \(1,\) where `like` gives an expanded tensor"),
         (lambda x: None, "a Tensor where `like` gives None"),
         (lambda x: {"out": torch.empty_like(x)}, "`like` returned a dict"),
     ],
-    ids=["shape", "dtype", "structure", "nothing", "dict"],
+    ids=["shape", "dtype", "structure", "expanded", "nothing", "dict"],
 )
 def test_result_disagrees_with_like(fails_compiled, like, message):
     @opaque(like=like)

@@ -54,7 +54,21 @@ def from_an_overlapping_part(a, b):
     add_into(flat[1:], flat[:-1])
 
 
+@opaque(mutates=("first", "second"))
+def add_positions(first, second):
+    add_position(first)
+    add_position(second)
+
+
+def into_two_views_at_once(a, b):
+    add_positions(a[:, :2], a[:, 2:])
+    c = b * 2
+    add_positions(c[:2], c[1:])
+    return c
+
+
 PROGRAMS = [
+    into_two_views_at_once,
     into_an_input,
     into_an_intermediate_twice,
     into_a_row,
@@ -82,6 +96,17 @@ def test_writes_are_seen_as_in_eager_under_inductor(same_as_eager):
         return [program(*pair) for program, pair in zip(PROGRAMS, pairs)]
 
     same_as_eager(everything, *[(torch.randn(3, 4), torch.randn(3, 4)) for _ in PROGRAMS])
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("backend", ["inductor"], indirect=True)
+def test_write_to_a_view_of_a_result_that_inductor_lays_out_differently(same_as_eager):
+    def program(image, weight):
+        features = torch.nn.functional.conv2d(image, weight)
+        add_position(features[0, 1:, :, 1:])
+        return features
+
+    same_as_eager(program, torch.randn(1, 2, 5, 6), torch.randn(3, 2, 2, 2))
 
 
 def test_lists_of_tensors_with_a_result(same_as_eager):

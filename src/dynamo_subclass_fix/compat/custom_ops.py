@@ -10,7 +10,7 @@ import torch
 from dynamo_subclass_fix.compat.release import RELEASE
 
 NAMESPACE = "dynamo_subclass_fix"
-#: Whether an operator may write to its arguments. Inductor 2.5 takes one, but loses writes to some views.
+#: Whether an operator may write to its arguments. Older compilers refuse one, or lose some of its writes.
 COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 6)
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -38,6 +38,20 @@ def _register_fake_by_table(name: str, fake: Callable[..., Any]) -> None:
             return fake(*args)
 
     register_op_impl(getattr(getattr(torch.ops, NAMESPACE), name).default)(run)
+
+
+def base_to_write_through(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The base of a view, if a mutating operator must be given that instead.
+
+    Given the view, the compiler makes it anew from the base with the traced strides, even where Inductor has since
+    laid the base out differently, as it does with a convolution's result.
+    """
+    if not COMPILES_MUTATING_OPERATORS:
+        return None
+    from torch._higher_order_ops.auto_functionalize import get_base
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return get_base(tensor) if isinstance(tensor, FunctionalTensor) else None
 
 
 def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:

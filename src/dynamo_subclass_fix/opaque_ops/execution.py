@@ -26,10 +26,22 @@ class Body(Protocol):
     def __call__(self, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]: ...
 
 
+class View(NamedTuple):
+    size: slice
+    stride: slice
+    offset: slice
+
+    def of(self, base: torch.Tensor, integers: list[int]) -> torch.Tensor:
+        offset = base.storage_offset() + integers[self.offset][0]
+        return base.as_strided(integers[self.size], integers[self.stride], offset)
+
+
 class Input(NamedTuple):
     label: str
     is_written: bool
     stride: slice
+    #: Where the operator is given an argument's base: the part of it that is the argument.
+    view: View | None
 
 
 class Output(NamedTuple):
@@ -80,10 +92,11 @@ class Execution:
         given = [next(sources[entry.is_written]) for entry in plan.inputs]
         tensors = self._lay_out(given, integers)
         snapshots = self._snapshots(tensors)
+        arguments = [entry.view.of(t, integers) if entry.view else t for entry, t in zip(plan.inputs, tensors)]
         with contextlib.ExitStack() as stack:
             for device_type, dtype in plan.autocasts:  # Compiled graphs run with autocast off.
                 stack.enter_context(torch.autocast(device_type, dtype))
-            returned = plan.body([pack(packing, tensors, integers) for packing in plan.packings], integers)
+            returned = plan.body([pack(packing, arguments, integers) for packing in plan.packings], integers)
         for index, before in snapshots.items():
             if not torch.equal(layout.bits_of(tensors[index]), before):
                 raise self._undeclared_mutation(plan.inputs[index].label)
@@ -150,6 +163,8 @@ class Execution:
                 raise self._declaration.disagrees_with_like(*map(_summary, (found, promised)))
             strides = integers[output.stride]
             if not layout.is_laid_out(tensor, strides) and not self.plan.is_backward:
+                if any(step == 0 and size > 1 for size, step in zip(tensor.shape, strides)):
+                    raise self._declaration.disagrees_with_like(f"strides {tensor.stride()}", "an expanded tensor")
                 self._warn_of_strides(tensor.stride(), tuple(strides))
             is_borrowed = tensor.storage_offset() or storages_of(tensor) & taken
             results.append((layout.copy_of if is_borrowed else layout.with_strides)(tensor, strides))

@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynamo_subclass_fix.compat.custom_ops import COMPILES_MUTATING_OPERATORS, active_autocasts, define_operator
+from dynamo_subclass_fix.compat.custom_ops import (
+    COMPILES_MUTATING_OPERATORS,
+    active_autocasts,
+    base_to_write_through,
+    define_operator,
+)
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
-from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan
+from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
 from dynamo_subclass_fix.opaque_ops.wrappers import pack, storages_of, unpack
 
 _executions: dict[str, Execution] = {}
@@ -47,7 +52,13 @@ def call_operator(
             if tensor.layout is not torch.strided or tensor.is_nested:
                 problem = f"`{label}` is a sparse or nested tensor, which is unsupported. Pass its dense parts."
                 raise TypeError(declaration_of(name).says(problem))
-            inputs.append(Input(label, index in operands.written, keep(tensor.stride())))
+            base = base_to_write_through(tensor) if index in operands.written else None
+            view = None
+            if base is not None and base.dtype == tensor.dtype:
+                offset = tensor.storage_offset() - base.storage_offset()
+                view = View(keep(tensor.shape), keep(tensor.stride()), keep([offset]))
+                tensors[len(inputs)] = tensor = base
+            inputs.append(Input(label, index in operands.written, keep(tensor.stride()), view))
     overlaps = [
         (group, keep([tensors[index].storage_offset() * tensors[index].element_size() for index in group]))
         for group in _sharing_memory(tensors)
