@@ -13,7 +13,7 @@ class SplitWeight(TraceableTensor):
     def dense(self):
         return self.high.float() + self.low.float()
 
-    def assign(self, values):  # Every write comes here, so any optimiser can train it.
+    def assign(self, values):  # Every write comes here, so an optimiser can train it.
         self.high.copy_(values)
         self.low.copy_(values - self.high.float())
 

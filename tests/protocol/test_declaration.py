@@ -146,6 +146,11 @@ def test_bad_value_fails_in_the_constructor(arguments, message):
         declared({"extra": Any})(*arguments)
 
 
+def test_the_dataclass_decorator_is_refused():
+    with pytest.raises(TypeError, match="Remove @dataclass from Declared"):
+        dataclasses.dataclass(declared({}))(torch.ones(2))
+
+
 def test_dense_must_be_defined_and_give_a_tensor():
     class Abstract(TraceableTensor):
         held: torch.Tensor

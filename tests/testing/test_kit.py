@@ -56,6 +56,14 @@ def test_what_a_factory_refuses_is_left_out():
     assert BY_NAME["detach_aliases"].check(factory, examples=5) > 1
 
 
+def test_a_factory_that_takes_one_shape_is_checked_on_it():
+    def factory(tensor):
+        assert (tensor.shape, tensor.dtype, tensor.is_contiguous()) == ((5, 6, 3), torch.float32, True)
+        return Doubled(tensor)
+
+    assert BY_NAME["detach_aliases"].check(factory, examples=1) >= 1
+
+
 @pytest.mark.parametrize(
     ("factory", "message"), [(lambda t: t, "returned a Tensor"), (lambda t: 1 / 0, "ZeroDivisionError")]
 )

@@ -15,6 +15,7 @@ from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.protocol.wrapper import Wrapper, leaves_of
 
 
+@torch._dynamo.disable  # DDP also broadcasts buffers in each forward pass, which may be compiled.
 def _broadcast(
     original: Callable[..., Any], process_group: Any, tensors: Sequence[Any], *args: Any, **kwargs: Any
 ) -> Any:

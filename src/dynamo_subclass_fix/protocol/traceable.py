@@ -67,6 +67,8 @@ class TraceableTensor(Wrapper):
     @staticmethod
     @torch._dynamo.disable
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if "__dataclass_fields__" in vars(cls):
+            raise TypeError(f"Remove @dataclass from {cls.__name__}: it replaces the tensor's `==` and its hash")
         fields = cls._declaration.bind(args, kwargs)
         refuse_passing_views(*fields.values())
         return construct(cls, fields)

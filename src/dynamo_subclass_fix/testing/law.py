@@ -136,7 +136,8 @@ class _Search:
                 if program is not None:
                     programs = st.just(self._culprit_in(program))
                 break
-        with contextlib.suppress(_Found):  # `self.failure` has it.
+        # `self.failure` has what was found. If the factory refuses all that is drawn, the typical sample decides.
+        with contextlib.suppress(_Found, hypothesis.errors.Unsatisfiable):
             explore(st.builds(Example, self.subject.samples(), programs), self._for_hypothesis, examples, seed)
 
     def _culprit_in(self, program: Program) -> Program:
