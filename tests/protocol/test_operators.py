@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
-from dynamo_subclass_fix.protocol.fallback import PassingView
 from wrapper_classes import Doubled, Int8, doubled, int8
 
 from dynamo_subclass_fix import TraceableTensor
+from dynamo_subclass_fix.protocol.fallback import PassingView
 
 aten = torch.ops.aten
 X = torch.linspace(-1, 1, 24).view(2, 3, 4)
