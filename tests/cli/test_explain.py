@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from dynamo_subclass_fix.cli.main import main
+from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.diagnosis import Report
-from harness import needs_torch, run_python
+from harness import ROOT, needs_torch, run_python
 
 pytestmark = needs_torch(2, 4, "cannot be watched")
 
@@ -174,3 +175,21 @@ def test_around_torchrun(script, monkeypatch):
     assert main(["explain", "--json", "report.json", *TORCHRUN, script(DDP)]) == 0
     report = stored()
     assert (report["one_graph"], report["processes"], len(report["ddp_splits"])) == (True, 2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(RELEASE >= (2, 7), reason="stock torch traces Params4bit")
+def test_compare_on_the_qlora_example(script, capfd):
+    pytest.importorskip("bitsandbytes", minversion="0.46")
+    pytest.importorskip("peft")
+    tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+    from qlora_models import base_model
+
+    base_model(None).save_pretrained("model")
+    characters = tokenizers.models.BPE({chr(code): code for code in range(128)}, merges=[], unk_token="?")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(characters)).save_pretrained("model")
+    example = [str(ROOT / "examples" / "qlora.py"), "--model=model", "--steps=2", "--tokens=8", "--backend=aot_eager"]
+    assert main(["explain", "--compare", "--json", "report.json", *example]) == 0
+    assert stored()["one_graph"]
+    assert "tensor-subclass" in {found["cause"] for found in stored()["stock"]["breaks"]}
+    assert "| One graph and no breaks." in capfd.readouterr().out

@@ -137,3 +137,14 @@ def test_output_that_cannot_be_deferred_is_not_told_to_defer(monkeypatch):
     (found,) = report.breaks
     assert found.reason.startswith("`print` cannot be deferred until after the graph: ")
     assert "DEFER_OUTPUT" not in found.advice
+
+
+def test_an_observer_that_cannot_be_traced_is_cured_by_the_fused_one():
+    from torch.ao import quantization
+
+    hooked = quantization.FakeQuantize()
+    hooked.activation_post_process.register_forward_hook(lambda *_: None)
+    fused = quantization.FusedMovingAvgObsFakeQuantize()
+    (before, _), (after, _) = (watched(lambda x, q: q(x) + 1, torch.arange(3.0), q) for q in (hooked, fused))
+    assert "FusedMovingAvgObsFakeQuantize" in before.breaks[0].advice, str(before)
+    assert after.one_graph, str(after)

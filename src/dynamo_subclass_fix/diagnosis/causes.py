@@ -36,6 +36,12 @@ CAUSES = (
         f"Change that, move the call or the bar out of the compiled function, or {_GUARD}.",
     ),
     Cause(
+        "fake-quantizer",
+        r"\A(A \w+ has to run outside the graph: .*)",
+        "{what}",
+        "Change that if you can: the default `FusedMovingAvgObsFakeQuantize` is traced, outside checkpointed regions.",
+    ),
+    Cause(
         "optimizer",
         r"\bvia .*/torch/optim/|Optimizer\.zero_grad",
         "torch's optimisers break the graph on purpose around `step()` and `zero_grad()`",
