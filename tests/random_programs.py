@@ -101,7 +101,7 @@ EXPRESSIONS = """\
 -{x}; abs({x}); +{x}; 2 / ({x}.abs() + 1); ({x} > {y}).float(); ({x} <= 0.1).float(); ({x} == {y}).float()
 {x}.sin(); torch.sin({x}); torch.tanh({x}); {x}.sigmoid(); F.sigmoid({x}); F.relu({x}); F.softmax({x}, -1); {x}.neg()
 torch.add({x}, {y}); torch.add({x}, other={y}); torch.mul({x}, {y}); torch.maximum({x}, {y}); F.linear({x}, {y})
-torch.ops.aten.add.Tensor({x}, {y}); F.layer_norm({x}, (3,)); F.dropout({x}, 0.5, False); torch.einsum('ij->ji', {x})
+torch.ops.aten.add.Tensor({x}, {y}); F.layer_norm({x}, (3,)); F.dropout({s}, 0.5, False); torch.einsum('ij->ji', {x})
 {x}.t(); {x}.T; {x}.clone(); {x}.detach(); {x}.data; {x}.contiguous(); {x}.float(); {x}.to({y}); {x}.view(3, 3)
 {x}[:]; {x}[[2, 0, 1]]; {x}[None][0]; torch.stack([{x}, {y}]).sum(0); torch.cat({x}.chunk(3)); torch.cat({x}.split(1))
 {x}.sort(dim=1).values; {x}.max(dim=0, keepdim=True)[0].repeat(3, 1); torch.stack([row for row in {x}])
@@ -116,7 +116,7 @@ NUMBERS = """\
 {x}.shape[0]; {x}.size(0); {x}.ndim; {x}.dim(); {s}.extra; {s}.level; vars({s}).get('k', 9); {s}.offset()"""
 CONDITIONS = """\
 isinstance({x}, Sub); type({x}) is Child; {x} is {y}; hasattr({x}, 'extra'); {s}.k > 2; {x}.requires_grad; {x}.sum() > 0
-isinstance({x}, torch.nn.Parameter); 'k' in {x}.__dict__; torch.overrides.has_torch_function(({x},)); callable({x})"""
+isinstance({x}, torch.nn.Parameter); 'k' in {s}.__dict__; torch.overrides.has_torch_function(({x},)); callable({x})"""
 STATEMENTS = """\
 {x}.add_(1); {x}.mul_({y}.detach().clone()); {x} += 1; {x} *= 2; {x}[0] = 2; {x}.data.sub_(1); {x}.copy_({y} * 1)
 {s}.k = {n}; {s}.k += 1; {s}.extra = {n}; {s}.level = {n}; {s}.w = {x}; {s}.notes.append({n}); {s}.notes = copy.copy(b_notes)

@@ -36,3 +36,12 @@ def same_result(same_as_eager):
         return same_as_eager(case, graphs, backend)
 
     return check
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the comparisons with eager that the support table counts: those that any installation can run."""
+    for item in items:
+        is_comparison = "same_as_eager" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("inductor")
+        if is_comparison and item.path.name != "test_libraries.py":
+            item.add_marker("program")

@@ -24,23 +24,32 @@ class Scaled(nn.Parameter):
             return func(*args, **(kwargs or {}))
 
 
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(512, 512), nn.Linear(512, 512), nn.Linear(512, 4)
+
+    def forward(self, x):
+        return self.head(self.second(self.first(x).tanh()).tanh())
+
+
 def make_model(trainable=True):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4))
-    for layer in (model[0], model[2]):
+    model = Network()
+    for layer in (model.first, model.second):
         layer.weight = Scaled(layer.weight.data, trainable, scale=2.0)
     return model
 
 
 def train(forward, parameters, rows):
-    optimiser = torch.optim.SGD([p for p in parameters if p.requires_grad], lr=0.5)
+    optimiser = torch.optim.SGD([p for p in parameters if p.requires_grad], lr=0.01)
     for step in range(3):
-        batch = torch.randn(8, 256, generator=torch.Generator().manual_seed(step))
-        optimiser.zero_grad()
+        batch = torch.randn(8, 512, generator=torch.Generator().manual_seed(step))
         forward(batch[rows]).square().mean().backward()
         optimiser.step()
+        optimiser.zero_grad()
     with torch.no_grad():
-        return forward(torch.ones(4, 256))
+        return forward(torch.ones(4, 512))
 
 
 def compiled(model, fullgraph=True):
@@ -52,7 +61,7 @@ def ddp_outside(model):
 
 
 def ddp_inside_with_small_buckets(model):
-    return compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.2), fullgraph=False)
+    return compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), fullgraph=False)
 
 
 def fsdp_around_frozen_weights(model):

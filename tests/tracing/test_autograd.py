@@ -1,9 +1,10 @@
 import pytest
 import torch
-from harness import needs_torch
 from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from harness import needs_torch
 
 
 class ScaledProduct(torch.autograd.Function):

@@ -6,13 +6,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from subclass_zoo import Bare, Shifting, of, plain
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
 from harness import Compiler, assert_same
-from subclass_zoo import Bare, Shifting, of, plain
 
 
 class Cubed(torch.autograd.Function):

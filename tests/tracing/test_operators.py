@@ -179,3 +179,8 @@ def test_iteration_fires_the_overrides_that_eager_fires(same_as_eager):
         return compile(program)(x), list(Recording.calls)
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize("make", [of(Bare, note=1), weight()], ids=["tensor", "parameter"])
+def test_dropout_that_drops_nothing_returns_its_argument(same_result, make):
+    same_result(lambda x: (F.dropout(x, 0.5, False), F.dropout(x, p=0.0), torch.dropout(x, 0.1, False), x * 2), make)

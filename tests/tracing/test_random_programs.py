@@ -2,10 +2,10 @@
 
 import hypothesis
 import pytest
+from random_programs import Meaningless, check, programs
 
 import dynamo_subclass_fix
 from harness import needs_torch
-from random_programs import Meaningless, check, programs
 
 
 def search(count):

@@ -13,7 +13,7 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.dispatch_state import traced_modes
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const
+from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, known_value
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
     computes_like_tensor,
@@ -62,6 +62,8 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
                     f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}",
                     "Pass it `tensor.as_subclass(torch.Tensor)`",
                 )
+    if _is_idle_dropout(function, args, kwargs):
+        return args[0]
     if name is not None:
         return call_tensor_method(name, tx, args, kwargs)
     if is_tensor_accessor(function):
@@ -86,6 +88,16 @@ def _is_safe_to_try(function: Callable[..., Any]) -> bool:
 @functools.cache
 def _overridable() -> frozenset[object]:
     return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
+
+
+def _is_idle_dropout(function: Any, args: Arguments, kwargs: Keywords) -> bool:
+    """Dropout that drops nothing returns its very argument in eager, but a copy on fake tensors."""
+    if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
+        return False
+    given = {**dict(zip(("p", "training"), args[1:])), **kwargs}
+    rate, training = given.get("p", const(0.5)), given.get("training", given.get("train", const(True)))
+    rate = rate.evaluate_expr() if isinstance(rate, variables.SymNodeVariable) else known_value(rate.realize())
+    return rate == 0 or (rate is not None and 0 < rate <= 1 and known_value(training.realize()) is False)
 
 
 def _iterate(tx: Translator, tensor: VariableTracker) -> VariableTracker:

@@ -146,6 +146,11 @@ def _look_up_function(
     return const(is_present)
 
 
+def _realize_all(original: Hook, cls: type, value: object, *args: Any, **kwargs: Any) -> Any:
+    """It would guard on attributes that are only passed on, and follow a cycle among them for ever."""
+    return value if is_a(value, Instance) else original(cls, value, *args, **kwargs)
+
+
 def _asking_own_bool(jump: Hook) -> Hook:
     """Dynamo breaks the graph at `if tensor:`, although a class's own `__bool__` need not read any value."""
 
@@ -208,4 +213,5 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.SuperVariable, GETATTR_HOOK, _super_getattr, ("self", "tx", "name"))
     seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.UserDefinedObjectVariable, "call_method", _look_up_function, ("self", "tx", "name", "args"))
+    seams.wrap(variables.LazyVariableTracker, "realize_all", _realize_all, ("value",))
     _wrap_jumps(seams)

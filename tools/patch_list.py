@@ -1,0 +1,40 @@
+"""Write docs/patches.md from the catalogue."""
+
+from pathlib import Path
+
+from dynamo_subclass_fix.catalogue import PATCHES
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "patches.md"
+HEAD = """\
+# The patches
+
+Search this page for the message that you see. `python -m dynamo_subclass_fix status` shows which patches your
+environment gets, and [the reference](reference.md) how to switch one off. Each reproducer fails on stock torch and
+passes with its patch. `python tools/patch_list.py` writes this page from the catalogue.
+"""
+
+
+def releases(specifiers):
+    return ", ".join(f"`{package}{specifier}`" for package, specifier in specifiers.items())
+
+
+def section(patch):
+    reproducer = f"patches/{patch.name.replace('-', '_')}.py"
+    facts = {
+        "Without it": f"`` {patch.symptom} ``" if "`" in patch.symptom else f"`{patch.symptom}`",
+        "Runs on": releases(patch.supported),
+        "Needed on": releases(patch.needed),
+        "Requires": ", ".join(f"[{name}](#{name})" for name in patch.requires),
+        "Upstream": patch.upstream,
+        "Reproducer": f"[{reproducer}](../{reproducer})",
+    }
+    lines = "".join(f"- {label}: {fact}\n" for label, fact in facts.items() if fact)
+    return f"\n## {patch.name}\n\n{patch.cures}\n\n{lines}"
+
+
+def page():
+    return HEAD + "".join(map(section, PATCHES))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
