@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def graphs_and_result(case):
     torch._dynamo.reset()
     compiler = Compiler(fullgraph=False)
     result = case(compiler)
-    return [graph.print_readable(print_output=False) for graph in compiler.graphs], result
+    texts = [graph.print_readable(print_output=False) for graph in compiler.graphs]
+    return [re.sub("#.*", "", text) for text in texts], result
 
 
 @pytest.mark.filterwarnings("ignore")

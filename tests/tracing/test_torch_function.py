@@ -199,3 +199,60 @@ def test_override_that_recurses_for_ever_raises():
     x = torch.ones(2).as_subclass(Endless)
     with pytest.raises(Exception, match=r"(?i)recursion"):
         torch.compile(lambda x: x.sin(), backend="eager", fullgraph=True)(x)
+
+
+@needs_torch(2, 13, "Dynamo does not trace redispatch_function")
+def test_redispatch_passes_one_level(same_result):
+    class Inward(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = torch.overrides.redispatch_function(func, types, args, kwargs or {})
+            return result + 1 if func in (torch.cos, torch.Tensor.softmax) else result
+
+    same_result(lambda x: (torch.cos(x), F.softmax(x, 0)), of(Inward))
+
+
+@needs_torch(2, 10, "there are no nested graph breaks")
+def test_break_inside_an_override_with_nested_breaks(same_result):
+    class Halting(torch.Tensor):
+        def __init__(self, data):
+            torch._dynamo.graph_break()
+            self.ready = True
+
+    with torch._dynamo.config.patch(nested_graph_breaks=True):
+        same_result(lambda x: Halting(x + 1), plain, graphs=None)
+
+
+def test_array_from_an_instance_stays_an_array(same_result):
+    same_result(lambda x: torch.from_numpy(x.numpy() * 2), of(Bare))
+
+
+class Forwarding(torch.Tensor):
+    """Overrides what torch's Python functions read, as torchvision's tensors do."""
+
+    shape = property(lambda self: torch.Tensor.size(self))
+    dtype = property(lambda self: torch.Tensor.dtype.__get__(self))
+
+    def __add__(self, other):
+        return super().__add__(other)
+
+
+def test_torchs_python_functions_trace_around_overrides(same_result):
+    def program(x):
+        rows = x.flatten(1)
+        return (
+            F.interpolate(x, scale_factor=2),
+            F.batch_norm(x, None, None, training=True),
+            F.group_norm(x, 1),
+            F.pad(x, (1, 1)),
+            F.max_pool2d(x, 2),
+            F.adaptive_avg_pool2d(x, 1),
+            F.normalize(rows),
+            F.cross_entropy(rows, torch.zeros(2, dtype=torch.long)),
+            F.mse_loss(x, x * 2),
+            torch.norm(rows, dim=1),
+            x.split(1),
+            torch.einsum("ij,kj->ik", rows, rows),
+        )
+
+    same_result(program, of(Forwarding, 2, 3, 4, 4))

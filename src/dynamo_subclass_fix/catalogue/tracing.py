@@ -11,6 +11,7 @@ PATCHES = (
         targets=("torch._dynamo",),
         implementation="dynamo_subclass_fix.tracing.patch",
         supported={"torch": TRACEABLE_TORCH},
+        waits_for=("torch._functorch._aot_autograd.runtime_wrappers",),
     ),
     Patch(
         name="wrapper-subclasses",

@@ -13,6 +13,8 @@ from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.compat.trackers import Translator
 
 TRACES_MODES = RELEASE >= (2, 6)
+#: What `redispatch_function` calls. Dynamo passes its arguments on to the function among them.
+REDISPATCH = getattr(torch._C, "_skip_one_hop_torch_function", None)
 
 
 def _flags(tx: Translator) -> list[tuple[Any, str]]:
@@ -63,3 +65,15 @@ def modes_suspended() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             torch._C._push_on_torch_function_stack(mode)
+
+
+def is_skipping(tx: Translator) -> bool:
+    """Whether `torch.overrides.redispatch_function`, from 2.13, has asked the next dispatch to pass."""
+    return RELEASE >= (2, 13) and bool(tx.symbolic_torch_function_state.skip_next)
+
+
+def take_skip(tx: Translator) -> bool:
+    if not is_skipping(tx):
+        return False
+    tx.symbolic_torch_function_state.skip_next = False
+    return True

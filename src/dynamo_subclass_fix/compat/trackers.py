@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
-from torch._dynamo import exc, trace_rules, variables
+from torch._dynamo import config, exc, trace_rules, variables
 from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
@@ -80,6 +80,18 @@ def break_graph(what: str, advice: str) -> NoReturn:
     raise AssertionError("unimplemented() returned")
 
 
+def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """With `nested_graph_breaks`, Dynamo would resume inside a function that the hook inlines, and skip the rest."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not config.nested_graph_breaks:
+            return hook(*args, **kwargs)
+        with config.patch(nested_graph_breaks=False):
+            return hook(*args, **kwargs)
+
+    return run if hasattr(config, "nested_graph_breaks") else hook
+
+
 def is_a(tracker: object, kind: type | tuple[type, ...]) -> bool:
     """`isinstance` would realise a lazy tracker, which installs guards."""
     return issubclass(type(tracker), kind)
@@ -87,6 +99,11 @@ def is_a(tracker: object, kind: type | tuple[type, ...]) -> bool:
 
 def is_unrealised(tracker: VariableTracker) -> bool:
     return is_a(tracker, LazyVariableTracker) and not tracker.is_realized()
+
+
+def unwrapped(tracker: Any) -> Any:
+    """What a lazy tracker has become. Dynamo now and then passes a bare string for a tracker, which stays as it is."""
+    return tracker.unwrap() if is_a(tracker, LazyVariableTracker) else tracker
 
 
 def unrealised_value(tracker: VariableTracker) -> object:
@@ -161,10 +178,15 @@ def sequence_items(tracker: VariableTracker) -> list[VariableTracker] | None:
     return getattr(tracker, "items", None) if is_a(tracker, _SEQUENCES) else None
 
 
+def _may_hold_natives(tracker: VariableTracker) -> bool:
+    """Asking a container for its value would guard on all of its items."""
+    return not is_a(tracker, variables.ConstantVariable) and not hasattr(tracker, "items")
+
+
 def known_value(tracker: VariableTracker, default: object = None) -> Any:
     """The function, class or descriptor that a tracker stands for."""
     if is_a(tracker, variables.GetAttrVariable):
-        owner = known_value(tracker.obj.realize())
+        owner = known_value(tracker.obj.realize()) if _may_hold_natives(tracker.obj.realize()) else None
         return default if owner is None else getattr(owner, tracker.name, default)
     if type(tracker) is variables.UserDefinedObjectVariable:
         return tracker.value if type(tracker.value).__module__ == "builtins" else default

@@ -47,12 +47,12 @@ class Seams:
             original = raw.__func__ if kind else raw
             active = True
 
-            @functools.wraps(original)
             def patched(*args: Any, **kwargs: Any) -> Any:
                 return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
 
             # Dynamo keeps its cache, and counts recompilations, per code object.
             patched.__code__ = patched.__code__.replace(co_name=f"patched_{name}")
+            functools.update_wrapper(patched, original)
             restore = _set_attribute(owner, name, kind(patched) if kind else patched)
 
             def undo() -> None:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import variables
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.functions import SkipFunctionVariable
 
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
@@ -22,13 +24,15 @@ from dynamo_subclass_fix.compat.trackers import (
     is_unrealised,
     known_value,
     pinned,
+    unbroken,
     unrealised_value,
+    unwrapped,
 )
 from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
 from dynamo_subclass_fix.tracing.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, NO_DISPATCH, find_in_mro, is_traced_class
-from dynamo_subclass_fix.tracing.inlining import inline
+from dynamo_subclass_fix.tracing.inlining import call_torchs_helper, inline
 from dynamo_subclass_fix.tracing.plain import Operation
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.torch_calls import call_torch, is_tensors_own
@@ -100,9 +104,12 @@ def intercept(
     return original(callee, tx, args, kwargs)
 
 
+@unbroken
 def _route(
     tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords, stock: Operation
 ) -> VariableTracker | None:
+    if not all(is_a(arg, VariableTracker) for arg in args):
+        return None
     function = known_value(callee)
     if isinstance(function, type) and issubclass(function, Tensor):
         return _construct_any(tx, function, args, kwargs)
@@ -121,16 +128,18 @@ def _route(
         args, kwargs
     ):
         return call_torch(tx, function, args, kwargs, stock)
-    return None
+    return call_torchs_helper(tx, function, args, kwargs) if is_a(callee, SkipFunctionVariable) else None
 
 
-def _call_modelled(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
+def _call_modelled(
+    tx: Translator, function: Any, args: Arguments, kwargs: Keywords, always: bool = False
+) -> VariableTracker | None:
     key = id(function)
     if key in _OBJECT_METHODS and args and is_a(args[0], Instance):
         model = _OBJECT_METHODS[key]
-    elif key in _INTRINSICS and (instances_in(args, kwargs) or any(map(is_class, (*args, *kwargs.values())))):
+    elif key in _INTRINSICS and (always or instances_in(args, kwargs) or any(map(is_class, (*args, *kwargs.values())))):
         model = _INTRINSICS[key]
-    elif key in _COPIERS:
+    elif key in _COPIERS and len(args) == 1:
         model = _COPIERS[key]
     else:
         return None
@@ -140,18 +149,27 @@ def _call_modelled(tx: Translator, function: Any, args: Arguments, kwargs: Keywo
         break_graph(
             f"`{function.__name__}` is called with unusual arguments: {error}", "Call it outside the compiled code"
         )
-    return model(tx, *args, **kwargs)
+    try:
+        return model(tx, *args, **kwargs)
+    except Unsupported as refusal:
+        if not (always and key in _COPIERS) or instances_in(args, kwargs):
+            raise
+        refusal.remove_from_stats()
+        return None  # Newer releases inline the `copy` module, and so copy more kinds than we do.
 
 
 def is_class(tracker: VariableTracker) -> bool:
-    value: Any = unrealised_value(tracker) if is_unrealised(tracker) else vars(tracker.unwrap()).get("value")
+    if not is_unrealised(tracker):
+        return is_a(unwrapped(tracker), variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
+    value: Any = unrealised_value(tracker)
     return issubclass(type(value), type) and is_traced_class(value)
 
 
+@unbroken
 def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Call a function that we handed to the program ourselves, with or without an instance among the arguments."""
     args = [look_at(arg) for arg in args]
-    result = _call_modelled(tx, function, args, kwargs)
+    result = _call_modelled(tx, function, args, kwargs, always=True)
     if result is not None:
         return result
     if is_tensors_own(function):

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -14,11 +13,11 @@ from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, p
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.storage import note_write
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_tensor
 
 
 def _check_convertible(tensor: VariableTracker, cls: Any) -> None:
-    if not isinstance(tensor, variables.TensorVariable):
+    if not is_tensor(tensor):
         break_graph(f"a {cls.__name__} is made from something that is not a tensor", "Pass a tensor")
     if is_traceable_wrapper_subclass(fake_of(tensor)):
         break_graph(
@@ -65,7 +64,7 @@ def tensor_new(
     tx: Translator, cls: VariableTracker, *args: VariableTracker, **kwargs: VariableTracker
 ) -> VariableTracker:
     """`Tensor.__new__`: a view of a tensor, or else a new tensor from data or sizes."""
-    if len(args) == 1 and not kwargs and isinstance(args[0], variables.TensorVariable):
+    if len(args) == 1 and not kwargs and is_tensor(args[0]):
         return as_subclass(tx, args[0].realize(), cls)
     made = run_plain(tx, pinned(tx, Tensor).call_function, list(args), kwargs)
     return adopt(tx, made, cls.as_python_constant(), is_detached=True)

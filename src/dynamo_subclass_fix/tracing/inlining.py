@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import dis
 import functools
+import linecache
 import os
 import types
 from collections.abc import Iterable
 
 import torch
+from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.trackers import Translator, pinned
 from dynamo_subclass_fix.tracing.class_lookup import find_member
-from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, is_torch_code, overridden_names, own_names
+from dynamo_subclass_fix.tracing.classes import (
+    ATTRIBUTE_HOOKS,
+    is_from_torch,
+    is_torch_code,
+    overridden_names,
+    own_names,
+)
 from dynamo_subclass_fix.tracing.storage import real_entries
 from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
+_TWIN_FOLDER = "<torch>"
 _INTROSPECTION = frozenset(("isinstance", "type", "getattr", "hasattr", "setattr", "vars", "__class__", "__dict__"))
+_NO_OPERATORS = _INTROSPECTION | ATTRIBUTE_HOOKS | {"__setattr__", "__delattr__", "__hash__"}
 _REFUSED_NAMES = ("__setattr__", "__setitem__", "__delattr__", "__delitem__")
 _OPERATOR = "an operator"
 _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
@@ -26,6 +36,16 @@ _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSC
 
 def inline(tx: Translator, function: types.FunctionType, args: Arguments, kwargs: Keywords) -> VariableTracker:
     return pinned(tx, _inlinable_twin(function)).call_function(tx, list(args), kwargs)
+
+
+def call_torchs_helper(tx: Translator, function: object, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
+    """Dynamo never expects to be inside torch's functions, so it has no rule for the private ones that they call."""
+    if not tx.f_code.co_filename.startswith(_TWIN_FOLDER):
+        return None
+    if isinstance(function, types.FunctionType):
+        return inline(tx, function, args, kwargs) if is_torch_code(function) else None
+    is_operation = isinstance(function, types.BuiltinFunctionType) and is_from_torch(function)
+    return variables.TorchInGraphFunctionVariable(function).call_function(tx, args, kwargs) if is_operation else None
 
 
 def method_tracker(tx: Translator, function: object) -> VariableTracker:
@@ -37,12 +57,14 @@ def method_tracker(tx: Translator, function: object) -> VariableTracker:
 @functools.lru_cache(maxsize=512)
 def _inlinable_twin(function: types.FunctionType) -> types.FunctionType:
     """Dynamo refuses a function for its identity, its file's path or its name, so the twin has another of each."""
-    detour = os.path.join(os.path.dirname(_TORCH_FOLDER), os.curdir, os.path.basename(_TORCH_FOLDER))
     code = function.__code__
     name = f"{code.co_name}_" if code.co_name in _REFUSED_NAMES else code.co_name
-    code = code.replace(co_filename=code.co_filename.replace(_TORCH_FOLDER, detour, 1), co_name=name)
+    file = code.co_filename.replace(_TORCH_FOLDER, _TWIN_FOLDER, 1)
+    if file != code.co_filename:
+        linecache.cache[file] = (0, None, linecache.getlines(code.co_filename), file)  # for tracebacks
+    code = code.replace(co_filename=file, co_name=name)
     twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__kwdefaults__, twin.__module__ = function.__kwdefaults__, __name__
     return twin
 
 
@@ -56,9 +78,9 @@ def would_notice(tx: Translator, function: types.FunctionType, instances: Iterab
         else:
             state = {*instance.entries, *(() if instance.real is None else real_entries(instance.real))}
             special = own_names(cls) | state | _INTROSPECTION
-        if any(name.startswith("__") and name not in _INTROSPECTION for name in special):
+        if any(name.startswith("__") and name not in _NO_OPERATORS for name in special):
             special.add(_OPERATOR)
-        if special & ATTRIBUTE_HOOKS - {"__getattr__"} or special & used:
+        if "__getattribute__" in special or special & used:
             return True
         for name in used.intersection(vars(torch._C.TensorBase)):
             find_member(tx, cls, name)  # guards against an override added later

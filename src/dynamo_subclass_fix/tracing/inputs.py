@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ from dynamo_subclass_fix.tracing.trackers import Class, Instance, NativeFunction
 
 _READ_BY_TENSOR_GUARD = ATTRIBUTE_HOOKS | {"dtype", "device", "requires_grad", "size", "stride", "shape", "dim", "ndim"}
 _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
+# Some releases inline these, and then fail within them.
+_BETTER_MODELLED = {id(function) for function in (handle_torch_function, copy.copy, copy.deepcopy)}
 _STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
 
 
@@ -35,13 +38,15 @@ def _is_exporting(tx: Translator) -> bool:
 def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
     kind = type(value)
     if is_traced_class(kind) and not _is_exporting(builder.tx):
-        return _wrap_instance(builder.tx, value, builder.source)
+        instance = _wrap_instance(builder.tx, value, builder.source)
+        builder.source = instance.source  # which the builder goes on to give to the tracker
+        return instance
     if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(builder.tx):
         state_of(builder.tx.output)
         guards.guard_class_identity(builder.source)
         return Class(value, source=builder.source)
-    if value is handle_torch_function and existing_state(builder.tx.output) and not is_pin(builder.source):
-        return NativeFunction(value, source=original(builder, value).source)  # Some releases fail to inline it.
+    if id(value) in _BETTER_MODELLED and existing_state(builder.tx.output) and not is_pin(builder.source):
+        return NativeFunction(value, source=original(builder, value).source)
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")

@@ -14,7 +14,7 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop, never_compiled
 from dynamo_subclass_fix.compat.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.compat.trackers import const, is_a, new_tuple, pin
-from dynamo_subclass_fix.tracing.classes import computes_like_tensor
+from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class
 from dynamo_subclass_fix.tracing.journal import make_writes, write_entry
 from dynamo_subclass_fix.tracing.state import existing_state, release_tensors
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
@@ -113,9 +113,6 @@ def call_backend(
     strip: Callable[..., Any] = functools.partial(_strip, places)
     if any(hidden[i][0].requires_grad for i in places) and _enables_grad(graph):
         strip = _within(torch.enable_grad, strip)
-    if _share_storage(examples):
-        # AOTAutograd replaces inputs that overlap by their `_base`, which is the instance again.
-        compiled = _within(torch._C.DisableTorchFunctionSubclass, compiled)
     if has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)
     return lambda *inputs: compiled(*strip(inputs))
@@ -140,11 +137,10 @@ def _enables_grad(graph: torch.fx.GraphModule) -> bool:
     return any(node.target is torch._C._set_grad_enabled and node.args == (True,) for node in graph.graph.nodes)
 
 
-def _share_storage(examples: list[Any]) -> bool:
-    if any(isinstance(example, Tensor) and hasattr(type(example), "__tensor_flatten__") for example in examples):
-        return False
-    storages = [e.untyped_storage()._cdata for e in examples if isinstance(e, Tensor) and e.layout == torch.strided]
-    return len(set(storages)) < len(storages)
+def merge_overlapping_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """AOTAutograd replaces inputs that overlap by their `_base`, which may be the instance again."""
+    inputs, *rest = original(*args, **kwargs)
+    return ([_as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs], *rest)
 
 
 def clean_up(original: Callable[..., None], output: Any) -> None:

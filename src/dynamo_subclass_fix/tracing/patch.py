@@ -8,6 +8,7 @@ from torch._dynamo import source, symbolic_convert, variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch._aot_autograd import runtime_wrappers
 
 from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
 from dynamo_subclass_fix.compat.trackers import let_torch_functions_be_compiled, native_callable_trackers
@@ -42,6 +43,7 @@ def install(seams: Seams) -> None:
     seams.wrap(source.TensorPropertySource, "reconstruct", outputs.load_size, ("self", "codegen"))
     seams.wrap(source.AttrSource, "reconstruct", outputs.load_attribute, ("self", "codegen"))
     seams.wrap(OutputGraph, "call_user_compiler", outputs.call_backend, ("self", "gm"))
+    seams.wrap(runtime_wrappers, "merge_view_inputs", outputs.merge_overlapping_inputs)
     seams.wrap(OutputGraph, "cleanup", outputs.clean_up, ("self",))
 
 

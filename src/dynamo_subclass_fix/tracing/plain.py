@@ -11,9 +11,25 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, new_list, new_tuple, sequence_items
+from dynamo_subclass_fix.compat.trackers import (
+    Translator,
+    break_graph,
+    is_a,
+    is_unrealised,
+    new_list,
+    new_tuple,
+    sequence_items,
+)
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
-from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, fake_of, instances_in, look_at
+from dynamo_subclass_fix.tracing.trackers import (
+    Arguments,
+    Instance,
+    Keywords,
+    fake_of,
+    instances_in,
+    is_tensor,
+    look_at,
+)
 
 Operation = Callable[[Translator, Arguments, Keywords], VariableTracker]
 Change = Callable[[VariableTracker], VariableTracker]
@@ -68,17 +84,23 @@ def working_on_plain(tx: Translator) -> Iterator[None]:
 def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Run a built-in operation. A result that is one of the instances, as that of `x.mul_()` is, stays that object."""
     instances = instances_in(args, kwargs)
-    inputs = [instance for instance in instances if instance.real is not None]
-    layouts = [_layout(instance) for instance in inputs]
+    before = [(_layout(instance), _grad_state(instance)) for instance in instances]
     with working_on_plain(tx):
         result = operation(tx, [to_plain(a) for a in args], {name: to_plain(a) for name, a in kwargs.items()})
-    for instance, layout in zip(inputs, layouts):
-        if _layout(instance) != layout:
+    for instance, (layout, grad_state) in zip(instances, before):
+        is_reshaped = _layout(instance) != layout
+        if is_reshaped and instance.real is not None:
             refuse_change_of_input(instance, "the size, strides or storage")
-    for instance in instances:
-        instance.refresh()
+        if is_reshaped or _grad_state(instance) != grad_state:
+            instance.refresh()
     by_fake = {id(fake_of(instance)): instance for instance in reversed(instances)}
-    return map_result(tx, lambda r: by_fake.get(id(fake_of(r)), r) if is_a(r, variables.TensorVariable) else r, result)
+    return map_result(
+        tx, lambda r: by_fake.get(id(fake_of(r)), r) if not is_unrealised(r) and is_tensor(r) else r, result
+    )
+
+
+def _grad_state(instance: Instance) -> tuple[bool, bool]:
+    return fake_of(instance).requires_grad, fake_of(instance).is_leaf
 
 
 def _layout(instance: Instance) -> object:
@@ -103,7 +125,12 @@ def graph_call(tx: Translator, function: Callable[..., Any], *tensors: VariableT
 
 
 # These take a tensor's values or sizes for Dynamo's own bookkeeping.
-_BOOKKEEPING = (torch._assert_async, torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int)
+_BOOKKEEPING = (
+    torch._assert_async,
+    torch.ops.aten.sym_size.int,
+    torch.ops.aten.sym_stride.int,
+    torch.ops.aten.sym_storage_offset.default,
+)
 
 
 def refuse_unmodelled_use(

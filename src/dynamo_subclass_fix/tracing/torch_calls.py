@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.dispatch_state import traced_modes
+from dynamo_subclass_fix.compat.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, known_value
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
@@ -38,10 +38,15 @@ def is_tensors_own(function: object) -> bool:
 def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, stock: Operation) -> VariableTracker:
     """`stock` is how Dynamo traces the function on plain tensors."""
     name = TENSOR_METHOD_NAMES.get(id(function))
+    if function is REDISPATCH:
+        return stock(tx, args, kwargs)
     if name == "__iter__":
         return _iterate(tx, args[0])
-    claimants = claimants_among(tx, (*args, *kwargs.values()))
-    if claimants or traced_modes(tx):
+    if is_skipping(tx) and isinstance(function, types.FunctionType):
+        return inline(tx, function, args, kwargs)  # Its own check passes, and the calls within it dispatch.
+    is_skipped = take_skip(tx)
+    claimants = {} if is_skipped else claimants_among(tx, (*args, *kwargs.values()))
+    if claimants or (traced_modes(tx) and not is_skipped):
         report = _report(tx, function, args, kwargs, claimants)
         result = None if report is None else dispatch(tx, report, claimants, is_binary_operator(name))
         if result is not None:

@@ -30,7 +30,7 @@ from dynamo_subclass_fix.tracing.construction import adopt, view_as_class
 from dynamo_subclass_fix.tracing.plain import map_result
 from dynamo_subclass_fix.tracing.probe import Report
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, Keywords, NativeFunction, fake_of, leaves
+from dynamo_subclass_fix.tracing.trackers import Instance, Keywords, NativeFunction, fake_of, is_tensor, leaves
 
 Claimants = dict[type, VariableTracker]
 
@@ -146,7 +146,7 @@ def default_torch_function(
     given_fakes = {id(fake_of(leaf)) for leaf in leaves(given) if is_a(leaf, variables.TensorVariable)}
 
     def convert(item: VariableTracker) -> VariableTracker:
-        if not isinstance(item, variables.TensorVariable) or issubclass(item.python_type(), kind):
+        if not is_tensor(item) or issubclass(item.python_type(), kind):
             return item
         is_fresh = function is not None and item.source is None and id(fake_of(item)) not in given_fakes
         return adopt(tx, item.realize(), kind) if is_fresh else view_as_class(tx, item.realize(), kind)
@@ -155,6 +155,8 @@ def default_torch_function(
 
 
 def has_torch_function(tx: Translator, *arguments: VariableTracker) -> VariableTracker:
+    if dispatch_state.take_skip(tx):
+        return const(False)
     return const(bool(claimants_among(tx, arguments) or dispatch_state.traced_modes(tx)))
 
 

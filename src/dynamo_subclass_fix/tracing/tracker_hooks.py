@@ -23,6 +23,7 @@ from dynamo_subclass_fix.compat.trackers import (
     new_dict,
     new_tuple,
     pinned,
+    unbroken,
     unpack,
 )
 from dynamo_subclass_fix.patching.seams import Seams
@@ -206,7 +207,7 @@ def install(seams: Seams) -> None:
     }
     for tracker, table in hooks.items():
         for name, hook in table.items():
-            seams.add(tracker, name, hook)
+            seams.add(tracker, name, unbroken(hook))
     for name, special in SLOT_HOOKS.items():
         if special in ("__getitem__", "__setitem__", "__contains__") and name in vars(variables.TensorVariable):
             seams.wrap(variables.TensorVariable, name, _slot_of_plain_tensor(special), ("self", "tx"))

@@ -20,6 +20,7 @@ from dynamo_subclass_fix.compat.trackers import (
     pin,
     sequence_items,
     unrealised_value,
+    unwrapped,
 )
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class
 from dynamo_subclass_fix.tracing.state import state_of
@@ -130,6 +131,14 @@ def _bind(function: Any, receiver: object) -> object:
     return function.__get__(receiver) if hasattr(function, "__get__") else types.MethodType(function, receiver)
 
 
+def is_tensor(tracker: VariableTracker) -> bool:
+    """Dynamo tracks arrays, and some numbers, as tensors too."""
+    tracker = tracker.realize()
+    return is_a(tracker, variables.TensorVariable) and not is_a(
+        tracker, (variables.NumpyNdarrayVariable, variables.UnspecializedPythonVariable)
+    )
+
+
 def fake_of(tensor: VariableTracker) -> Any:
     return tensor.as_proxy().node.meta.get("example_value")
 
@@ -143,7 +152,7 @@ def _holds_instance(value: object, depth: int = 3) -> bool:
 def look_at(tracker: VariableTracker, containers: bool = False) -> VariableTracker:
     """Realise a lazy tracker only if it is an instance, or holds one: realising installs guards."""
     if not is_unrealised(tracker):
-        return tracker.unwrap()
+        return unwrapped(tracker)
     return tracker.realize() if _holds_instance(unrealised_value(tracker), 3 if containers else 0) else tracker
 
 

@@ -24,6 +24,7 @@ from dynamo_subclass_fix.compat.trackers import (
     pinned,
     sequence_items,
     unrealised_value,
+    unwrapped,
 )
 from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.tracing.class_lookup import find_member
@@ -53,14 +54,19 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     kind = cls.value
     given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
     passed = {key: value for key, value in given.items() if _is_graph_value(value)}
-    fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
+    try:
+        fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
+        proxies = tuple(value.as_proxy() for value in passed.values())
+    except (Unsupported, NotImplementedError) as refusal:
+        if isinstance(refusal, Unsupported):
+            refusal.remove_from_stats()
+        return original(cls, tx, args, kwargs)  # It takes some arguments that we do not, or says why not.
     keys, positions, names = list(passed), range(len(args)), list(kwargs)
 
     def make_wrapper(*values: Any) -> Any:
         everything = {**fixed, **dict(zip(keys, values))}
         return kind(*(everything[i] for i in positions), **{name: everything[name] for name in names})
 
-    proxies = tuple(value.as_proxy() for value in passed.values())
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", make_wrapper, proxies, {}))
 
 
@@ -152,7 +158,7 @@ def _is_wrapper_lazily(tracker: VariableTracker) -> bool:
     return (
         is_users_wrapper(type(unrealised_value(tracker)))
         if is_unrealised(tracker)
-        else metadata.is_wrapper(tracker.unwrap())
+        else metadata.is_wrapper(unwrapped(tracker))
     )
 
 
