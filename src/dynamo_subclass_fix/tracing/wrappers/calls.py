@@ -96,10 +96,9 @@ def call_method(
             return original(tensor, tx, name, args, kwargs)
         except Unsupported as refusal:
             refusal.remove_from_stats()
-            for node in [
-                node for node in list(graph.nodes)[known:] if node.op == "call_method" and node.target == name
-            ]:
-                tx.output.current_tracer.remove_node(node)
+            for node in reversed(list(graph.nodes)[known:]):
+                if node.op.startswith("call_") and not node.users:
+                    tx.output.current_tracer.remove_node(node)
     record_use("wrapper-subclasses")
     return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
 
