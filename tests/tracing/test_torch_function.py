@@ -256,3 +256,10 @@ def test_torchs_python_functions_trace_around_overrides(same_result):
         )
 
     same_result(program, of(Forwarding, 2, 3, 4, 4))
+
+
+def test_class_that_turns_dispatch_off(same_result):
+    class Silent(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    same_result(lambda x: (x.t() @ x, x.add_(1)), of(Silent))

@@ -26,7 +26,7 @@ from dynamo_subclass_fix.tracing.storage import real_entries
 from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
-_TWIN_FOLDER = "<torch>"
+_TWIN_FOLDER = f"<inlined>{_TORCH_FOLDER}"
 _INTROSPECTION = frozenset(("isinstance", "type", "getattr", "hasattr", "setattr", "vars", "__class__", "__dict__"))
 _NO_OPERATORS = _INTROSPECTION | ATTRIBUTE_HOOKS | {"__setattr__", "__delattr__", "__hash__"}
 _REFUSED_NAMES = ("__setattr__", "__setitem__", "__delattr__", "__delitem__")

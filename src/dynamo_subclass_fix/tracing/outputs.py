@@ -106,7 +106,7 @@ def call_backend(
         return original(output, graph, *args, **kwargs)
     examples = [argument.example for argument in output.graphargs]
     hidden = {i: state.stand_ins[id(example)] for i, example in enumerate(examples) if id(example) in state.stand_ins}
-    places = [i for i, (_, cls) in hidden.items() if not computes_like_tensor(cls)]
+    places = [i for i, (_, cls) in hidden.items() if not _passes_as_it_is(cls)]
     compiled = original(output, graph, *args, **kwargs)
     if not places:
         return compiled
@@ -116,6 +116,11 @@ def call_backend(
     if has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)
     return lambda *inputs: compiled(*strip(inputs))
+
+
+def _passes_as_it_is(cls: type) -> bool:
+    """Making the alias costs a microsecond a weight. AOTAutograd takes a parameter of any class, but no other."""
+    return issubclass(cls, torch.nn.Parameter) and computes_like_tensor(cls)
 
 
 def _strip(places: list[int], inputs: tuple[Any, ...]) -> list[Any]:
