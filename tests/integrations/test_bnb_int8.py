@@ -44,7 +44,7 @@ def state_of(model):
         (6.0, torch.float32, "aot_eager"),
         (0.0, torch.float32, "aot_eager"),
         (6.0, torch.float16, "aot_eager"),
-        pytest.param(6.0, torch.float32, "inductor", marks=pytest.mark.inductor),
+        pytest.param(6.0, torch.float32, "inductor", marks=[pytest.mark.inductor, pytest.mark.slow]),
     ],
 )
 def test_training_is_one_graph_whatever_the_outliers(threshold, dtype, backend):

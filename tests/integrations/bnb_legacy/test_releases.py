@@ -21,7 +21,7 @@ sys.exit(pytest.main(sys.argv[2:]))
 
 
 @needs_torch(2, 4, "not patched")
-@pytest.mark.parametrize("version", ["0.43.3", "0.44.1", "0.45.5"])
+@pytest.mark.parametrize("version", ["0.43.3", pytest.param("0.44.1", marks=pytest.mark.slow), "0.45.5"])
 def test_legacy_release(version, request):
     if "LEGACY_BITSANDBYTES" not in os.environ:
         pytest.skip("LEGACY_BITSANDBYTES is not set")
@@ -29,9 +29,11 @@ def test_legacy_release(version, request):
         HERE / "cases.py",
         f"{ROOT}/tests/test_reproducers.py::test_reproducer_fails_stock_and_passes_patched[bitsandbytes-legacy-kernels]",
     ]
+    is_thorough = request.config.getoption("--slow")
     if version == "0.45.5":
-        tests.append(HERE.parent / "test_bnb_int8.py")
-    options = ["--slow"] if request.config.getoption("--slow") else ["-m", "not inductor"]
+        selection = "" if is_thorough else "::test_training_is_one_graph_whatever_the_outliers"
+        tests.append(f"{HERE.parent / 'test_bnb_int8.py'}{selection}")
+    options = ["--slow"] if is_thorough else ["-m", "not inductor"]
     folders = [Path(os.environ["LEGACY_BITSANDBYTES"], version), ROOT / "tests", os.environ.get("PYTHONPATH", "")]
     path = os.pathsep.join(filter(None, map(str, folders)))
     done = run_python("-c", LAUNCHER, version, "-q", *options, *tests, cwd=ROOT, PYTHONPATH=path)
