@@ -268,3 +268,7 @@ def test_instance_is_copied_with_its_attributes(same_result):
         return twin, twin.tags is x.tags
 
     same_result(program, of(Bare, tags=lambda: [1]))
+
+
+def test_plain_tensors_beside_an_instance_lack_its_attributes(same_result):
+    same_result(lambda x, p: sum(t * getattr(t, "gain", 5) for t in (x, p, p + 1)), of(Bare, gain=2), plain)

@@ -184,3 +184,11 @@ def test_iteration_fires_the_overrides_that_eager_fires(same_as_eager):
 @pytest.mark.parametrize("make", [of(Bare, note=1), weight()], ids=["tensor", "parameter"])
 def test_dropout_that_drops_nothing_returns_its_argument(same_result, make):
     same_result(lambda x: (F.dropout(x, 0.5, False), F.dropout(x, p=0.0), torch.dropout(x, 0.1, False), x * 2), make)
+
+
+def test_instance_within_the_index_of_a_plain_tensor(same_result):
+    def program(p, index):
+        p[:, index] = 0
+        return p[index, :], p[..., index]
+
+    same_result(program, plain, lambda: torch.tensor([0, 2]).as_subclass(Bare))

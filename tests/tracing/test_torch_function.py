@@ -18,7 +18,7 @@ def overridable(x, factor=2):
 
 CALLS = {
     "functions and methods": lambda x, p: torch.add(x.sin(), p, alpha=2).sum(dim=0),
-    "on the right": lambda x, p: (p.mul(x), p * x, torch.add(p, other=x), p[(x > 9).long()], p.clone().copy_(x)),
+    "on the right": lambda x, p: (p.mul(x), p * x, torch.add(p, other=x), p[(x > 9).long(), :], p.clone().copy_(x)),
     "operators": lambda x, p: (1 - x, x**2, -x, x // 2, x > p, x[0], len(x)),
     "getters": lambda x, p: x.T * x.shape[0] * x.ndim + x.data.to(x.dtype),
     "python functions": lambda x, p: (F.softmax(x, 1), F.linear(p, x), torch.split(x, 1), x.norm(), F.tanh(x)),

@@ -137,7 +137,15 @@ def test_constructed_by_a_class_method_or_from_the_type(same_result):
 def test_own_methods_and_properties(same_result):
     def program(x):
         y = x.cos()
-        return y.is_contiguous(), y.describe(), x.__tensor_flatten__()[0], y.step, y.grid.step, y.shifted_further(), x.shifted_further()
+        return (
+            y.is_contiguous(),
+            y.describe(),
+            x.__tensor_flatten__()[0],
+            y.step,
+            y.grid.step,
+            y.shifted_further(),
+            x.shifted_further(),
+        )
 
     same_result(program, gridded())
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from torch._dynamo import variables
 from torch._dynamo.side_effects import AttributeMutationNew
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.guards import guard_with
+from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.compat.release import RELEASE
-from dynamo_subclass_fix.compat.trackers import MUTATION_FIELD, Translator, builtin, is_a, lazy, pin, pinned
+from dynamo_subclass_fix.compat.trackers import MUTATION_FIELD, Translator, builtin, const, is_a, lazy, pin, pinned
+from dynamo_subclass_fix.patching.seams import Seams
 
 
 def is_ordinary_object(tracker: VariableTracker) -> bool:
@@ -63,3 +67,22 @@ def attributes_of(tx: Translator, tracker: VariableTracker) -> dict[str, Variabl
         found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in vars(tracker.value).items()}
     found.update(pending_writes(tx, tracker))
     return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}
+
+
+def let_tensors_answer_hasattr(seams: Seams, is_wanted: Callable[[Any], bool]) -> None:
+    """2.4 breaks the graph at `hasattr(tensor, name)`, with which overrides tell their own arguments from others."""
+
+    def call_hasattr(original: Callable[..., Any], tensor: Any, tx: Translator, name: str) -> VariableTracker:
+        if not is_wanted(tx.output):
+            return original(tensor, tx, name)
+        if hasattr(tensor.python_type(), name) or name in pending_writes(tx, tensor):
+            return const(True)
+        if tensor.source is None:
+            fake = tensor.as_proxy().node.meta["example_value"]
+            return const(hasattr(fake, "__tensor_flatten__") and name in vars(fake))
+        real = eval(tensor.source.name(), {"L": tx.output.local_scope, "G": tx.output.global_scope})
+        guard_instance_entry(tensor.source, name, present=name in vars(real))
+        return const(name in vars(real))
+
+    if RELEASE < (2, 5):
+        seams.wrap(variables.TensorVariable, "call_hasattr", call_hasattr, ("self", "tx", "name"))

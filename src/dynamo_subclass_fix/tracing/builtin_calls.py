@@ -28,7 +28,15 @@ from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_to
 from dynamo_subclass_fix.tracing.construction import change_class
 from dynamo_subclass_fix.tracing.operators import BINARY_OPERATORS, apply_operator
 from dynamo_subclass_fix.tracing.torch_calls import is_tensors_own
-from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Class, Instance, NativeFunction
+from dynamo_subclass_fix.tracing.trackers import (
+    Arguments,
+    BoundMethod,
+    Class,
+    Instance,
+    NativeFunction,
+    instances_in,
+    is_tensor,
+)
 
 _SPECIAL_METHODS: dict[Callable[..., Any], str] = {
     abs: "__abs__",
@@ -75,8 +83,8 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
             _refuse_custom_ordering(tx, function, args)
         if is_a(first, Instance):
             return _on_instance(tx, function, first, args[1:])
-        if function in (operator.getitem, operator.setitem) and isinstance(first, variables.TensorVariable):
-            return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
+    if function in (operator.getitem, operator.setitem) and instances_in(args[1:]) and is_tensor(first):
+        return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
     if is_a(first, Class):
         return _on_class(tx, function, first.value, args[1:])
     is_class_assignment = function is setattr and is_a(args[2], Class) and args[1].as_python_constant() == "__class__"

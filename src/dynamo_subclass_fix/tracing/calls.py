@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -97,6 +98,8 @@ def intercept(
     seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):
         instances_in(seen, kwargs)
+    elif vars(callee).get("fn") is operator.getitem:
+        instances_in(seen[1:])
     if existing_state(tx.output) is not None:
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:

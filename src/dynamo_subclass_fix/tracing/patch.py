@@ -11,6 +11,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
+from dynamo_subclass_fix.compat.objects import let_tensors_answer_hasattr
 from dynamo_subclass_fix.compat.trackers import let_torch_functions_be_compiled, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
@@ -23,7 +24,8 @@ def install(seams: Seams) -> None:
     seams.require(VariableBuilder, "wrap_tensor", ("self", "value"))
     seams.wrap(VariableBuilder, "_wrap", inputs.wrap_value, ("self", "value"))
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
-    keep_shape_guards_from_overrides(seams, lambda output: existing_state(output) is not None)
+    keep_shape_guards_from_overrides(seams, _has_met_a_subclass)
+    let_tensors_answer_hasattr(seams, _has_met_a_subclass)
 
     let_torch_functions_be_compiled(seams)
     tracker_hooks.install(seams)
@@ -45,6 +47,10 @@ def install(seams: Seams) -> None:
     seams.wrap(OutputGraph, "call_user_compiler", outputs.call_backend, ("self", "gm"))
     seams.wrap(runtime_wrappers, "merge_view_inputs", outputs.merge_overlapping_inputs)
     seams.wrap(OutputGraph, "cleanup", outputs.clean_up, ("self",))
+
+
+def _has_met_a_subclass(output: Any) -> bool:
+    return existing_state(output) is not None
 
 
 def _route_comparisons(seams: Seams) -> None:
