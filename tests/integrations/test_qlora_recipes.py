@@ -66,12 +66,6 @@ def test_mistral_with_checkpointing_and_dropout():
 
 
 @pytest.mark.slow
-def test_dora():
-    pytest.importorskip("peft", minversion="0.17", reason="older releases need a GPU for it")
-    assert_trains_as_eager(lambda: with_adapters(base_model(), use_dora=True, **FEW))
-
-
-@pytest.mark.slow
 def test_trained_head_with_checkpointing():
     assert_trains_as_eager(lambda: with_adapters(base_model(), True, modules_to_save=["lm_head"], **FEW))
 

@@ -1,0 +1,157 @@
+"""What is compared with what. Each section returns a table."""
+
+import contextlib
+import functools
+import statistics
+import tempfile
+
+from report import Table
+from workers import Spread, show_progress, take_turns, worker
+
+MIB = 2**20
+EAGER, STOCK, PATCHED, FLOOR = "eager", "compiled, stock", "compiled, patched", "compiled, not quantised"
+WEIGHT_CLASSES = {"plain": "`nn.Parameter`", "tagged": "subclass", "intercepting": "subclass with `__torch_function__`"}
+
+
+def _compare(title, workers, rounds, method, *arguments, warm_up=True):
+    return take_turns(
+        title, {name: functools.partial(ask, method, *arguments) for name, ask in workers.items()}, rounds, warm_up
+    )
+
+
+def _ratios(samples):
+    baseline = next(iter(samples.values()))
+    return {name: Spread.of_ratios(values, baseline) for name, values in samples.items()}
+
+
+def _milliseconds(samples):
+    seconds = statistics.median(samples)
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def qlora(arguments):
+    """A training step and a one-token forward pass, as ratios to eager."""
+    with contextlib.ExitStack() as stack:
+        show_progress("qlora: building the models")
+        workers = {
+            name: stack.enter_context(worker("Qlora", name != EAGER, name != FLOOR, patched=name == PATCHED))
+            for name in (EAGER, STOCK, PATCHED, FLOOR)
+        }
+        for name, ask in workers.items():
+            show_progress(f"qlora: first step of {name}, for which Inductor may take minutes")
+            ask("step")
+        graphs = {name: ask("graphs") for name, ask in workers.items()}
+        steps = _compare("qlora, step", workers, arguments.rounds, "step_seconds")
+        saved = {name: ask("saved_bytes") for name, ask in workers.items()}
+        tokens = _compare("qlora, one token", workers, arguments.rounds, "token_seconds")
+    panels = {
+        "step time": _ratios(steps),
+        "saved for backward": {name: size / saved[EAGER] for name, size in saved.items()},
+        "one-token time": _ratios(tokens),
+    }
+    rows = [[EAGER, "", _milliseconds(steps[EAGER]), f"{saved[EAGER] / MIB:.1f} MiB", _milliseconds(tokens[EAGER])]]
+    rows += [[name, graphs[name], *(panel[name] for panel in panels.values())] for name in (STOCK, PATCHED, FLOOR)]
+    return Table(["", "graphs in step 1", *panels], rows, panels, highlight=PATCHED)
+
+
+def _peak(layers, checkpointing):
+    peaks = {}
+    for name in (EAGER, STOCK, PATCHED):
+        show_progress(f"peak: {layers} layers, {name}; Inductor takes several minutes")
+        with worker("Qlora", name != EAGER, True, layers, checkpointing, True, patched=name == PATCHED) as ask:
+            peaks[name] = ask("peak_bytes")
+    rows = [[name, f"{size / MIB:.0f} MiB", size / peaks[EAGER]] for name, size in peaks.items()]
+    return Table([f"{layers} layers", "peak", "ratio to eager"], rows)
+
+
+def peak(arguments):
+    """The most memory that a training step of a deep model holds at once."""
+    return _peak(arguments.layers, checkpointing=False)
+
+
+def peak_checkpointing(arguments):
+    """The same with gradient checkpointing."""
+    return _peak(arguments.layers, checkpointing=True)
+
+
+def kernels(arguments):
+    """Nanoseconds for each weight in bitsandbytes' 4-bit operations, eager and compiled."""
+    rows = []
+    with worker("Kernels") as ask:
+        for operation in ("dequantize_4bit", "gemv_4bit"):
+            for shape in ((1536, 576), (4096, 4096)):
+                turns = {
+                    name: functools.partial(ask, "seconds", operation, shape, name != EAGER)
+                    for name in (EAGER, PATCHED)
+                }
+                samples = take_turns(f"kernels, {operation}", turns, arguments.rounds)
+                costs = [statistics.median(values) * 1e9 / (shape[0] * shape[1]) for values in samples.values()]
+                gain = Spread.of_ratios(samples[EAGER], samples[PATCHED])
+                rows.append([f"`{operation}`", "{} x {}".format(*shape), *costs, gain])
+    return Table(["", "weight", EAGER, PATCHED, "times as fast"], rows)
+
+
+def overhead(arguments):
+    """A model with no subclass, patched as a ratio to stock."""
+    with worker("NoSubclass", patched=False) as stock, worker("NoSubclass") as patched:
+        workers = {STOCK: stock, PATCHED: patched}
+        compiling = _compare("overhead, compiling", workers, arguments.rounds, "compile_seconds")
+        calling = _compare("overhead, calling", workers, arguments.rounds * 3, "call_seconds")
+    rows = [
+        [title, _milliseconds(samples[STOCK]), _ratios(samples)[PATCHED]]
+        for title, samples in (("compile time", compiling), ("time per call", calling))
+    ]
+    return Table(["", "stock", "patched / stock"], rows)
+
+
+@contextlib.contextmanager
+def _workers_by_weight_class():
+    with contextlib.ExitStack() as stack:
+        yield {title: stack.enter_context(worker("ManyWeights", name)) for name, title in WEIGHT_CLASSES.items()}
+
+
+def subclasses(arguments):
+    """Many subclass weights, as ratios to as many plain parameters."""
+    rows = []
+    with _workers_by_weight_class() as workers:
+        for count, whole in ((20, False), (200, False), (2000, False), (200, True)):
+            title, backend = f"subclasses, {count} weights", "`aot_eager`" if whole else "none"
+            rounds = max(2, min(arguments.rounds, 600 // count))
+            warm_up = whole or count == 20  # Only a backend's first use pays for imports.
+            compiling = _compare(title, workers, rounds, "compile_seconds", count, whole, warm_up=warm_up)
+            measured = {"compile time": compiling}
+            if count == 200:
+                measured["time per call"] = _compare(title, workers, arguments.rounds, "call_seconds")
+            for what, samples in measured.items():
+                baseline = _milliseconds(samples[WEIGHT_CLASSES["plain"]])
+                rows.append([what, count, backend, baseline, *list(_ratios(samples).values())[1:]])
+    return Table(["", "weights", "backend", *WEIGHT_CLASSES.values()], sorted(rows, key=lambda row: row[0]))
+
+
+def leaks(arguments):
+    """What is left after many calls, and after the model is deleted."""
+    show_progress("leaks: 10,000 calls")
+    with _workers_by_weight_class() as workers:
+        rows = []
+        for name, ask in workers.items():
+            ask("compile_seconds", 5, True)
+            rows.append([name, f"{ask('growth_in_bytes', 10_000)} bytes", ask("weights_that_outlive_the_model")])
+    return Table(["weights", "heap growth over 10,000 calls", "of 5 weights, alive after the model"], rows)
+
+
+def caches(arguments):
+    """Look-ups in Inductor's graph cache by two processes that train the same model."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("first process", "second process"):
+            show_progress(f"caches: {name}")
+            settings = {"TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_FX_GRAPH_CACHE": "1"}
+            with worker("Qlora", True, True, 1, **settings) as ask:
+                rows.append([name, *ask("cache_lookups")])
+    return Table(["", "hits", "misses"], rows)
+
+
+SECTIONS = {
+    section.__name__.replace("_", "-"): section
+    for section in (qlora, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing)
+}

@@ -1,0 +1,159 @@
+"""The programs that are measured. Only worker processes import this."""
+
+import gc
+import itertools
+import tracemalloc
+import weakref
+
+import torch
+from qlora_models import base_model, batch, four_bit, saved_for_backward, with_adapters
+from workers import cpu_seconds
+
+import dynamo_subclass_fix  # noqa: F401
+
+SMOLLM2_VOCABULARY = 49152
+
+
+class Qlora:
+    def __init__(self, compiled, quantised=True, layers=2, checkpointing=False, whole_vocabulary=False):
+        settings = {"vocab_size": SMOLLM2_VOCABULARY, "tie_word_embeddings": True} if whole_vocabulary else {}
+        model = base_model(four_bit if quantised else None, size="small", layers=layers, **settings)
+        self.model = with_adapters(model, checkpointing)
+        self.forward = torch.compile(self.model) if compiled else self.model
+        self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=0.01)
+        self.batch = batch(tokens=128)
+
+    def step(self):
+        self.forward(**self.batch).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def step_seconds(self):
+        return cpu_seconds(self.step, repeats=2)
+
+    def graphs(self):
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    def saved_bytes(self):
+        return sum(saved_for_backward(self.step, self.model))
+
+    def peak_bytes(self):
+        """The most that a step has allocated at once, beyond the weights."""
+        for _ in range(2):  # Stock torch compiles again at the second step.
+            self.step()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            self.step()
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+    @torch.no_grad()
+    def token_seconds(self):
+        self.model.eval()
+        token = torch.ones(1, 1, dtype=torch.long)
+        return cpu_seconds(lambda: self.forward(input_ids=token), repeats=10)
+
+    def cache_lookups(self):
+        self.step()
+        counters = torch._dynamo.utils.counters["inductor"]
+        return counters["fxgraph_cache_hit"], counters["fxgraph_cache_miss"] + counters["fxgraph_cache_bypass"]
+
+
+class Kernels:
+    def __init__(self):
+        self.programs = {}
+
+    def seconds(self, operation, shape, compiled):
+        from bitsandbytes import functional
+
+        if (operation, shape) not in self.programs:
+            packed, state = functional.quantize_4bit(torch.randn(shape), quant_type="nf4")
+            x = torch.randn(1, shape[1])
+            program = {
+                "dequantize_4bit": lambda: functional.dequantize_4bit(packed, state),
+                "gemv_4bit": lambda: functional.gemv_4bit(x, packed, state=state),
+            }[operation]
+            self.programs[operation, shape] = program, torch.compile(program, fullgraph=True, dynamic=False)
+        return cpu_seconds(self.programs[operation, shape][compiled], repeats=2)
+
+
+class NoSubclass:
+    def __init__(self):
+        self.model, self.tokens = base_model(None, layers=2).model, batch()["input_ids"]
+        self.compiled = torch.compile(self.model, backend="aot_eager")
+
+    def compile_seconds(self):
+        torch._dynamo.reset()
+        gc.collect()
+        return cpu_seconds(lambda: self.compiled(self.tokens))
+
+    def call_seconds(self):
+        return cpu_seconds(lambda: self.compiled(self.tokens), repeats=100)
+
+
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+class Intercepting(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
+class Scaling(torch.nn.Module):
+    def __init__(self, weight_class):
+        super().__init__()
+        self.weight = weight_class(torch.ones(4, 4), requires_grad=False)
+        self.weight.scale = 1
+
+    def forward(self, x):
+        return x * self.weight.t() * self.weight.scale
+
+
+def run_nothing(graph, inputs):
+    """A backend that leaves only the cost of Dynamo: tracing, guards and the gathering of inputs."""
+    result = (torch.ones(4, 4),)
+    return lambda *inputs: result
+
+
+class ManyWeights:
+    """A chain of layers that each read an attribute of their weight and call a method of it."""
+
+    def __init__(self, weight_class):
+        self.weight_class = {"plain": torch.nn.Parameter, "tagged": Tagged, "intercepting": Intercepting}[weight_class]
+        self.x = torch.ones(4, 4)
+
+    def compile_seconds(self, count, whole):
+        torch._dynamo.reset()
+        self.model = torch.nn.Sequential(*(Scaling(self.weight_class) for _ in range(count)))
+        self.compiled = torch.compile(self.model, backend="aot_eager" if whole else run_nothing, fullgraph=True)
+        gc.collect()
+        return cpu_seconds(lambda: self.compiled(self.x))
+
+    def call_seconds(self):
+        return cpu_seconds(lambda: self.compiled(self.x), repeats=100)
+
+    def growth_in_bytes(self, calls):
+        """What Python's heap gains over the calls, each of which passes a new instance of the subclass."""
+        compiled = torch.compile(lambda weight: self.model(weight.t()), backend="aot_eager", fullgraph=True)
+
+        def heap_after(count):
+            for _ in range(count):
+                compiled(self.weight_class(self.x, requires_grad=False))
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        heap_after(1)
+        tracemalloc.start()
+        before = heap_after(100)
+        growth = heap_after(calls) - before
+        tracemalloc.stop()
+        return growth
+
+    def weights_that_outlive_the_model(self):
+        weights = [weakref.ref(weight) for weight in self.model.parameters()]
+        del self.model, self.compiled
+        for _ in range(2):
+            gc.collect()
+        return sum(weight() is not None for weight in weights)
