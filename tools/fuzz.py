@@ -7,6 +7,7 @@ Exits with status 1 if any program differs. With --shrink it stops at the first 
 
 import argparse
 import collections
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -33,6 +34,7 @@ def main():
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
     counts = collections.Counter()
+    gc.freeze()  # Collections would otherwise walk all of torch, again and again.
 
     @hypothesis.seed(args.seed)
     @hypothesis.settings(
