@@ -203,7 +203,9 @@ def programs(draw):
         f"{classes}\ndef program(a, b, p):\n{textwrap.indent(body, '    ')}\n    return [{', '.join(tensors[3:])}]\n"
     )
     second_input = draw(st.sampled_from(["Sub", "Child", "Tensor", "same"]))
-    return Program(source, second_input, draw(st.booleans()), draw(st.sampled_from([False] * 5 + [True])))
+    # Eager's backward reads the new data of a tensor that it saved earlier. No compiled backward does.
+    requires_grad = draw(st.booleans()) and ".data =" not in body.partition("\n")[2]
+    return Program(source, second_input, requires_grad, draw(st.sampled_from([False] * 5 + [True])))
 
 
 class Meaningless(Exception):
