@@ -72,7 +72,7 @@ def make_environment(session, folder, python, packages, **environment):
     interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not interpreter.exists():
         uv(session, "venv", "--python", python, folder, **environment)
-    session.log(f"Installing into {folder}; torch is a download of about 3 GB")
+    session.log(f"Installing into {folder}. A torch release that is not cached is a download of about 3 GB.")
     uv(session, "pip", "install", "--python", interpreter, *packages, **environment)
     return str(interpreter)
 
