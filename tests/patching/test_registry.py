@@ -175,3 +175,17 @@ def test_threads_that_import_and_apply_at_once_patch_once(toy):
     for thread in threads:
         thread.join(60)
     assert toy.load().greet("you") == "hello you!"
+
+
+def test_two_threads_that_finish_two_targets_at_once_lose_no_patch(toy, monkeypatch):
+    other = f"{toy.name}_other"
+    (toy.folder / f"{other}.py").write_text("")
+    registry = toy.registry(toy.patch()._replace(targets=(toy.name, other)))
+    both_loaded, apply_ready = threading.Barrier(2), registry._hook._on_import
+    monkeypatch.setattr(registry._hook, "_on_import", lambda: (both_loaded.wait(60), apply_ready()))
+    threads = [threading.Thread(target=__import__, args=(name,)) for name in (toy.name, other)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert (states(registry), registry._refused) == (["applied"], {})

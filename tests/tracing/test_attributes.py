@@ -272,3 +272,19 @@ def test_instance_is_copied_with_its_attributes(same_result):
 
 def test_plain_tensors_beside_an_instance_lack_its_attributes(same_result):
     same_result(lambda x, p: sum(t * getattr(t, "gain", 5) for t in (x, p, p + 1)), of(Bare, gain=2), plain)
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_copies_of_plain_tensors_keep_attributes_and_sharing(same_result, copier):
+    def program(x, tagged, p):
+        y = x + 1
+        whole, row = copier([p, p[0]])
+        whole.add_(1)
+        return y, row, copier(tagged)
+
+    same_result(program, of(Bare), of(torch.Tensor, tag=3), plain, graphs=None)
+
+
+def test_function_assumed_constant_is_given_the_instance(same_result):
+    gain_of = torch.compiler.assume_constant_result(lambda x: getattr(x, "gain", 1))
+    same_result(lambda x: x * gain_of(x), of(Bare, gain=3))

@@ -254,3 +254,48 @@ def test_attribute_that_two_weights_share_inside_autograd_functions(same_as_eage
         return x.grad, first.grad
 
     same_as_eager(case)
+
+
+def test_weight_stays_the_same_key_after_its_data_is_assigned(same_result):
+    def program(w):
+        steps, seen = {w: 1}, {w}
+        w.data = w.data - 1
+        steps[w] = steps.get(w, 0) + 1
+        return w * steps[w], len(steps), w in seen
+
+    same_result(program, weight(requires_grad=False))
+
+
+def test_weight_first_met_inside_a_transform(same_as_eager):
+    def case(compile):
+        w = weight(scale=2)()
+        return compile(lambda x: torch.vmap(lambda row: row @ w * w.scale)(x))(plain())
+
+    same_as_eager(case)
+
+
+def test_instance_given_to_a_transform(same_result):
+    same_result(lambda x: torch.vmap(lambda row: row * 2)(x), of(Bare))
+
+
+def test_cond_on_an_instance_does_not_raise():
+    x = of(Bare)()
+    assert torch.equal(torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (x,)), x + 1)
+
+
+@needs_torch(2, 8, "there is no nested_compile_region")
+def test_nested_region_sees_each_weights_attributes(same_as_eager):
+    def case(compile):
+        block = torch.compiler.nested_compile_region(lambda x, w: x @ w * w.scale)
+        first, second = weight(scale=2)(), weight(scale=3)()
+        return compile(lambda x: block(block(x, first), second))(plain())
+
+    same_as_eager(case)
+
+
+@needs_torch(2, 6, "compiled autograd is switched on in another way")
+def test_compiled_autograd_with_a_subclass_weight():
+    w, x = weight()(), plain()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        (x * w).sum().backward()
+    assert torch.equal(w.grad, x)

@@ -109,3 +109,11 @@ def test_compiled_code_keeps_no_instance_alive():
     del w
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_identity_test_guards_on_the_other_operand(same_as_eager):
+    def case(compile):
+        x, run = of(Bare)(), compile(lambda query, key: query * (2 if key is query else 3))
+        return run(x, None), run(x, x)
+
+    same_as_eager(case, graphs=2)

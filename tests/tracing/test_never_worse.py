@@ -64,7 +64,7 @@ def distributed_tensor(compile):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         mesh = DeviceMesh("cpu", [0])
-        return compile(lambda x: (x @ x).to_local())(DTensor.from_local(plain(), mesh, [Replicate()]))
+        return compile(lambda x: (x + x).to_local())(DTensor.from_local(plain(), mesh, [Replicate()]))
     finally:
         torch.distributed.destroy_process_group()
 

@@ -1,3 +1,4 @@
+import enum
 import math
 import operator
 
@@ -192,3 +193,13 @@ def test_instance_within_the_index_of_a_plain_tensor(same_result):
         return p[index, :], p[..., index]
 
     same_result(program, plain, lambda: torch.tensor([0, 2]).as_subclass(Bare))
+
+
+class Level(enum.IntEnum):
+    HIGH = 3
+
+
+@pytest.mark.parametrize("make", [of(Bare), weight(requires_grad=False)], ids=["tensor", "parameter"])
+def test_numbers_of_other_kinds_as_operands(same_result, make):
+    numpy = pytest.importorskip("numpy")
+    same_result(lambda x: (numpy.sqrt(4.0) * x, x * Level.HIGH, x == Level.HIGH), make)

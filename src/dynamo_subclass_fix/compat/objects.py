@@ -12,7 +12,17 @@ from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.compat.release import RELEASE
-from dynamo_subclass_fix.compat.trackers import MUTATION_FIELD, Translator, builtin, const, is_a, lazy, pin, pinned
+from dynamo_subclass_fix.compat.trackers import (
+    MUTATION_FIELD,
+    Translator,
+    builtin,
+    const,
+    is_a,
+    lazy,
+    pin,
+    pinned,
+    unwrapped,
+)
 from dynamo_subclass_fix.patching.seams import Seams
 
 
@@ -67,6 +77,24 @@ def attributes_of(tx: Translator, tracker: VariableTracker) -> dict[str, Variabl
         found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in vars(tracker.value).items()}
     found.update(pending_writes(tx, tracker))
     return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}
+
+
+def rehash_key(tx: Translator, tensor: VariableTracker) -> None:
+    """Dynamo hashes a tensor by its fake value. After that has changed, mend the dicts and sets that it is a key of."""
+
+    def rehash(tracker: VariableTracker) -> None:
+        for name in ("items", "original_items"):
+            table = vars(tracker).get(name)
+            if isinstance(table, dict) and any(unwrapped(getattr(key, "vt", None)) is tensor for key in table):
+                entries = [(type(key)(key.vt), value) for key, value in table.items()]
+                table.clear()
+                table.update(entries)
+
+    effects, frames = tx.output.side_effects, []
+    while tx is not None:
+        frames.append((tx.stack, tx.symbolic_locals))
+        tx = getattr(tx, "parent", None)
+    VariableTracker.visit(rehash, (frames, effects.id_to_variable, list(effects.store_attr_mutations.values())))
 
 
 def let_tensors_answer_hasattr(seams: Seams, is_wanted: Callable[[Any], bool]) -> None:

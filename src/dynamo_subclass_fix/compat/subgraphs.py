@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo.variables import higher_order_ops
 
 from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.patching.seams import Seams
 
 #: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
 BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
@@ -26,3 +28,14 @@ def without_dispatch(operator: Any, call_function: Callable[..., Any]) -> Callab
     if RELEASE >= (2, 9) and isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable):
         return type(operator)._call_function
     return call_function
+
+
+def trace_regions_anew(seams: Seams, has_met_a_subclass: Callable[[Any], bool]) -> None:
+    """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. Torch cannot run ours."""
+
+    def is_reuse_eligible(original: Callable[..., bool], tx: Any, *args: Any, **kwargs: Any) -> bool:
+        return not has_met_a_subclass(tx.output) and original(tx, *args, **kwargs)
+
+    if RELEASE >= (2, 12):
+        module = importlib.import_module("torch._dynamo.variables.invoke_subgraph")
+        seams.wrap(module, "is_reuse_eligible", is_reuse_eligible, ("tx",))

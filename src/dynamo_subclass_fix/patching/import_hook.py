@@ -18,6 +18,7 @@ class ImportHook:
         self._on_import = on_import
         self._searching: set[tuple[int, str]] = set()
         self.loading: set[str] = set()
+        self.loaded: set[str] = set()
 
     def install(self) -> None:
         if self not in sys.meta_path:
@@ -45,6 +46,7 @@ class ImportHook:
         self.loading.add(name)
         try:
             loader.exec_module(module)
+            self.loaded.add(name)
         finally:
             self.loading.discard(name)
         # Python binds a module in its parent only after this returns, and patches may reach it that way.

@@ -106,7 +106,8 @@ class Registry:
         seams = Seams()
         try:
             # Imports stay outside the lock: a thread that is importing a target may be waiting for it.
-            for module in patch.targets:
+            # Nor do we wait for a target that has run: its thread may be in our hook, waiting for ours.
+            for module in set(patch.targets) - self._hook.loaded:
                 importlib.import_module(module)
             importlib.import_module(patch.implementation).install(seams)
             with self._lock:
@@ -114,6 +115,8 @@ class Registry:
                     seams.commit()
                     self._applied[patch.name] = seams
         except Exception as error:  # noqa: BLE001 - reported by status() and a warning; the user's import must go on
+            if type(error).__name__ == "_DeadlockError":
+                return None  # Another thread is importing the implementation, and goes on to apply it.
             reason = str(error) if isinstance(error, SeamError) else f"{type(error).__name__}: {error}"
             return _Obstacle(State.FAILED, f"this build is not as expected: {reason}", cause=reason)
         return None

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.guards import guard_type
 from dynamo_subclass_fix.compat.trackers import (
     GETATTR_HOOK,
     Translator,
@@ -20,6 +21,7 @@ from dynamo_subclass_fix.compat.trackers import (
     call_builtin,
     const,
     is_a,
+    is_unrealised,
     known_value,
 )
 from dynamo_subclass_fix.tracing import attributes
@@ -27,6 +29,7 @@ from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_torch_function
 from dynamo_subclass_fix.tracing.construction import change_class
 from dynamo_subclass_fix.tracing.operators import BINARY_OPERATORS, apply_operator
+from dynamo_subclass_fix.tracing.plain import run_plain
 from dynamo_subclass_fix.tracing.torch_calls import is_tensors_own
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,
@@ -76,6 +79,8 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
     first = args[0]
     if any(is_a(arg, Instance) for arg in args):
         if function in _IDENTITY_TESTS:
+            for other in filter(is_unrealised, args):
+                guard_type(other.source)  # It is no instance now, and must not be one later.
             return const(function(*args))
         if function in BINARY_OPERATORS and len(args) == 2:
             return apply_operator(tx, function, first.realize(), args[1].realize())
@@ -83,6 +88,8 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
             _refuse_custom_ordering(tx, function, args)
         if is_a(first, Instance):
             return _on_instance(tx, function, first, args[1:])
+        if function is setattr and args[1].as_python_constant() == "data" and is_tensor(first):
+            return run_plain(tx, lambda tx, plain, _: call_builtin(tx, setattr, *plain), args, {})
     if function in (operator.getitem, operator.setitem) and instances_in(args[1:]) and is_tensor(first):
         return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
     if is_a(first, Class):

@@ -9,8 +9,8 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.guards import guard_type
-from dynamo_subclass_fix.compat.objects import attributes_of, is_ordinary_object, new_object
+from dynamo_subclass_fix.compat.guards import guard_type, guard_with
+from dynamo_subclass_fix.compat.objects import attributes_of, is_ordinary_object, new_object, pending_writes
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
     break_graph,
@@ -49,6 +49,7 @@ _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__g
 class _Copier:
     def __init__(self, tx: Translator, deep: bool) -> None:
         self.tx, self.deep = tx, deep
+        self.storages: set[int] = set()
         self.copies: dict[int, tuple[VariableTracker, VariableTracker]] = {}
 
     def copy(self, original: VariableTracker) -> VariableTracker:
@@ -102,12 +103,28 @@ class _Copier:
         is_ordinary = _inherits(kind, torch.Tensor) and find_in_mro(kind, "__torch_function__") is DEFAULT_DISPATCH
         if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_shallow_instance):
             return self._refuse(kind)
+        if not is_a(original, Instance) and not self._is_only_values(original):
+            return self._refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
         if is_a(original, Instance):
             for key, value in self._items(storage.namespace_of(self.tx, original)):
                 storage.write_entry(self.tx, copy, key.as_python_constant(), self._part(value))
         return copy
+
+    def _is_only_values(self, tensor: VariableTracker) -> bool:
+        """Eager also copies attributes, the gradient, and the whole of a storage that several tensors share."""
+        fake = fake_of(tensor)
+        shared = fake.untyped_storage()._cdata
+        if self.deep and (fake._is_view() or shared in self.storages):
+            return False
+        self.storages.add(shared)
+        if tensor.source is not None:
+            argument = tensor.as_proxy().node.meta.get("grapharg")
+            if argument is None or not _is_bare(argument.example):
+                return False
+            guard_with(tensor.source, _is_bare, lambda place: f"{place} has no attribute, gradient or base")
+        return not pending_writes(self.tx, tensor)
 
     def _copy_object(self, original: VariableTracker, kind: type) -> VariableTracker:
         copy = self._remember(original, new_object(self.tx, kind))
@@ -117,6 +134,10 @@ class _Copier:
 
     def _refuse(self, kind: type) -> VariableTracker:
         break_graph(f"the `copy` module copies a {kind.__name__}", "Call its constructor, or `clone()` for a tensor")
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    return tensor._base is None and tensor.grad is None and all(name.startswith("_dynamo_") for name in vars(tensor))
 
 
 def _inherits(kind: type, base: type) -> bool:

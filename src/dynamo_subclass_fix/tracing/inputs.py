@@ -11,6 +11,7 @@ from torch._dynamo.guards import install_guard, make_dupe_guard
 from torch._dynamo.source import Source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import handle_torch_function
 
 from dynamo_subclass_fix.compat import guards
@@ -38,6 +39,9 @@ def _is_exporting(tx: Translator) -> bool:
 def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
     kind = type(value)
     if is_traced_class(kind) and not _is_exporting(builder.tx):
+        known = builder.tx.output.input_source_to_var.get(builder.source)
+        if known is not None and id(value) not in state_of(builder.tx.output).inputs:
+            return known  # Compiled autograd has made it an input already, of a backward pass that knows no classes.
         instance = _wrap_instance(builder.tx, value, builder.source)
         builder.source = instance.source  # which the builder goes on to give to the tracker
         return instance
@@ -80,7 +84,8 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     if read(real, "layout") != torch.strided or read(real, "is_nested") or read(real, "is_quantized"):
         break_graph(f"a {cls.__name__} is sparse, nested or quantised by torch", "Use it outside the compiled code")
     is_static = bool(overridden & _READ_BY_SHAPE_GUARDS)
-    plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
+    with temporarily_clear_interpreter_stack():  # A weight may first be met inside `vmap` or `grad`.
+        plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
     marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(("_dynamo_", "_has_dynamo_"))}
     address_mark = marks.pop(_STATIC_ADDRESS_MARK, None)
     if is_static:

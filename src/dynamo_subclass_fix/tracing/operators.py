@@ -69,6 +69,8 @@ def _try_method(tx: Translator, receiver: VariableTracker, name: str, other: Var
         return None if method is None else method.call_function(tx, [other], {})
     if is_a(receiver, variables.SymNodeVariable) or is_scalar_constant(receiver):
         return None
+    if is_a(receiver, variables.NumpyNdarrayVariable) and not name.startswith("__i"):
+        return None  # NumPy defers to a tensor's `__array_priority__`.
     kind = receiver.python_type()
     member = find_in_mro(kind, name)
     if member is MISSING or member is vars(object).get(name):

@@ -43,6 +43,11 @@ def _is_backward(tx: Translator, description: str) -> bool:
     return description == _AUTOGRAD_FUNCTION and tx.strict_checks_fn is not None
 
 
+def _is_control_flow(description: str) -> bool:
+    """These compile their bodies in eager too, return plain tensors there, and cannot break the graph."""
+    return any(name in description for name in ("cond", "while_loop", "map", "scan"))
+
+
 def _make_inputs(
     original: Original,
     sub_args: Any,
@@ -64,7 +69,7 @@ def _make_inputs(
     if description == _AUTOGRAD_FUNCTION:
         # The body may use the outer object itself: gradients are routed by position, not by use.
         return [outer if instances_in([outer]) else placeholder for outer, placeholder in zip(sub_args, inner)]
-    if claimants_among(tx, instances):
+    if claimants_among(tx, instances) and not _is_control_flow(description):
         _refuse(instances[0], "enters")
     return inner
 
@@ -92,7 +97,7 @@ def _trace_body(
             bodies.append(results)
             if description == _AUTOGRAD_FUNCTION:
                 traced = _with_inner_proxies(traced)
-        else:
+        elif not _is_control_flow(description):
             for result in results:
                 if is_a(result, Instance):
                     _refuse(result, "leaves")
@@ -194,6 +199,7 @@ def _outlives(tx: Translator, tracer: Any) -> bool:
 
 
 def install(seams: Seams) -> None:
+    subgraphs.trace_regions_anew(seams, lambda output: existing_state(output) is not None)
     expected = ("sub_args", "tracer", "tx", "set_subgraph_inputs", "description")
     seams.wrap(higher_order_ops, "validate_args_and_maybe_create_graph_inputs", _make_inputs, expected)
     for name in subgraphs.BODY_TRACERS:

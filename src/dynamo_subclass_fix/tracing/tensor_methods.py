@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.objects import rehash_key
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a
 from dynamo_subclass_fix.tracing import storage
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
@@ -61,9 +63,11 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
 
 
 def _apply_operator(tx: Translator, name: str, receiver: VariableTracker, other: VariableTracker) -> VariableTracker:
-    is_number = is_a(other, variables.ConstantVariable) and isinstance(other.value, (int, float, complex))
-    if not is_number and not is_a(other, (variables.TensorVariable, variables.SymNodeVariable)):
-        return const(NotImplemented)
+    if not is_a(other, (variables.TensorVariable, variables.SymNodeVariable)):
+        number = other.as_python_constant() if other.is_python_constant() else None
+        if not isinstance(number, (int, float, complex)):
+            return const(NotImplemented)
+        other = const(number.value if isinstance(number, enum.Enum) else number)
     function, operands = (
         (_FORWARD[name], [receiver, other]) if name in _FORWARD else (_REFLECTED[name], [other, receiver])
     )
@@ -154,7 +158,8 @@ def _set_data(tx: Translator, instance: Instance, value: VariableTracker) -> Non
         )
     values = graph_call(tx, torch.detach, to_plain(value))
     storage.note_write(tx, instance, "data", values)
-    instance.hold(
-        tx,
-        graph_call(tx, with_new_data if old.requires_grad else torch.detach, *([instance] * old.requires_grad), values),
-    )
+    if old.requires_grad:
+        instance.hold(tx, graph_call(tx, with_new_data, instance, values))
+    else:
+        instance.hold(tx, graph_call(tx, torch.detach, values))
+    rehash_key(tx, instance)

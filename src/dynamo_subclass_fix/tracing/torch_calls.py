@@ -58,7 +58,7 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
     if isinstance(function, types.FunctionType):
         # A function that reports nothing itself may still call others that do.
         is_observed = (bool(claimants) and report is None) or would_notice(tx, function, instances)
-        if is_observed and function not in variables.TorchInGraphFunctionVariable._get_handlers():
+        if is_observed and not _is_dynamos_business(function):
             return inline(tx, function, args, kwargs)
     elif not isinstance(function, (types.BuiltinFunctionType, *_OPERATORS)) and not is_tensors_own(function):
         for instance in instances:
@@ -74,6 +74,12 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
     if is_tensor_accessor(function):
         return call_accessor(function, tx, args, kwargs)
     return run_plain(tx, stock, args, kwargs)
+
+
+def _is_dynamos_business(function: types.FunctionType) -> bool:
+    """Dynamo models these itself. The wrappers of `vmap` and `grad` have no class in eager either."""
+    is_transform = str(function.__module__).startswith("torch._functorch")
+    return is_transform or function in variables.TorchInGraphFunctionVariable._get_handlers()
 
 
 def _report(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, claimants: Claimants) -> Report | None:

@@ -66,6 +66,16 @@ def _call_torch_function(
     return attributes.call_special(tx, instance, "__torch_function__", arguments)
 
 
+def _real_value(instance: Instance) -> object:
+    """What a function under `assume_constant_result` is given."""
+    if instance.real is None or instance.entries or instance.fields or instance.namespace is not None:
+        break_graph(
+            f"a {instance.class_type.__name__} that compiled code made or changed is needed while compiling",
+            "Pass what the function reads of it",
+        )
+    return instance.real
+
+
 def _unpack(instance: Instance, tx: Translator, idxes: object = None) -> Arguments:
     return unpack(tx, attributes.call_special(tx, instance, "__iter__", []))
 
@@ -189,6 +199,7 @@ def install(seams: Seams) -> None:
             "call_method": _call_method,
             "call_torch_function": _call_torch_function,
             "class_type_var": lambda self, tx: Class.of(tx, self.class_type),
+            "get_real_value": _real_value,
             "unpack_var_sequence": _unpack,
             # The inherited tests would iterate to find out, and fire the overrides once more.
             "has_unpack_var_sequence": lambda self, tx: True,
