@@ -110,7 +110,7 @@ torch.stack(list({x})); torch.ones_like({x}); {x}.new_ones(3, 3); torch.as_tenso
 torch.Tensor._make_subclass(Sub, {x}); torch.Tensor._make_subclass(torch.Tensor, {x}); make(type({s}), {x}); make(Sub, {x})
 {s}.scaled({x}); {s}.combine({x}, {y}); {s}.w * {x}; {s}({x}); torch.Tensor.add({x}, {y}); operator.add({x}, {y})
 functools.partial(torch.add, {x})({y}); sum([{x}, {y}]); Square.apply({x}); {x}
-checkpoint(lambda u: u.as_subclass(torch.Tensor).cos().as_subclass(Sub), {x}, use_reentrant=False)"""
+checkpoint(lambda: {x}.as_subclass(torch.Tensor).cos().as_subclass(Sub), use_reentrant=False)"""
 NUMBERS = """\
 2; 0.5; {s}.k; Sub.k; {s}.count; getattr({x}, 'k', 3); getattr({x}, 'extra', 1); getattr({x}, 'level', 2); len({x})
 {x}.shape[0]; {x}.size(0); {x}.ndim; {x}.dim(); {s}.extra; {s}.level; vars({s}).get('k', 9); {s}.offset()"""
