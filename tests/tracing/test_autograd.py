@@ -1,6 +1,6 @@
 import pytest
 import torch
-from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
+from subclass_zoo import Bare, Recording, Shifting, Weight, of, plain, weight
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -299,3 +299,17 @@ def test_compiled_autograd_with_a_subclass_weight():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         (x * w).sum().backward()
     assert torch.equal(w.grad, x)
+
+
+def test_function_that_saves_a_view_while_an_override_has_side_effects(same_as_eager):
+    class Squared(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.as_subclass(torch.Tensor))
+            return x.square()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2 * ctx.saved_tensors[0]
+
+    same_as_eager(trained(lambda x, w: Squared.apply(x), cls=Recording), graphs=None)

@@ -30,6 +30,11 @@ def without_dispatch(operator: Any, call_function: Callable[..., Any]) -> Callab
     return call_function
 
 
+def is_escaped_alias(error: RuntimeError) -> bool:
+    """Newer releases allow side effects in a forward, and then crash if its backward uses a view made there."""
+    return "created inside a higher-order op subgraph aliases an input or output" in str(error)
+
+
 def trace_regions_anew(seams: Seams, has_met_a_subclass: Callable[[Any], bool]) -> None:
     """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. Torch cannot run ours."""
 

@@ -143,8 +143,16 @@ def _call_keeping_instances(
         original = subgraphs.without_dispatch(operator, original)
     bodies: list[Arguments] = []
     effects_within = tx.output.side_effects
-    with _collecting(bodies):
-        result = new_tuple([original(operator, tx, args, kwargs)])
+    try:
+        with _collecting(bodies):
+            result = new_tuple([original(operator, tx, args, kwargs)])
+    except RuntimeError as error:
+        if existing_state(tx.output) is None or not subgraphs.is_escaped_alias(error):
+            raise
+        break_graph(
+            "an autograd.Function both saves a view and has side effects, perhaps those of an override",
+            "Save the tensor itself, or a clone",
+        )
     if existing_state(tx.output) is None:
         return result.items[0]
     _remember_inputs(tx, effects_within)
