@@ -61,8 +61,8 @@ PATCHES: tuple[Patch, ...] = (
     ),
     Patch(
         name="bitsandbytes-cpu-repacking",
-        cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is traced.",
-        symptom="An error or a graph break in `_convert_weight_packed_for_cpu`",
+        cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
+        symptom="A graph break or a recompilation at `_convert_weight_packed_for_cpu`",
         targets=("torch._dynamo", "bitsandbytes"),
         implementation=f"{_INTEGRATIONS}.bnb_4bit.cpu_repacking",
         supported=_BITSANDBYTES,
