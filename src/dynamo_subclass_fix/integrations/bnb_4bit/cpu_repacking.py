@@ -1,6 +1,6 @@
 """Repack a `Linear4bit`'s weight for CPU inference just before the layer is traced.
 
-On CPUs with AVX512-BF16, the first call in evaluation mode gives the weight another shape, so a second graph would follow.
+On CPUs with AVX512-BF16, the first call in evaluation mode gives the weight another shape, which needs another graph.
 """
 
 from __future__ import annotations
