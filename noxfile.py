@@ -107,8 +107,8 @@ def pytest(session, interpreter, variables, *arguments, **options):
     session.run(interpreter, "-m", "pytest", "--quiet", *workers, *arguments, env=variables, external=True, **options)
 
 
-def run_on_pinned_stack(session, script, *packages):
-    everything = [f"torch=={RELEASES['2.6'][0]}", *PINNED_STACK, "setuptools", *packages, "--editable", ROOT]
+def run_on_pinned_stack(session, script):
+    everything = [f"torch=={RELEASES['2.6'][0]}", *PINNED_STACK, "setuptools", "--editable", ROOT]
     interpreter = make_environment(session, WORK / "example", python_for("2.6"), everything)
     session.chdir(session.invoked_from)  # so that relative paths mean what the user meant
     session.run(interpreter, str(ROOT / script), *session.posargs, external=True)
@@ -123,7 +123,7 @@ def example(session):
 @nox.session
 def benchmark(session):
     """Measure speed and memory on torch 2.6."""
-    run_on_pinned_stack(session, "tools/benchmark", "matplotlib")
+    run_on_pinned_stack(session, "tools/benchmark")
 
 
 @nox.session
