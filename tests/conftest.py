@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()  # Collections would otherwise walk every imported library, again and again.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.set_num_threads(1)

@@ -186,3 +186,11 @@ def test_wrapper_meets_a_parameter_subclass(same_result):
 
 def test_wrapper_without_the_protocol_runs_eagerly(same_result):
     same_result(lambda x: (x * 2).sin(), lambda: Unflattenable(plain(), Grid(2.0)), graphs=None)
+
+
+@pytest.mark.inductor
+def test_wrapper_within_a_wrapper_under_inductor(same_result):
+    def nested():
+        return Trainable(Trainable(plain(), GridRecord(1.0)), GridRecord(2.0))
+
+    same_result(lambda x: x.cos() + 1, nested, backend="inductor")

@@ -21,5 +21,6 @@ PATCHES = (
         implementation="dynamo_subclass_fix.tracing.wrappers.patch",
         supported={"torch": TRACEABLE_TORCH},
         requires=("subclass-tracing",),
+        waits_for=("torch._functorch.aot_autograd",),
     ),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch._dynamo import convert_frame, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynamo_subclass_fix.compat.guards import add_check, guarded_value
 from dynamo_subclass_fix.compat.release import RELEASE
@@ -67,3 +70,23 @@ def skip_frames_within_dispatch(seams: Seams) -> None:
 
     if RELEASE < (2, 5):
         seams.wrap(convert_frame, "has_tensor_in_frame", has_tensor_in_frame, ("frame",))
+
+
+def keep_nested_wrappers_from_kernels(seams: Seams) -> None:
+    """2.4 unwraps one level only, and a generated kernel that is handed the inner wrapper kills the process."""
+
+    def is_nested(value: Any) -> bool:
+        names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
+        return any(is_traceable_wrapper_subclass(getattr(value, name)) for name in names)
+
+    def run_as_it_is(graph: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
+        return make_boxed_func(graph.forward)
+
+    def compile_module(original: Callable[..., Any], module: torch.nn.Module, inputs: Any, **options: Any) -> Any:
+        if any(map(is_nested, (*inputs, *module.parameters(), *module.buffers()))):
+            return original(module, inputs, fw_compiler=run_as_it_is)
+        return original(module, inputs, **options)
+
+    if RELEASE < (2, 5):
+        common = importlib.import_module("torch._dynamo.backends.common")
+        seams.wrap(common, "aot_module_simplified", compile_module, ("mod", "args"))

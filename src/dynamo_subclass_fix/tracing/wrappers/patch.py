@@ -56,6 +56,7 @@ def install(seams: Seams) -> None:
     seams.wrap(VariableBuilder, "wrap_tensor", _wrap_tensor, ("self", "value"))
     wrappers.guard_metadata(seams, _metadata_check, is_users_wrapper)
     wrappers.skip_frames_within_dispatch(seams)
+    wrappers.keep_nested_wrappers_from_kernels(seams)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", calls.construct, _CALL)
     seams.wrap(wrappers.SETATTR_TRACKER, "call_function", calls.set_attribute, _CALL)
     seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
