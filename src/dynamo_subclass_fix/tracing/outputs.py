@@ -142,10 +142,17 @@ def _enables_grad(graph: torch.fx.GraphModule) -> bool:
     return any(node.target is torch._C._set_grad_enabled and node.args == (True,) for node in graph.graph.nodes)
 
 
-def merge_overlapping_inputs(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def merge_overlapping_inputs(
+    original: Callable[..., Any], wrapper: Any, compiled: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """AOTAutograd replaces inputs that overlap by their `_base`, which may be the instance again."""
-    inputs, *rest = original(*args, **kwargs)
-    return ([_as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs], *rest)
+
+    @functools.wraps(compiled)
+    def run(inputs: list[Any]) -> Any:
+        inputs[:] = [_as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs]
+        return compiled(inputs)
+
+    return original(wrapper, run if wrapper.needs_post_compile else compiled, *args, **kwargs)
 
 
 def clean_up(original: Callable[..., None], output: Any) -> None:

@@ -45,7 +45,8 @@ def install(seams: Seams) -> None:
     seams.wrap(source.TensorPropertySource, "reconstruct", outputs.load_size, ("self", "codegen"))
     seams.wrap(source.AttrSource, "reconstruct", outputs.load_attribute, ("self", "codegen"))
     seams.wrap(OutputGraph, "call_user_compiler", outputs.call_backend, ("self", "gm"))
-    seams.wrap(runtime_wrappers, "merge_view_inputs", outputs.merge_overlapping_inputs)
+    merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")
+    seams.wrap(merger, "post_compile", outputs.merge_overlapping_inputs, ("self", "compiled_fn"))
     seams.wrap(OutputGraph, "cleanup", outputs.clean_up, ("self",))
 
 
