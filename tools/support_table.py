@@ -33,6 +33,7 @@ def verdicts(report):
 
 def row(reports, release):
     stock, everything = (verdicts(reports / f"{release}-{kind}.xml") for kind in ("stock", "patched"))
+    stock = {program: result for program, result in stock.items() if program in everything}
     before = collections.Counter(stock.values())
     after = collections.Counter(everything[program] for program in stock)
     cells = [len(stock) - before["skipped"], *(before[name] for name in ("pass", *FAULTS))]
