@@ -1,3 +1,4 @@
+import functools
 import sys
 import threading
 import warnings
@@ -12,6 +13,10 @@ pytestmark = pytest.mark.filterwarnings("error::dynamo_subclass_fix.patching.reg
 
 def states(registry):
     return [entry.state for entry in registry.status()]
+
+
+def exclaim(toy):
+    return toy.patch("exclaim", "seams.wrap(toy, 'greet', lambda original, name: original(name) + '!', ('name',))")
 
 
 def only_warning(record, toy):
@@ -137,8 +142,7 @@ def test_misspelt_setting_lists_the_valid_ones(toy, monkeypatch, variable, messa
 
 
 def test_one_patch_comes_off_from_under_another(toy):
-    exclaim = toy.patch("exclaim", "seams.wrap(toy, 'greet', lambda original, name: original(name) + '!', ('name',))")
-    registry = toy.registry(toy.patch(), exclaim)
+    registry = toy.registry(toy.patch(), exclaim(toy))
     assert toy.load().greet("you") == "HELLO YOU!"
     registry.switch(frozenset({"exclaim"}))
     assert toy.load().greet("you") == "hello you!"
@@ -158,6 +162,48 @@ def test_another_librarys_wrapper_survives_us(toy, they_come_first):
     assert toy.load().greet("you") == "[HELLO YOU]"
     registry.switch(frozenset())
     assert toy.load().greet("you") == "[hello you]"
+    registry.switch(registry.select(()))
+    assert toy.load().greet("you") == "[HELLO YOU]"
+
+
+def test_function_imported_by_name_is_patched_again_after_a_pause(toy):
+    registry = toy.registry(toy.patch(), exclaim(toy))
+    greet = toy.load().greet
+    registry.switch(frozenset())
+    assert greet("you") == "hello you"
+    registry.switch(registry.select(()))
+    assert greet("you") == "HELLO YOU!"
+
+
+@pytest.mark.parametrize("they_leave_during_the_pause", [True, False])
+def test_patches_outlive_a_library_that_wrapped_them_across_a_pause(toy, they_leave_during_the_pause):
+    original = toy.load().greet
+    registry = toy.registry(toy.patch(), exclaim(toy))
+    ours = toy.load().greet
+    toy.load().greet = functools.wraps(ours)(lambda name: f"[{ours(name)}]")
+    registry.switch(frozenset())
+    if they_leave_during_the_pause:
+        toy.load().greet = ours
+    registry.switch(registry.select(()))
+    if not they_leave_during_the_pause:
+        assert toy.load().greet("you") == "[HELLO YOU!]"
+        toy.load().greet = ours
+    assert toy.load().greet("you") == "HELLO YOU!"
+    registry.switch(frozenset())
+    assert toy.load().greet is original
+
+
+def test_interrupt_halfway_leaves_nothing_patched_and_can_be_retried(toy):
+    original = toy.load().greet
+    toy.load().interrupts = [KeyboardInterrupt]
+    install = "def do():\n    if toy.interrupts: raise toy.interrupts.pop()\n"
+    install += "seams.wrap(toy, 'greet', lambda original, name: name)\nseams.change(do, do)"
+    with pytest.raises(KeyboardInterrupt):
+        toy.registry(toy.patch(install=install))
+    assert toy.load().greet is original
+    (registry,) = toy.registries
+    registry.switch(registry.select(()))
+    assert toy.load().greet("you") == "you"
 
 
 def test_threads_that_import_and_apply_at_once_patch_once(toy):

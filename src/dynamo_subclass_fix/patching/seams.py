@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
-_ABSENT = object()
-Action = Callable[[], object]
+from dynamo_subclass_fix.patching.attributes import ABSENT, Action, set_attribute, wrap_attribute
 
 
 class SeamError(Exception):
@@ -24,9 +22,9 @@ class Seams:
 
     def require(self, owner: Any, name: str, expects: Sequence[str] = ()) -> Any:
         """Return `owner.name`, having checked that it exists and that its parameters start with `expects`."""
-        found: Any = getattr(owner, name, _ABSENT)
+        found: Any = getattr(owner, name, ABSENT)
         where = f"{getattr(owner, '__name__', owner)}.{name}"
-        if found is _ABSENT:
+        if found is ABSENT:
             raise SeamError(f"{where} does not exist")
         if expects:
             parameters = list(inspect.signature(found).parameters.values())[: len(expects)]
@@ -40,30 +38,7 @@ class Seams:
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], expects: Sequence[str] = ()) -> None:
         """Make `owner.name(*args)` call `wrapper(original, *args)`. Static and class methods stay such."""
         self.require(owner, name, expects)
-
-        def change() -> Action:
-            raw = inspect.getattr_static(owner, name)
-            kind = type(raw) if isinstance(raw, (staticmethod, classmethod)) else None
-            original = raw.__func__ if kind else raw
-            active = True
-
-            def patched(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
-
-            # Dynamo keeps its cache, and counts recompilations, per code object.
-            patched.__code__ = patched.__code__.replace(co_name=f"patched_{name}")
-            functools.update_wrapper(patched, original)
-            restore = _set_attribute(owner, name, kind(patched) if kind else patched)
-
-            def undo() -> None:
-                # Whoever wrapped or imported `patched` meanwhile keeps calling it, so it must step aside.
-                nonlocal active
-                active = False
-                restore()
-
-            return undo
-
-        self._planned.append(change)
+        self._planned.append(lambda: wrap_attribute(owner, name, wrapper))
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that must exist."""
@@ -72,13 +47,13 @@ class Seams:
 
     def add(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute that need not exist."""
-        self._planned.append(lambda: _set_attribute(owner, name, value))
+        self._planned.append(lambda: set_attribute(owner, name, value))
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
         def change() -> Action:
-            before = mapping.get(key, _ABSENT)
+            before = mapping.get(key, ABSENT)
             mapping[key] = value
-            return lambda: mapping.pop(key, None) if before is _ABSENT else mapping.update({key: before})
+            return lambda: mapping.pop(key, None) if before is ABSENT else mapping.update({key: before})
 
         self._planned.append(change)
 
@@ -102,18 +77,3 @@ class Seams:
     def revert(self) -> None:
         while self._undo:
             self._undo.pop()()
-
-
-def _set_attribute(owner: Any, name: str, value: Any) -> Action:
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-
-    def restore() -> None:
-        if vars(owner).get(name, _ABSENT) is not value:
-            return  # Another library patched over us; restoring would drop its patch.
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-    return restore
