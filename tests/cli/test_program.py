@@ -18,7 +18,7 @@ TOOL = ("-m", "dynamo_subclass_fix")
 INTROSPECTION = """
     import sys, __main__
     print(sys.argv, sys.path, __name__, __file__, __package__, __spec__ and __spec__.name, vars(__main__) is globals())
-    print(sys.flags.optimize, sys.warnoptions, sys.stdout.write_through, "torch" in sys.modules)
+    print(sys.flags.optimize, sys.warnoptions, sys._xoptions, sys.stdout.write_through, "torch" in sys.modules)
     raise SystemExit(7)
 """
 
@@ -33,7 +33,7 @@ def test_the_program_runs_as_python_would_run_it(script, command, words):
     script(INTROSPECTION, "app/main.py")
     script(INTROSPECTION, "app/__main__.py")
     script("print('imported')", "app/__init__.py")
-    options = ["-u", "-O", "-Wignore"]
+    options = ["-u", "-O", "-Wignore", "-Xint_max_str_digits=0", "-Xno_debug_ranges"]
     plain, launched = run_python(*options, *words), run_python(*options, *TOOL, command, *words)
     assert (plain.returncode, launched.returncode, launched.stderr) == (7, 7, "")
     assert launched.stdout.partition("\nNothing was compiled.")[0] == plain.stdout

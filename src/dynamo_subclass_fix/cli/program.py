@@ -34,6 +34,8 @@ def command_for(args: argparse.Namespace) -> list[str]:
     else:
         _check_script(words[0])
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That passes on only some of the -X options.
+    options += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
     if getattr(sys.__stdout__, "write_through", False):
         options.append("-u")
     return [sys.executable, *options, "-m" if args.is_module else "--", *words]
