@@ -23,6 +23,7 @@ def test_a_healthy_install_passes_and_shows_versions_and_patches(capsys, monkeyp
     rows = dict(line.split(maxsplit=1) for line in output.splitlines() if line)
     assert (rows["torch"], rows["TORCHDYNAMO_SUPPRESS_ERRORS"]) == (torch.__version__, "0")
     assert {patch.name for patch in PATCHES} | {"python", "ok:"} <= rows.keys()
+    assert {package for patch in PATCHES for package in patch.supported} <= rows.keys()
     assert "a secret" not in output
 
 

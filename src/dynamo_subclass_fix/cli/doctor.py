@@ -9,16 +9,28 @@ import traceback
 
 from dynamo_subclass_fix import __version__
 from dynamo_subclass_fix.cli.status import import_all, settled_statuses, table
+from dynamo_subclass_fix.integrations.deferred_output.switch import VARIABLE as DEFER_VARIABLE
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
 from dynamo_subclass_fix.switches import registry
 
-_PACKAGES = ("torch", "triton", "numpy", "bitsandbytes", "transformers", "peft", "accelerate", "torchao", "tqdm")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "numpy",
+    "bitsandbytes",
+    "transformers",
+    "peft",
+    "accelerate",
+    "kernels",
+    "torchao",
+    "tqdm",
+)
 # Named one by one: this output is pasted in public, and other variables may hold secrets.
 _VARIABLES = (
     MODE_VARIABLE,
     SKIP_VARIABLE,
-    "DYNAMO_SUBCLASS_FIX_DEFER_OUTPUT",
+    DEFER_VARIABLE,
     "TORCHDYNAMO_DISABLE",
     "TORCH_COMPILE_DISABLE",
     "TORCHDYNAMO_SUPPRESS_ERRORS",
