@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 
 import packaging
@@ -59,12 +61,23 @@ def test_status_imports_nothing_for_a_patch_that_is_out_of_range(registry_for, c
 def test_status_works_without_torch(tmp_path):
     (tmp_path / "packaging").symlink_to(packaging.__path__[0])
     (tmp_path / "dynamo_subclass_fix").symlink_to(ROOT / "src" / "dynamo_subclass_fix")
-    done = run_python("-S", "-m", "dynamo_subclass_fix", "status", cwd=tmp_path, PYTHONPATH="")
+    done = run_python("-S", "-OO", "-Werror", "-m", "dynamo_subclass_fix", "status", cwd=tmp_path, PYTHONPATH="")
     assert (done.returncode, done.stderr) == (0, "")
     header, *rows = done.stdout.splitlines()
     assert header.endswith("torch not installed")
     assert [row.split()[0] for row in rows] == [patch.name for patch in PATCHES]
     assert all("is not installed" in row for row in rows)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_leaves_early_causes_no_traceback(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = {**os.environ, "DYNAMO_SUBCLASS_FIX": "off", "PYTHONUNBUFFERED": unbuffered}
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-m", "dynamo_subclass_fix", "status"]
+        done = subprocess.run(command, env=environment, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize("words", [[], ["statsu"], ["--nonsense"], ["status", "--nonsense"], ["status", "extra"]])

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from dynamo_subclass_fix import __version__
 from dynamo_subclass_fix.cli.errors import UsageError
+from dynamo_subclass_fix.cli.output import discard_the_rest
 
 PROGRAM = "dynamo-subclass-fix"
 COMMANDS = {
@@ -19,6 +20,7 @@ COMMANDS = {
     "explain": "run an unedited program, and report its graphs, breaks and recompilations",
     "check": "test a tensor subclass against the laws that compiled code relies on",
 }
+_ENDED_BY_SIGPIPE = 141  # as a shell reports it
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,7 +55,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"{__package__}.{name}")
         parser = _Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
         command.add_arguments(parser)
-        return command.run(parser.parse_args(words[1:]))
+        status: int = command.run(parser.parse_args(words[1:]))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        discard_the_rest()
+        return _ENDED_BY_SIGPIPE
     except UsageError as error:
         print(f"{PROGRAM}: {error}", file=sys.stderr)
         return 2

@@ -27,8 +27,13 @@ def show(report: str) -> None:
         try:
             sys.stdout.write(f"\n{report}\n".encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
-        except BrokenPipeError:  # The reader has seen enough, as `head` does. Python would flush again as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:
+            discard_the_rest()
+
+
+def discard_the_rest() -> None:
+    """For when the reader has seen enough, as `head` does. Python would flush again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextlib.contextmanager
