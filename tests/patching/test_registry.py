@@ -193,6 +193,16 @@ def test_patches_outlive_a_library_that_wrapped_them_across_a_pause(toy, they_le
     assert toy.load().greet is original
 
 
+def test_patch_that_a_library_removed_with_its_own_wrapper_can_be_put_back(toy):
+    original = toy.load().greet
+    toy.load().greet = functools.wraps(original)(lambda name: f"[{original(name)}]")
+    registry = toy.registry()
+    toy.load().greet = original
+    registry.switch(frozenset())
+    registry.switch(registry.select(()))
+    assert toy.load().greet("you") == "HELLO YOU"
+
+
 def test_interrupt_halfway_leaves_nothing_patched_and_can_be_retried(toy):
     original = toy.load().greet
     toy.load().interrupts = [KeyboardInterrupt]
