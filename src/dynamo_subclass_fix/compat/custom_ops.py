@@ -62,8 +62,3 @@ def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     cpu = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
     cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
     return (*cpu, *cuda)
-
-
-def unflatten_wrapper(cls: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> torch.Tensor:
-    geometry = (size, stride) if RELEASE >= (2, 3) else ()
-    return cls.__tensor_unflatten__(inner, context, *geometry)

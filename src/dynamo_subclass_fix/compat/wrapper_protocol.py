@@ -38,6 +38,11 @@ def flattened_names(names: list[str]) -> list[str]:
     return names
 
 
+def unflatten_wrapper(cls: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> torch.Tensor:
+    geometry = (size, stride) if RELEASE >= (2, 3) else ()
+    return cls.__tensor_unflatten__(inner, context, *geometry)
+
+
 def allow_construction_in_graph(cls: type) -> None:
     """From 2.5 Dynamo puts the constructor of every flattenable class in the graph; 2.4 keeps a list."""
     if RELEASE < (2, 5):

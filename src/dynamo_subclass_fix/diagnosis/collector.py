@@ -8,7 +8,7 @@ from collections import Counter
 import torch
 
 from dynamo_subclass_fix.compat.compile_events import Fate, Frame, Outcome, Refusal
-from dynamo_subclass_fix.diagnosis import advice, fallbacks, places
+from dynamo_subclass_fix.diagnosis import advice, fallbacks, places, recompiles
 from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Report
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.switches import registry
@@ -43,7 +43,7 @@ class Collector:
         elif (fallback := fallbacks.fallback_without_break(outcome)) is not None:
             self._add_fallback(fallback)
         if outcome.failed_guard is not None and outcome.fate is not Fate.OVER_LIMIT:
-            report.recompiles.append(fallbacks.recompile_of(outcome))
+            report.recompiles.append(recompiles.recompile_of(outcome))
         if outcome.buckets is not None and outcome.graphs:
             report.ddp_splits.append(DdpSplit(*outcome.frame, *outcome.buckets))
         self._traced_modules |= outcome.modules

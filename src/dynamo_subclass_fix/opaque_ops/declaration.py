@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.opaque_ops.containers import items_within
+
 
 class Declaration:
     def __init__(
@@ -90,18 +92,12 @@ class Declaration:
 
     def gradients_from(self, returned: Any, count: int) -> list[torch.Tensor | None]:
         """What `backward` returned, as one entry for each of the `count` tensor arguments."""
-        gradients = leaves_of(returned)
+        gradients = items_within(returned)
         if len(gradients) != count or not all(g is None or isinstance(g, torch.Tensor) for g in gradients):
             found = ", ".join(type(gradient).__name__ for gradient in gradients)
             remedy = f"Return a tensor or None for each tensor argument, {count} in all."
             raise RuntimeError(self.says(f"`backward` returned ({found}). {remedy}"))
         return gradients
-
-
-def leaves_of(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, (list, tuple)) else [value]
 
 
 def is_differentiable(value: Any) -> bool:

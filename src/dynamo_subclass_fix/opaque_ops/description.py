@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.compat.comptime import NOT_YET_MADE, Subject, ask
+from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
 from dynamo_subclass_fix.opaque_ops.tokens import token_for
@@ -75,8 +76,7 @@ def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, .
         if cls in _PLAIN_TENSORS:
             has_attributes = role != "result" and _candidate_attributes(subject, name, "tensor")
             return ("tensor", token_for(torch.Tensor)) if has_attributes else ("leaf", "")
-        is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        return ("leaf", "") if is_wrapper else ("subclass", token_for(cls))
+        return ("leaf", "") if is_wrapper_class(cls) else ("subclass", token_for(cls))
     if cls in (list, tuple, torch.Size) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return "sequence", token_for(cls)
     if cls in (dict, collections.OrderedDict) and (depth or role != "result"):

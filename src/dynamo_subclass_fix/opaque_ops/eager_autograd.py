@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
-from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable, leaves_of
-from dynamo_subclass_fix.opaque_ops.skeleton import as_class, sequence_of
+from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable
+from dynamo_subclass_fix.opaque_ops.skeleton import as_class
 
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
 
@@ -29,7 +31,7 @@ def any_requires_grad(values: Iterable[Any]) -> bool:
             with torch._C.DisableTorchFunctionSubclass():
                 if value.requires_grad:
                     return True
-        elif issubclass(cls, (list, tuple, dict)) and any_requires_grad(leaves_of(value)):
+        elif issubclass(cls, (list, tuple, dict)) and any_requires_grad(items_within(value)):
             return True
     return False
 
@@ -79,7 +81,7 @@ class _Gap:
         self.cls, self.attributes = type(tensor), vars(tensor)
 
     def fill(self, tensor: Tensor) -> Tensor:
-        if vars(tensor) is self.attributes or self.cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if vars(tensor) is self.attributes or is_wrapper_class(self.cls):
             return tensor
         return as_class(tensor, self.cls, self.attributes)
 
@@ -87,7 +89,7 @@ class _Gap:
 class _Call:
     def __init__(self, declaration: Declaration, arguments: Any, run: Callable[[], Any]) -> None:
         self.declaration, self.run = declaration, run
-        self.arguments = _map(arguments, Tensor, _Gap)
+        self.arguments = map_within(arguments, Tensor, _Gap)
         self.result: Any = None
 
 
@@ -96,7 +98,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         result = call.run()
         outputs = _tensors_in(result)
-        call.result = _map(result, Tensor, _Gap)
+        call.result = map_within(result, Tensor, _Gap)
         ctx.declaration, ctx.gaps = call.declaration, (call.arguments, [_Gap(output) for output in outputs])
         ctx.save_for_backward(*tensors, *outputs)
         return tuple(outputs)
@@ -109,18 +111,8 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in items_within(value) if isinstance(leaf, Tensor)]
 
 
 def _fill(value: Any, tensors: Iterator[Tensor]) -> Any:
-    return _map(value, _Gap, lambda gap: gap.fill(next(tensors)))
-
-
-def _map(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if not any(isinstance(leaf, kind) for leaf in leaves_of(value)):
-        return value
-    if isinstance(value, dict):
-        return type(value)((key, _map(item, kind, change)) for key, item in value.items())
-    if isinstance(value, (list, tuple)):
-        return sequence_of(type(value), [_map(item, kind, change) for item in value])
-    return change(value)
+    return map_within(value, _Gap, lambda gap: gap.fill(next(tensors)))

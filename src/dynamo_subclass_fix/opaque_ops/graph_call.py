@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from dynamo_subclass_fix.compat.frames import is_trial_run
-from dynamo_subclass_fix.opaque_ops.declaration import declaration_of, is_differentiable, leaves_of
+from dynamo_subclass_fix.compat.tensor_kinds import storages_of
+from dynamo_subclass_fix.opaque_ops.containers import items_within
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of, is_differentiable
 from dynamo_subclass_fix.opaque_ops.operator import Operands, call_operator
 from dynamo_subclass_fix.opaque_ops.skeleton import Builder, Node, Pieces
-from dynamo_subclass_fix.opaque_ops.wrappers import storages_of
 
 
 class _Forward(NamedTuple):
@@ -61,7 +62,7 @@ class _Backward(NamedTuple):
         inputs, rest = tensors[: self.input_count], tensors[self.input_count :]
         outputs, grads = rest[: len(rest) // 2], rest[len(rest) // 2 :]
         args, kwargs = self.forward.build_arguments(Builder(declaration, inputs, integers))
-        results = leaves_of(Builder(declaration, outputs, integers).build(self.forward.result, "result"))
+        results = items_within(Builder(declaration, outputs, integers).build(self.forward.result, "result"))
         returned = declaration.backward(
             tuple(grads[index] for index in self.result_indices),
             tuple(result for result in results if isinstance(result, torch.Tensor)),

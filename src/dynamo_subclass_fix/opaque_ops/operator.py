@@ -16,9 +16,10 @@ from dynamo_subclass_fix.compat.custom_ops import (
     base_to_write_through,
     define_operator,
 )
+from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
 from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
-from dynamo_subclass_fix.opaque_ops.wrappers import pack, storages_of, unpack
+from dynamo_subclass_fix.opaque_ops.wrappers import pack, unpack
 
 _executions: dict[str, Execution] = {}
 _operators: dict[str, Any] = {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dynamo_subclass_fix.opaque_ops.attributes import StandIn
+from dynamo_subclass_fix.opaque_ops.containers import sequence_of
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.opaque_ops.tokens import object_of
 
@@ -152,10 +153,6 @@ def _record_of(cls: Any, attributes: Mapping[str, Any]) -> Any:
     for name, value in attributes.items():
         object.__setattr__(record, name, value)
     return record
-
-
-def sequence_of(cls: Any, items: Sequence[Any]) -> Any:
-    return cls(*items) if hasattr(cls, "_fields") else cls(items)
 
 
 def as_class(tensor: torch.Tensor, cls: type, attributes: Mapping[str, Any]) -> torch.Tensor:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Union
 
 import torch
 
-from dynamo_subclass_fix.compat.custom_ops import unflatten_wrapper
+from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
+from dynamo_subclass_fix.compat.wrapper_protocol import unflatten_wrapper
 from dynamo_subclass_fix.opaque_ops.tokens import object_of, token_for
 
 
@@ -23,13 +24,9 @@ class Wrapper(NamedTuple):
 Packing = Union[Wrapper, int]
 
 
-def is_wrapper(tensor: torch.Tensor) -> bool:
-    return hasattr(type(tensor), "__tensor_flatten__")
-
-
 def unpack(tensor: torch.Tensor, plain: list[torch.Tensor], keep: Callable[[Sequence[Any]], slice]) -> Packing:
     """Add the plain tensors of `tensor` to `plain`. `keep` stores integers and says where."""
-    if not is_wrapper(tensor):
+    if not is_flattenable(tensor):
         plain.append(tensor)
         return len(plain) - 1
     names, context = tensor.__tensor_flatten__()
@@ -49,10 +46,3 @@ def pack(packing: Packing, plain: Sequence[torch.Tensor], integers: Sequence[Any
 def same_context(first: Any, second: Any) -> bool:
     # `repr` tells 1 from 1.0 and True.
     return first is second or (repr(first) == repr(second) and bool(first == second))
-
-
-def storages_of(tensor: torch.Tensor) -> set[int]:
-    if is_wrapper(tensor):
-        return {storage for name in tensor.__tensor_flatten__()[0] for storage in storages_of(getattr(tensor, name))}
-    with torch._C.DisableTorchFunctionSubclass():
-        return {tensor.untyped_storage()._cdata} if tensor.layout is torch.strided else set()

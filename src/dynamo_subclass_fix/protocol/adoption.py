@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.compat import wrapper_protocol
+from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
 from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real
@@ -23,7 +24,7 @@ def adopt(cls: Any, ignore: Sequence[str]) -> None:
     if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
         raise TypeError(f"adopt() takes a subclass of torch.Tensor, not {cls!r}")
     subclass: Any = cls
-    if subclass.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if not is_wrapper_class(cls):
         raise TypeError(f"{cls.__name__} has no __torch_dispatch__, so it is no wrapper and needs no flatten protocol")
     if getattr(cls, "__tensor_flatten__", _flatten) is not _flatten:
         raise TypeError(f"{cls.__name__} already has the flatten protocol")

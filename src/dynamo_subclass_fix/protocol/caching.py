@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
 
 _BOOKKEEPING = ("_rules", "_composites", "_declaration", "__slotnames__", "__annotations__")
@@ -29,7 +30,7 @@ def stable_hash(wrapper: torch.Tensor) -> str:
 
 def _tensor_facts(tensor: Any) -> Iterator[str]:
     yield str((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad))
-    if hasattr(type(tensor), "__tensor_flatten__"):
+    if is_flattenable(tensor):
         names, context = tensor.__tensor_flatten__()
         yield as_text((names, context))
         yield from _class_facts(type(tensor))

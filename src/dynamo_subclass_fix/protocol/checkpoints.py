@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from dynamo_subclass_fix.compat.wrapper_protocol import allow_loading
@@ -49,18 +48,6 @@ def rebuild(cls: type[Wrapper], state: dict[str, Any]) -> Wrapper:
         if name not in fields:
             setattr(wrapper, name, value)
     return wrapper.requires_grad_(state["requires_grad"])
-
-
-def deep_copy(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:
-    if not wrapper.is_leaf:
-        raise RuntimeError("Only graph leaves support deepcopy; call detach() first")
-    duplicate = assemble(type(wrapper), copy.deepcopy(fields_of(wrapper), memo), Geometry.of(wrapper))
-    memo[id(wrapper)] = duplicate
-    for name, value in attributes_of(wrapper).items():
-        setattr(duplicate, name, copy.deepcopy(value, memo))
-    duplicate.requires_grad_(wrapper.requires_grad)
-    duplicate.grad = copy.deepcopy(wrapper.grad, memo)
-    return duplicate
 
 
 allow_loading(rebuild)

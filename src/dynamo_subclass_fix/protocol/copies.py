@@ -1,12 +1,13 @@
-"""The rules that every class starts with: aliases, copies and conversions, which keep the wrapper."""
+"""Aliases, copies and conversions, which keep the wrapper. Every class starts with these rules."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.protocol.metadata import as_text
+from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
 from dynamo_subclass_fix.protocol.rules import Rule
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, inner_tensors, values_of
 
@@ -78,6 +79,18 @@ def _first_difference(target: Wrapper, source: Wrapper, prefix: str = "") -> str
         if differs:
             return f"`{prefix}{name}` is {summary(ours)} in the target and {summary(theirs)} in the source"
     return None
+
+
+def deep_copy(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:
+    if not wrapper.is_leaf:
+        raise RuntimeError("Only graph leaves support deepcopy; call detach() first")
+    duplicate = assemble(type(wrapper), copy.deepcopy(fields_of(wrapper), memo), Geometry.of(wrapper))
+    memo[id(wrapper)] = duplicate
+    for name, value in attributes_of(wrapper).items():
+        setattr(duplicate, name, copy.deepcopy(value, memo))
+    duplicate.requires_grad_(wrapper.requires_grad)
+    duplicate.grad = copy.deepcopy(wrapper.grad, memo)
+    return duplicate
 
 
 def summary(value: Any) -> str:

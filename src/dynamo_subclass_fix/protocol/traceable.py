@@ -12,7 +12,7 @@ import torch
 from dynamo_subclass_fix.compat import wrapper_protocol
 from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, rules
 from dynamo_subclass_fix.protocol.caching import stable_hash
-from dynamo_subclass_fix.protocol.copies import summary
+from dynamo_subclass_fix.protocol.copies import deep_copy, summary
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.fields import Declaration, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
@@ -170,7 +170,7 @@ class TraceableTensor(Wrapper):
         return checkpoints.stored_form(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return checkpoints.deep_copy(self, memo)
+        return deep_copy(self, memo)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         parts = [f"shape={tuple(self.shape)}", f"dtype={self.dtype}"]

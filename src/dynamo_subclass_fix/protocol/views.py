@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, leaves_of
+from dynamo_subclass_fix.compat.tensor_kinds import leaves_of
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of
 
 
 def like_base(base: torch.Tensor, make: Callable[[], Any]) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class, leaves_of
 from dynamo_subclass_fix.compat.wrapper_protocol import is_cut_off_from_inner, tell_parameter_classes_apart
 from dynamo_subclass_fix.protocol.fields import Declaration
 from dynamo_subclass_fix.protocol.metadata import as_text
@@ -56,19 +57,9 @@ def metadata_of(wrapper: Wrapper) -> tuple[tuple[str, Any], ...]:
     return tuple((name, value) for name, value in fields_of(wrapper).items() if not isinstance(value, torch.Tensor))
 
 
-def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The innermost tensors, through wrappers of any kind."""
-    if hasattr(type(tensor), "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, name), torch.Tensor):
-                yield from leaves_of(inner)
-    else:
-        yield tensor
-
-
 def is_real(tensor: torch.Tensor) -> bool:
     """False while a compiler traces it."""
-    return all(type(leaf).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for leaf in leaves_of(tensor))
+    return not any(is_wrapper_class(type(leaf)) for leaf in leaves_of(tensor))
 
 
 def is_outer_size_usable(size: Sequence[Any] | None, inner: Iterable[torch.Tensor]) -> bool:

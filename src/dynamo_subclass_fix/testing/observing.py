@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable, is_wrapper_class, storages_of
 from dynamo_subclass_fix.protocol.metadata import attributes_of, own_attributes
 from dynamo_subclass_fix.testing.programs import attempt
 
@@ -20,11 +21,7 @@ Picture = dict[str, Any]
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def is_flattenable(tensor: torch.Tensor) -> bool:
-    return hasattr(type(tensor), "__tensor_flatten__") and hasattr(type(tensor), "__tensor_unflatten__")
+    return is_wrapper_class(type(tensor))
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -184,6 +181,4 @@ def content(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.layout != torch.strided or second.layout != torch.strided:
-        return False
-    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
+    return bool(storages_of(first) & storages_of(second))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.protocol.metadata import own_attributes
 from dynamo_subclass_fix.testing.controls import with_control
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
@@ -17,7 +18,6 @@ from dynamo_subclass_fix.testing.observing import (
     Picture,
     data_of,
     difference,
-    is_flattenable,
     is_wrapper,
     only_data,
     picture,

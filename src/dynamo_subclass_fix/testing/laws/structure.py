@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.protocol import TraceableTensor
 from dynamo_subclass_fix.protocol.metadata import equals_its_copy, own_attributes, tensors_within
 from dynamo_subclass_fix.testing import observing
@@ -30,7 +31,7 @@ def _wrapper(subject: Subject, sample: Sample) -> Any:
 
 def _flattenable(subject: Subject, sample: Sample) -> Any:
     x = _wrapper(subject, sample)
-    if not observing.is_flattenable(x):
+    if not is_flattenable(x):
         raise NotApplicable("it lacks the flatten protocol")
     return x
 
@@ -44,7 +45,7 @@ def _rebuilt(x: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
 
 def _moved(tensor: torch.Tensor) -> torch.Tensor:
     """The same values and layout in other memory."""
-    return _rebuilt(tensor, _moved) if observing.is_flattenable(tensor) else copy.deepcopy(tensor.detach())
+    return _rebuilt(tensor, _moved) if is_flattenable(tensor) else copy.deepcopy(tensor.detach())
 
 
 @law(
@@ -54,7 +55,7 @@ def _moved(tensor: torch.Tensor) -> torch.Tensor:
 )
 def flatten_round_trip(subject: Subject, sample: Sample) -> None:
     x = _wrapper(subject, sample)
-    if not observing.is_flattenable(x):
+    if not is_flattenable(x):
         raise Broken(f"{type(x).__name__} lacks __tensor_flatten__ or __tensor_unflatten__, so it cannot be compiled")
     names, _ = x.__tensor_flatten__()
     for name in names:

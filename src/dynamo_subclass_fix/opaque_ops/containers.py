@@ -1,0 +1,27 @@
+"""Lists, tuples and dicts of any subclass, which `torch.utils._pytree` would take for leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+
+def items_within(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in items_within(item)] if isinstance(value, (list, tuple)) else [value]
+
+
+def map_within(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`value` with each item of this kind changed. A container that holds none is kept as it is."""
+    if not any(isinstance(leaf, kind) for leaf in items_within(value)):
+        return value
+    if isinstance(value, dict):
+        return type(value)((key, map_within(item, kind, change)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return sequence_of(type(value), [map_within(item, kind, change) for item in value])
+    return change(value)
+
+
+def sequence_of(cls: Any, items: Sequence[Any]) -> Any:
+    return cls(*items) if hasattr(cls, "_fields") else cls(items)
