@@ -122,6 +122,13 @@ def test_equal_calls_are_not_merged(backend):
     assert_same(program(torch.ones(2, requires_grad=True), torch.zeros(2)).detach(), torch.ones(2))
 
 
+def test_call_on_constants_does_not_run_while_compiling(backend):
+    counter = itertools.count()
+    tick = opaque(lambda x: x + next(counter), like=same_shape)
+    program = Compiler(backend)(lambda x: x + tick(torch.tensor(0.0)))
+    assert [program(torch.zeros(())).item() for _ in range(2)] == [0, 1]
+
+
 def test_call_with_no_result_and_no_mutation_still_runs_in_order(backend):
     seen = []
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from native.arithmetic import differentiable_scale, raw_add_into, raw_scale, same_shape, scale
+from native.arithmetic import add_into, differentiable_scale, raw_add_into, raw_scale, same_shape, scale
 from torch.utils.checkpoint import checkpoint
 
 from dynamo_subclass_fix import opaque
@@ -106,3 +106,41 @@ def test_no_backward_is_needed_where_no_gradient_could_flow(same_as_eager):
         return x * position(x) + scale(x.detach()) + constant
 
     same_as_eager(program, torch.randn(4, requires_grad=True))
+
+
+def test_write_to_a_tensor_that_autograd_saved_is_an_error(backend):
+    def program(x, factor):
+        product = x * factor
+        add_into(factor, torch.ones(2))
+        return product.sum()
+
+    for run in (program, Compiler(backend)(program)):
+        with pytest.raises(Exception, match="modified by an inplace operation"):
+            run(torch.ones(2, requires_grad=True), torch.ones(2)).backward()
+
+
+def test_backward_sees_a_mutated_argument_as_its_own_call_left_it(backend):
+    @opaque(like=same_shape, mutates="count", backward=lambda grads, outputs, x, count: (grads[0] * count, None))
+    def times_count(x, count):
+        raw_add_into(count, torch.ones(2))
+        return x * count
+
+    def program(x, count):
+        return times_count(times_count(x, count), count).sum()
+
+    for run in (program, Compiler(backend)(program)):
+        x = torch.ones(2, requires_grad=True)
+        run(x, torch.ones(2)).backward()
+        assert x.grad.tolist() == [6, 6]
+
+
+def test_eager_call_does_not_lose_the_gradient_of_a_submodule():
+    class Outer(torch.nn.Module):
+        @opaque(like=lambda self, x: torch.empty_like(x), backward=lambda grads, outputs, self, x: grads[0])
+        def forward(self, x):
+            return raw_scale(x * self.norm.weight)
+
+    outer = Outer()
+    outer.norm = torch.nn.LayerNorm(2)
+    with pytest.raises(RuntimeError, match=r"`self\.norm\.weight` requires a gradient"):
+        outer(torch.ones(2, requires_grad=True))

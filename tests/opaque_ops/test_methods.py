@@ -165,3 +165,33 @@ def test_attribute_of_a_plain_tensor_is_carried(backend):
     for step in (2.0, 3.0):
         weight.step = torch.tensor(step)
         assert_same(compiled(weight), dequantise(weight))
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    @opaque(like=like_x)
+    def shifted(self, x):
+        return x + self.state.inner.shifts[0]
+
+    @opaque(like=like_x)
+    def scaled(self, x):
+        return raw_scale(x, self.state.factor)
+
+
+def test_tensor_deep_inside_an_object_shows_the_graphs_own_write(same_as_eager):
+    def program(holder, x):
+        holder.state.inner.shifts[0].add_(1)
+        return holder.shifted(x)
+
+    same_as_eager(program, Holder(state=Holder(inner=Holder(shifts=[torch.zeros(3)]))), torch.randn(3))
+
+
+@needs_torch(2, 2, "there is no way to ask Dynamo what it has deferred")
+def test_assignment_to_an_object_without_tensors_is_seen(same_as_eager):
+    def program(holder, x):
+        holder.state.factor = 3.0
+        return holder.scaled(x)
+
+    same_as_eager(program, Holder(state=Holder(factor=1.0)), torch.randn(3))

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 import torch
-from native.arithmetic import add_into, raw_scale, same_shape
+from native.arithmetic import add_into, raw_add_into, raw_scale, same_shape
 from torch.utils._pytree import tree_map_only
 
 import dynamo_subclass_fix
@@ -209,3 +209,29 @@ def test_without_the_patches_a_subclass_gives_eagers_result(backend):
     w, x = weight(), torch.randn(4)
     with dynamo_subclass_fix.disabled():
         assert_same(Compiler(backend, fullgraph=False)(program)(w, x), program(w, x))
+
+
+@traced
+@pytest.mark.parametrize("make", [lambda: torch.nn.Parameter(torch.randn(4)), lambda: weight().requires_grad_()])
+def test_kernel_sees_the_gradient_of_an_argument(backend, make):
+    @opaque(mutates="parameter")
+    def ascend(parameter):
+        if parameter.grad is not None:
+            raw_add_into(parameter, parameter.grad)
+
+    compiled, parameter = Compiler(backend)(lambda parameter: ascend(parameter)), make()
+    expected = parameter.detach() + 3
+    with torch.no_grad():
+        for parameter.grad in (None, torch.ones(4), None, torch.full((4,), 2.0)):
+            compiled(parameter)
+    assert_same(parameter.detach(), expected)
+
+
+@traced
+def test_graph_does_not_follow_changes_to_the_first_wrappers_metadata(backend):
+    decode = opaque(lambda x: raw_scale(x.codes, x.step[0]), like=same_shape)
+    compiled = Compiler(backend)(lambda x: decode(x))
+    first, second = (Scaled(torch.ones(1), [2.0]) for _ in range(2))
+    compiled(first)
+    first.step[0] = 5.0
+    assert compiled(second).item() == 2

@@ -1,4 +1,4 @@
-"""Defining an operator, and the thread state that its kernel needs."""
+"""Defining an operator, and what a call of it must know of the compiler and the thread."""
 
 from __future__ import annotations
 
@@ -52,6 +52,31 @@ def base_to_write_through(tensor: torch.Tensor) -> torch.Tensor | None:
     from torch._subclasses.functional_tensor import FunctionalTensor
 
     return get_base(tensor) if isinstance(tensor, FunctionalTensor) else None
+
+
+def is_traced_as_constant(tensor: Any) -> bool:
+    """Whether tracers know its values, as of `torch.tensor(1.0)`. They run an operator that takes only such."""
+    if type(tensor).__name__ == "FunctionalTensor":  # 2.1 has no such class, and wraps in C++ alone.
+        tensor = tensor.elem
+    if torch._is_functional_tensor(tensor):
+        tensor = torch._from_functional_tensor(tensor)
+    return isinstance(tensor, torch._subclasses.FakeTensor) and tensor.constant is not None
+
+
+def has_deferred_assignment(value: Any) -> bool:
+    """Whether the code being traced has assigned an attribute of this object, which Dynamo does after the graph."""
+    translator = getattr(getattr(torch._dynamo.symbolic_convert, "tls", None), "current_tx", None)
+    if translator is None:
+        return False
+    effects = translator.output.side_effects
+    return value in effects and effects.is_modified(effects[value])
+
+
+def note_write(tensor: torch.Tensor) -> None:
+    """Have autograd refuse what it saved of this tensor before. Older releases raise for an inference tensor."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
 
 
 def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:

@@ -1,4 +1,4 @@
-"""What kind of tensor this is, and what it is stored in. Torch spells these privately, and not alike in each release."""
+"""What kind of tensor this is, and what it is stored in. Torch has no public way to ask."""
 
 from __future__ import annotations
 

@@ -9,9 +9,15 @@ import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
+
+from dynamo_subclass_fix.opaque_ops.containers import items_within
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 
+#: Objects refer to each other in circles, as a bitsandbytes weight and its layer do.
+DEEPEST_ATTRIBUTE = 5
 _ABSENT = object()
+_WITHOUT_STATE = (type(None), int, float, str, type, types.ModuleType, types.FunctionType)
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -29,9 +35,33 @@ def mentioned_names(declaration: Declaration, cls: Any) -> tuple[str, ...]:
         member = inspect.getattr_static(cls, name, _ABSENT)
         if isinstance(member, _CODE):
             pending += _names_in(member.fget if isinstance(member, property) else getattr(member, "__func__", member))
-        elif not isinstance(member, (types.MethodDescriptorType, types.GetSetDescriptorType)):
+        elif name == "grad" or not isinstance(member, (types.MethodDescriptorType, types.GetSetDescriptorType)):
             data.append(name)
     return tuple(sorted(data))
+
+
+def reachable(declaration: Declaration, value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
+    """The objects that the function can reach from `value` by the names in its code. It runs none of their code."""
+    for item in items_within(value):
+        if isinstance(item, _WITHOUT_STATE):
+            continue
+        yield label, item
+        if label.count(".") <= DEEPEST_ATTRIBUTE:
+            for name in mentioned_names(declaration, item.__class__):
+                if (held := _stored(item, name)) is not None:
+                    yield from reachable(declaration, held, f"{label}.{name}")
+
+
+def _stored(owner: Any, name: str) -> Any:
+    state = getattr(owner, "__dict__", {})
+    if name in state:
+        return state[name]
+    if issubclass(type(owner), torch.nn.Module):
+        for table in ("_parameters", "_buffers", "_modules"):
+            if name in state[table]:
+                return state[table][name]
+    is_slot = isinstance(getattr(type(owner), name, None), types.MemberDescriptorType)
+    return getattr(owner, name, None) if is_slot else None
 
 
 def _names_in(function: Any) -> Iterator[str]:

@@ -6,7 +6,7 @@ import dis
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,10 @@ class Declaration:
             named = place in self.positional or place in self.keyword_only
             return place if named else self._rest[inspect.Parameter.VAR_KEYWORD]
         return self.positional[place] if place < len(self.positional) else self._rest[inspect.Parameter.VAR_POSITIONAL]
+
+    def mutated_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = (*enumerate(args), *kwargs.items())
+        return [value for place, value in given if self.parameter_at(place) in self.mutates]
 
     def may_return_a_value(self) -> bool:
         """False if every `return` in the function's own code is of `None`."""

@@ -17,7 +17,12 @@ from dynamo_subclass_fix.compat.frames import (
     set_frame_callback,
 )
 from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, Declaration
-from dynamo_subclass_fix.opaque_ops.eager_autograd import any_requires_grad, call_with_gradients, trainable_attributes
+from dynamo_subclass_fix.opaque_ops.eager_autograd import (
+    any_requires_grad,
+    call_noting_writes,
+    call_with_gradients,
+    trainable_attributes,
+)
 from dynamo_subclass_fix.opaque_ops.record import record
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -94,9 +99,13 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ):
             result = call_with_gradients(declaration, args, kwargs)
         else:
-            result = declaration.function(*args, **kwargs)
+            result = call_noting_writes(declaration, args, kwargs)
         if result is not None and declaration.like is None:
             raise declaration.missing_like()
         return result
     finally:
         set_frame_callback(callback)
+
+
+def is_opaque(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()

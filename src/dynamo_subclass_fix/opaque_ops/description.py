@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.compat.comptime import NOT_YET_MADE, Subject, ask
+from dynamo_subclass_fix.compat.custom_ops import has_deferred_assignment
 from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
-from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
+from dynamo_subclass_fix.opaque_ops.attributes import DEEPEST_ATTRIBUTE, mentioned_names, reachable
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
 from dynamo_subclass_fix.opaque_ops.tokens import token_for
 
@@ -25,8 +26,6 @@ _LEAVES = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymBool, torch.SymInt, torch.SymFloat),
 )
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-#: Objects refer to each other in circles, as a bitsandbytes weight and its layer do.
-_DEEPEST_ATTRIBUTE = 5
 
 
 def describe(value: Any, name: str, label: str, role: str) -> Any:
@@ -47,18 +46,20 @@ def describe(value: Any, name: str, label: str, role: str) -> Any:
             parts.append(value)
         elif kind == "subclass":
             parts.append(value.as_subclass(torch.Tensor))
-        for attribute in attribute_names(value, kind, name):
+        for attribute in attribute_names(value, kind, name, role):
             parts.append(attribute)
             parts.append(describe(getattr(value, attribute), name, label + "." + attribute, role))
     return tuple(parts)
 
 
-def attribute_names(value: Any, kind: str, name: str) -> list[str]:
+def attribute_names(value: Any, kind: str, name: str, role: str) -> list[str]:
     names = []
     if kind == "subclass":
         for attribute in vars(value):
             if not attribute.startswith("_dynamo_"):
                 names.append(attribute)
+        if role != "result" and ask(_gradient_is_read, value, (name,)):
+            names.append("grad")
     else:
         for attribute in ask(_candidate_attributes, value, (name, kind)):
             if kind == "tensor" or hasattr(value, attribute):
@@ -70,7 +71,7 @@ def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, .
     cls, depth = subject.python_type(), label.count(".")
     if cls in _LEAVES:
         return "leaf", ""
-    if depth > _DEEPEST_ATTRIBUTE and cls not in _PLAIN_TENSORS:
+    if depth > DEEPEST_ATTRIBUTE and cls not in _PLAIN_TENSORS:
         return "too deep", token_for(cls)
     if issubclass(cls, torch.Tensor):
         if cls in _PLAIN_TENSORS:
@@ -89,7 +90,7 @@ def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, .
     if role != "result" and not issubclass(cls, (type, enum.Enum)):
         if is_self or issubclass(cls, torch.nn.Module):
             return "stand-in", token_for(cls)
-        if _is_record(cls, value):
+        if _is_record(name, cls, value):
             # A copy's finaliser would free what the original still holds.
             return "stand-in" if hasattr(cls, "__del__") else "object", token_for(cls)
     if value is NOT_YET_MADE:
@@ -98,13 +99,24 @@ def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, .
     return "reference", token_for(value)
 
 
-def _is_record(cls: type, value: Any) -> bool:
+def _is_record(name: str, cls: type, value: Any) -> bool:
     """Whether an object is a bundle of data, as opposed to a handle such as a C library."""
     if dataclasses.is_dataclass(cls) or cls is types.SimpleNamespace:
         return True
     if issubclass(cls, (types.ModuleType, types.FunctionType)):
         return False
-    return any(isinstance(item, torch.Tensor) for item in getattr(value, "__dict__", {}).values())
+    if any(isinstance(item, torch.Tensor) for item in getattr(value, "__dict__", {}).values()):
+        return True
+    # Passed by identity, it would not show what the graph has written so far. A container's items cannot be rebuilt.
+    parts = () if issubclass(cls, (list, tuple, dict)) else reachable(declaration_of(name), value)
+    return any(isinstance(part, torch.Tensor) or has_deferred_assignment(part) for _, part in parts)
+
+
+def _gradient_is_read(subject: Subject, name: str) -> bool:
+    if "grad" not in mentioned_names(declaration_of(name), subject.python_type()):
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return getattr(subject.value(), "is_leaf", False)
 
 
 def _candidate_attributes(subject: Subject, name: str, kind: str) -> tuple[str, ...]:
@@ -114,6 +126,7 @@ def _candidate_attributes(subject: Subject, name: str, kind: str) -> tuple[str, 
         return mentioned
     held = getattr(subject.value(), "__dict__", {})
     if kind == "tensor":
+        held = [*held, "grad"] if _gradient_is_read(subject, name) else held
         return tuple(attribute for attribute in mentioned if attribute in held)
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     return tuple(dict.fromkeys([*held, *fields, *mentioned]))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dynamo_subclass_fix.compat.custom_ops import note_write
 from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
-from dynamo_subclass_fix.opaque_ops.attributes import mentioned_names
+from dynamo_subclass_fix.opaque_ops.attributes import reachable
 from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable
 from dynamo_subclass_fix.opaque_ops.skeleton import as_class
@@ -37,13 +38,19 @@ def any_requires_grad(values: Iterable[Any]) -> bool:
 
 
 def trainable_attributes(declaration: Declaration, owner: Any) -> list[str]:
-    """The parameters of a module that its opaque method reads and that require a gradient."""
-    parameters, trainable = getattr(owner, "_parameters", None), []
-    if parameters:
-        for name in mentioned_names(declaration, owner.__class__):
-            if parameters.get(name) is not None and parameters[name].requires_grad:
-                trainable.append(name)
-    return trainable
+    """The tensors that an opaque method reads through `self`, and that require a gradient."""
+    found = reachable(declaration, owner, declaration.positional[0])
+    return [label for label, part in found if "." in label and any_requires_grad((part,))]
+
+
+def call_noting_writes(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Autograd cannot see a write through a raw pointer, and would use the new values for an earlier gradient."""
+    result = declaration.function(*args, **kwargs)
+    if declaration.mutates:
+        for _, part in reachable(declaration, declaration.mutated_arguments(args, kwargs)):
+            if isinstance(part, Tensor):
+                note_write(part)
+    return result
 
 
 def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,24 +59,23 @@ def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs:
     tensors = {name: _tensors_in(value) for name, value in bound.arguments.items()}
     tracked = [name for name, found in tensors.items() if any_requires_grad(found)]
     if declaration.is_method:
-        owner = declaration.positional[0]
-        tracked += [f"{owner}.{name}" for name in trainable_attributes(declaration, bound.arguments[owner])]
+        tracked += trainable_attributes(declaration, bound.arguments[declaration.positional[0]])
     if not tracked:
-        return declaration.function(*args, **kwargs)
+        return call_noting_writes(declaration, args, kwargs)
 
     written = [tensor for name in declaration.mutates for tensor in tensors[name]]
     writes_floats = any(map(is_differentiable, written))
     declaration.check_gradient_can_flow(tracked, has_float_result=writes_floats, writes_floats=writes_floats)
 
     def run() -> Any:
-        result = declaration.function(*args, **kwargs)
+        result = call_noting_writes(declaration, args, kwargs)
         new = [tensor for tensor in _tensors_in(result) if not any(tensor is other for other in written)]
         declaration.check_gradient_can_flow(tracked, any(map(is_differentiable, new)), writes_floats)
         return result
 
     if declaration.backward is None:
         return run()
-    call = _Call(declaration, (bound.args, bound.kwargs), run)
+    call = _Call(declaration, (bound.args, bound.kwargs), written, run)
     outputs = _Differentiable.apply(call, *_tensors_in((bound.args, bound.kwargs)))
     return _fill(call.result, iter(outputs))
 
@@ -87,8 +93,8 @@ class _Gap:
 
 
 class _Call:
-    def __init__(self, declaration: Declaration, arguments: Any, run: Callable[[], Any]) -> None:
-        self.declaration, self.run = declaration, run
+    def __init__(self, declaration: Declaration, arguments: Any, written: list[Tensor], run: Callable[[], Any]) -> None:
+        self.declaration, self.written, self.run = declaration, written, run
         self.arguments = map_within(arguments, Tensor, _Gap)
         self.result: Any = None
 
@@ -100,7 +106,9 @@ class _Differentiable(torch.autograd.Function):
         outputs = _tensors_in(result)
         call.result = map_within(result, Tensor, _Gap)
         ctx.declaration, ctx.gaps = call.declaration, (call.arguments, [_Gap(output) for output in outputs])
-        ctx.save_for_backward(*tensors, *outputs)
+        with torch._C.DisableTorchFunctionSubclass():
+            kept = [t.clone() if any(t is other for other in call.written) else t for t in (*tensors, *outputs)]
+        ctx.save_for_backward(*kept)
         return tuple(outputs)
 
     @staticmethod

@@ -95,7 +95,8 @@ class _Differentiable(torch.autograd.Function):
         ctx.operands = operands._replace(tensors=())
         outputs = call_operator(ctx.body.forward.name, ctx.body.forward, operands._replace(tensors=tensors), templates)
         if not is_trial_run():  # Older releases would show the fake tensors to the user's saved-tensor hooks.
-            ctx.save_for_backward(*tensors, *outputs)
+            kept = [tensor.clone() if index in operands.written else tensor for index, tensor in enumerate(tensors)]
+            ctx.save_for_backward(*kept, *outputs)
         return tuple(outputs)
 
     @staticmethod

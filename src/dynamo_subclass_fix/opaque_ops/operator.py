@@ -15,7 +15,10 @@ from dynamo_subclass_fix.compat.custom_ops import (
     active_autocasts,
     base_to_write_through,
     define_operator,
+    is_traced_as_constant,
+    note_write,
 )
+from dynamo_subclass_fix.compat.frames import is_trial_run
 from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
 from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
@@ -85,11 +88,16 @@ def call_operator(
 
     reads = [tensor for tensor, entry in zip(tensors, inputs) if not entry.is_written]
     writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
+    if tensors and all(map(is_traced_as_constant, tensors)):
+        reads.append(torch.empty(0, device=tensors[0].device))  # Or the function would run while compiling.
     operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs))
     returned = operator(key, integers, reads, *writes)
     results = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
     for tensor, new in zip(writes, results[len(outputs) :]):
         tensor.copy_(new)
+    if operands.written and not is_trial_run():
+        for index in operands.written:
+            note_write(operands.tensors[index])
     return [pack(packing, results, integers) for packing in result_packings]
 
 

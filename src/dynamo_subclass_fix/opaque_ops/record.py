@@ -54,7 +54,7 @@ def _assemble(template: Any, tensors: list[torch.Tensor], name: str, label: str)
         return tensors.pop(0)
     if kind == "subclass":
         result = tensors.pop(0).as_subclass(type(template))
-        for attribute in attribute_names(template, kind, name):
+        for attribute in attribute_names(template, kind, name, "result"):
             setattr(result, attribute, _assemble(getattr(template, attribute), tensors, name, label + "." + attribute))
         return result
     if kind == "dict":

@@ -91,9 +91,11 @@ class Builder:
         attributes = {name: self.build(part, f"{label}.{name}") for name, part in node.attributes}
         if kind in ("stand-in", "too deep"):
             return StandIn(self._declaration, cls, label, attributes if kind == "stand-in" else None)
-        value = _record_of(cls, attributes) if kind == "object" else as_class(items[0], cls, attributes)
-        self._watch(label, getattr(value, "__dict__", {}))
-        return value
+        if kind != "object":
+            return self._watch(label, as_class(items[0], cls, attributes))
+        record = _record_of(cls, attributes)
+        self._watch(label, getattr(record, "__dict__", {}))
+        return record
 
     def check_unchanged(self) -> None:
         for label, container, before in self._watched:
@@ -145,6 +147,9 @@ class Builder:
 
 
 def _contents(container: Any) -> list[Any]:
+    if isinstance(container, torch.Tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            return [*_contents(vars(container)), container.grad if container.is_leaf else None]
     return [part for entry in container.items() for part in entry] if isinstance(container, dict) else list(container)
 
 
@@ -159,5 +164,7 @@ def as_class(tensor: torch.Tensor, cls: type, attributes: Mapping[str, Any]) -> 
     """An alias of `tensor` with this class and these attributes. It runs none of the class's code."""
     with torch._C.DisableTorchFunctionSubclass():
         alias = torch.Tensor.as_subclass(tensor, cls)
-    vars(alias).update(attributes)
+        vars(alias).update(attributes)
+        if "grad" in attributes:
+            alias.grad = vars(alias).pop("grad")
     return alias

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Union
 
@@ -31,7 +32,7 @@ def unpack(tensor: torch.Tensor, plain: list[torch.Tensor], keep: Callable[[Sequ
         return len(plain) - 1
     names, context = tensor.__tensor_flatten__()
     inner = tuple((name, unpack(getattr(tensor, name), plain, keep)) for name in names)
-    token = token_for(context, lambda other: same_context(other, context))
+    token = token_for(_snapshot(context), lambda other: same_context(other, context))
     return Wrapper(token_for(type(tensor)), token, inner, keep(tensor.shape), keep(tensor.stride()))
 
 
@@ -46,3 +47,12 @@ def pack(packing: Packing, plain: Sequence[torch.Tensor], integers: Sequence[Any
 def same_context(first: Any, second: Any) -> bool:
     # `repr` tells 1 from 1.0 and True.
     return first is second or (repr(first) == repr(second) and bool(first == second))
+
+
+def _snapshot(context: Any) -> Any:
+    """The graph serves every wrapper with equal metadata, so it must not follow changes to the first one's."""
+    try:
+        twin = copy.deepcopy(context)
+    except (TypeError, RuntimeError):  # It holds a handle, which is compared by identity.
+        return context
+    return twin if same_context(twin, context) else context
