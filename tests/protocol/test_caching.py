@@ -41,6 +41,38 @@ def test_hash_follows_the_code(edit):
     assert hash_of(CLASS) == hash_of(CLASS) != hash_of(CLASS.replace(*edit))
 
 
+@pytest.mark.parametrize("decorator", ["functools.cache", "torch.no_grad()", "halved"])
+def test_hash_follows_the_code_of_a_decorated_function(decorator):
+    source = CLASS.replace(
+        "def helper",
+        "import functools\n"
+        "def halved(inner): return functools.wraps(inner)(lambda held: inner(held) / 2)\n"
+        f"@{decorator}\ndef helper",
+    )
+    assert hash_of(source) == hash_of(source) != hash_of(source.replace("* 2", "* 3"))
+    assert (hash_of(source) != hash_of(source.replace("/ 2", "/ 4"))) == (decorator == "halved")
+
+
+OPAQUE_RULE = """
+from dynamo_subclass_fix import opaque
+
+product = opaque(lambda x, y: x @ y, like=lambda x, y: x.new_empty(x.shape[0], y.shape[1]))
+Edited.apply_to_inner(torch.ops.aten.t)
+Edited.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held))
+x = torch.ones(2, 3, requires_grad=True)
+torch.compile(lambda x, w: x @ w)(x, Edited(torch.ones(3, 4))).backward(torch.ones(2, 4))
+print(x.grad.sum().item())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.inductor
+def test_a_rule_that_calls_an_opaque_function_runs_in_a_second_process(tmp_path):
+    for _ in range(2):
+        run = run_python("-c", CLASS + OPAQUE_RULE, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+        assert run.stdout.strip() == "24.0", run.stderr
+
+
 @pytest.mark.slow
 def test_hash_is_the_same_in_another_process():
     script = "from wrapper_classes import *; print(Doubled(int8())._stable_hash_for_caching())"

@@ -97,3 +97,9 @@ def test_copy_between_unlike_tensors_goes_through_assign():
     target, source = doubled(), Doubled(torch.ones(4), "other")
     target.copy_(source)
     assert (target.label, target.dense().unique().item()) == ("", 2)
+
+
+def test_copy_reads_every_field_before_it_writes_one():
+    target = Int8(torch.ones(2), torch.full((2,), 3.0))
+    target.copy_(target.replace(codes=target.scale, scale=target.codes))
+    assert (target.codes.tolist(), target.scale.tolist()) == ([3, 3], [1, 1])

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from wrapper_classes import Doubled, doubled
 
@@ -18,6 +19,18 @@ class ReadsInner(Doubled):
 @ReadsInner.implements(F.linear)
 def linear_on_inner(x, weight, bias=None):
     return F.linear(x * 2, weight.halves, bias)
+
+
+def on_inner(function):
+    def rule(*args, **kwargs):
+        args, kwargs = tree_map_only(ReadsInner, lambda weight: weight.halves * 2, (args, kwargs))
+        return function(*args, **kwargs)
+
+    ReadsInner.implements(function)(rule)
+
+
+on_inner(F.batch_norm)
+on_inner(F.scaled_dot_product_attention)
 
 
 class ReadsDense(Doubled):
@@ -46,6 +59,25 @@ def test_a_trainable_weight_gets_the_gradient_of_its_dense_values(cls):
     expected = gradients(loss, x, weight.dense().detach().requires_grad_())
     for function in eager_and_compiled(loss):
         assert_close(gradients(function, x, weight), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "message"),
+    [
+        (lambda w, on: F.batch_norm(X, torch.zeros(4), torch.ones(4), w, training=on), (4,), "writes to an argument"),
+        (
+            lambda w, on: F.scaled_dot_product_attention(X[None, None], X[None, None], w, dropout_p=on / 2),
+            (1, 1, 2, 4),
+            "is random",
+        ),
+    ],
+)
+def test_a_call_is_repeated_for_its_gradient_only_if_that_changes_nothing(call, shape, message):
+    weight = torch.nn.Parameter(ReadsInner(torch.randn(shape)))
+    expected = gradients(lambda w: call(w, False).sum(), weight.dense().detach().requires_grad_())
+    assert_close(gradients(lambda w: call(w, False).sum(), weight), expected)
+    with pytest.raises(RuntimeError, match=f"ReadsInner's rule for .*{message}"):
+        call(weight, True)
 
 
 def test_gradient_flows_through_the_constructor_and_dense():

@@ -214,3 +214,43 @@ def test_backward_saves_the_wrapper_and_not_its_dense_values():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         F.linear(X[0].clone().requires_grad_(), weight)
     assert [type(tensor) for tensor in saved if tensor.shape == (4, 3)] == [PassingView]
+
+
+def test_a_class_with_two_bases_takes_dense_from_the_one_that_overrides_it():
+    class Inheriting(Doubled):
+        pass
+
+    class Overriding(Doubled):
+        def dense(self):
+            return super().dense() + 1
+
+    class Both(Inheriting, Overriding):
+        pass
+
+    weight = Both(torch.ones(1)).requires_grad_()
+    assert ((weight + 0).item(), weight.dense().item(), weight.dense().requires_grad) == (3, 3, True)
+
+
+def test_sharing_memory_shares_the_inner_tensors():
+    weight = Doubled(int8())
+    assert not weight.is_shared()
+    assert weight.share_memory_() is weight
+    assert [tensor.is_shared() for tensor in (weight, weight.halves.codes, weight.halves.scale)] == [True] * 3
+
+
+@pytest.mark.parametrize("use", [torch.from_dlpack, lambda w: w.apply_(abs)])
+def test_use_of_the_wrappers_own_memory_raises(use):
+    with pytest.raises(TypeError, match="A Doubled has no memory of its own"):
+        use(doubled())
+
+
+def test_tolist_is_not_rounded_by_autocast():
+    class Squared(TraceableTensor):
+        root: torch.Tensor
+
+        def dense(self):
+            return self.root @ self.root
+
+    weight = Squared(torch.tensor([[1.001]]))
+    with torch.autocast("cpu"):
+        assert weight.tolist() == weight.dense().tolist()

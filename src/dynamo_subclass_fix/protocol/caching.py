@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import inspect
+import itertools
 import types
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,17 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
+from dynamo_subclass_fix.opaque_ops.decorator import is_opaque
 from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
 
 _BOOKKEEPING = ("_rules", "_composites", "_declaration", "__slotnames__", "__annotations__")
+_MEMOISED = type(functools.cache(abs))
+#: An opaque function's operator is defined by tracing a call of it, which a hit in this cache would skip.
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 def stable_hash(wrapper: torch.Tensor) -> str:
-    """The same in every process for the same class, geometry and metadata. It reads no data."""
+    """The same in every process for the same class, geometry and metadata, unless it calls an opaque function."""
     return hashlib.blake2b("\n".join(_tensor_facts(wrapper)).encode(), digest_size=16).hexdigest()
 
 
@@ -62,11 +67,14 @@ def _member_facts(member: Any, seen: dict[int, Any]) -> Iterator[str]:
         return
     elif isinstance(member, (tuple, list, dict)):
         seen[id(member)] = member
-        for item in member.values() if isinstance(member, dict) else member:
+        for item in itertools.chain(*member.items()) if isinstance(member, dict) else member:
             yield from _member_facts(item, seen)
-    elif isinstance(member, types.FunctionType):
+    elif is_opaque(member):
+        yield _THIS_PROCESS
+    elif isinstance(member, (types.FunctionType, _MEMOISED)):
         seen[id(member)] = member
-        yield from _function_facts(inspect.unwrap(member), seen)
+        yield from _function_facts(member, seen)
+        yield from _member_facts(getattr(member, "__wrapped__", None), seen)
     elif isinstance(member, functools.partial):
         yield from _member_facts((member.func, member.args, member.keywords), seen)
     elif type(member).__module__.startswith(__package__):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
 from dynamo_subclass_fix.protocol.rules import Rule
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, inner_tensors, values_of
@@ -59,8 +60,11 @@ def _copy_(target: Any, source: Any, non_blocking: bool = False) -> Any:
 
 
 def _copy_fields(target: Wrapper, source: Wrapper, non_blocking: bool) -> None:
-    for name, inner in inner_tensors(target).items():
-        inner.copy_(getattr(source, name), non_blocking)
+    targets, written = inner_tensors(target), storages_of(target)
+    # A field that lies in the target's memory could be overwritten before its turn.
+    sources = {name: t.clone() if storages_of(t) & written else t for name, t in inner_tensors(source).items()}
+    for name, inner in targets.items():
+        inner.copy_(sources[name], non_blocking)
 
 
 def _first_difference(target: Wrapper, source: Wrapper, prefix: str = "") -> str | None:

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from dynamo_subclass_fix.compat.tensor_kinds import leaves_of
 from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.copies import DEFAULT_RULES
 from dynamo_subclass_fix.protocol.fallback import fall_back, refuse_passing_views
-from dynamo_subclass_fix.protocol.gradients import with_wrapper_gradients
+from dynamo_subclass_fix.protocol.gradients import differentiable_dense, with_wrapper_gradients
 from dynamo_subclass_fix.protocol.rules import Rule, first_answer, lookup
 from dynamo_subclass_fix.protocol.views import finish_view
-from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
+from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of
 
 _SET_DATA = torch.Tensor.data.__set__
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+_RAW_ACCESS = (torch.Tensor.__dlpack__, torch.Tensor.apply_)
 _NATIVE = (python_types.BuiltinFunctionType, python_types.MethodDescriptorType)
 
 
@@ -91,7 +93,17 @@ def _overload_taking(packet: Any, args: Any, kwargs: Any) -> OpOverload | None:
 
 def _call_without_rule(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if function is torch.Tensor.tolist:
-        return values_of(args[0]).tolist()
+        return differentiable_dense(args[0]).tolist()
+    # Torch's own would use the wrapper's storage, which has no memory, and crash the process.
+    if function is torch.Tensor.share_memory_:
+        for inner in leaves_of(args[0]):
+            inner.share_memory_()
+        return args[0]
+    if function is torch.Tensor.is_shared:
+        return all(inner.is_shared() for inner in leaves_of(args[0]))
+    if function in _RAW_ACCESS:
+        name = type(args[0]).__name__
+        raise TypeError(f"A {name} has no memory of its own for {function.__name__}(). Use `.dense()` or a field.")
     if function == _SET_DATA:
         return _set_data(*args)
     return function(*args, **kwargs)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from dynamo_subclass_fix.compat.tensor_kinds import storages_of
+from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
 
 
@@ -21,6 +24,26 @@ class _AlsoBackwardThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return tuple(gradient if needed else None for needed in ctx.needs_input_grad)
+
+
+class _WithoutEffects(TorchDispatchMode):
+    """Stops a call that repeats a rule's work from drawing other random numbers, or writing an argument again."""
+
+    def __init__(self, function: Callable[..., Any], wrapper: Wrapper, arguments: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._rule = f"{type(wrapper).__name__}'s rule for {getattr(function, '__name__', function)}"
+        self._storages = {storage for tensor in arguments for storage in storages_of(tensor)}
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        writes = any(storages_of(t) & self._storages for t in schemas.written_tensors(operator, args, kwargs))
+        if writes or schemas.draws_random_numbers(operator, args, kwargs):
+            raise RuntimeError(
+                f"{self._rule} reads the inner tensors of a trainable tensor. Its gradient would be found by making "
+                f"the call again, but {operator} {'writes to an argument' if writes else 'is random'}. "
+                "Compute from `.dense()` in the rule, or return NotImplemented if the tensor `requires_grad`."
+            )
+        return operator(*args, **kwargs)
 
 
 def _is_recording() -> bool:
@@ -65,7 +88,9 @@ def with_wrapper_gradients(
     if not cut_off:
         return result
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t if id(t) in cut_off else t.detach(), (args, kwargs))
-    references = iter([leaf for leaf in tree_leaves(function(*args, **kwargs)) if isinstance(leaf, torch.Tensor)])
+    with _WithoutEffects(function, next(wrapper for wrapper in trainable if id(wrapper) in cut_off), inputs):
+        repeated = function(*args, **kwargs)
+    references = iter([leaf for leaf in tree_leaves(repeated) if isinstance(leaf, torch.Tensor)])
 
     def joined(output: Any) -> Any:
         if not isinstance(output, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Which arguments an operator writes or aliases."""
+"""Which arguments an operator writes or aliases, and whether it is random."""
 
 from __future__ import annotations
 
@@ -58,6 +58,14 @@ def written_tensors(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[s
     if given.get("training") is False:
         names = tuple(name for name in names if not name.startswith("running_"))
     return [leaf for leaf in tree_leaves([given.get(name) for name in names]) if isinstance(leaf, torch.Tensor)]
+
+
+def draws_random_numbers(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    given = {**defaults, **_by_name(operator, args, kwargs)}
+    return not any(given.get(switch) == 0 for switch in ("dropout_p", "dropout", "train", "training"))
 
 
 def with_written_results(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:

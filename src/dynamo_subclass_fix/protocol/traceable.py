@@ -58,8 +58,10 @@ class TraceableTensor(Wrapper):
         if "assign" in cls._declaration.fields:
             raise TypeError(f"The field {cls.__name__}.assign has the name of the method that stores values")
         cls._rules, cls._composites, cls.__signature__ = {}, {}, cls._declaration.signature
-        compute = getattr(cls.dense, "_as_written", cls.dense)
-        cls._compute_dense, cls.dense = compute, _seen_by_autograd(compute)  # type: ignore[method-assign]
+        cls._compute_dense = getattr(cls.dense, "_as_written", cls.dense)
+        # One that is inherited stays where it is: a copy here would hide a sibling's from a class derived from both.
+        if cls.dense is cls._compute_dense and cls.dense is not TraceableTensor.dense:
+            cls.dense = _seen_by_autograd(cls.dense)  # type: ignore[method-assign]
         for stored in (cls, *(kind for field in cls._declaration.fields.values() for kind in field.stored_types)):
             wrapper_protocol.allow_loading(stored)
         wrapper_protocol.allow_construction_in_graph(cls)
