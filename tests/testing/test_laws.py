@@ -42,7 +42,6 @@ SOUND = {
     "Box": (planted.Box.of, {"rules_match_dense", "metadata_guarded"}),
     "Tagged": (planted.Tagged.of, {"rules_match_dense", *FOR_WRAPPERS}),
 }
-BEYOND_2_4 = {("Halves", "metadata_guarded"), ("Tagged", "compiled_backward")}
 
 
 @pytest.mark.parametrize("examples", [1, pytest.param(None, marks=pytest.mark.slow)], ids=["brief", "default"])
@@ -54,8 +53,7 @@ def test_a_sound_class_keeps_every_law(name, law, examples):
         held, reason = law.check(factory, examples=examples if law._compiles else None), None
     except unittest.SkipTest as skip:
         held, reason = 0, skip
-    if not (RELEASE < (2, 5) and (name, law.name) in BEYOND_2_4):
-        assert (held == 0) == (law.name in not_applicable), reason
+    assert (held == 0) == (law.name in not_applicable), reason
 
 
 @pytest.mark.parametrize("name", planted.DEFECTS)
@@ -92,6 +90,13 @@ rules_match_dense does not hold
 def test_what_torch_fails_for_any_subclass_is_skipped_with_that_reason():
     with pytest.raises(unittest.SkipTest, match=r"even for a minimal subclass.*broken backend"):
         BY_NAME["compiled_forward"].check(planted.Box.of, backend=broken_backend, examples=1)
+
+
+@pytest.mark.parametrize("name", ["compiled_forward", "compiled_backward", "dynamic_shapes"])
+def test_a_law_does_not_pass_when_nothing_was_compiled(name, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    with pytest.raises(unittest.SkipTest, match="nothing was compiled"):
+        BY_NAME[name].check(planted.Box.of, examples=1)
 
 
 def broken_backend(graph, inputs):

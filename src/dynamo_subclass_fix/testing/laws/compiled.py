@@ -33,25 +33,31 @@ _FIRST_STEPS = EVERY_READ._replace(steps=EVERY_READ.steps[:2])
 class _Compiled:
     """A program compiled as one graph, which counts how often."""
 
-    def __init__(self, subject: Subject, program: Program, dynamic: bool = False) -> None:
-        self.program, self.graphs = program, 0
+    def __init__(self, subject: Subject, define: Callable[[], Callable[..., Any]], dynamic: bool = False) -> None:
+        self._define, self.graphs = define, 0
 
         def backend(graph: Any, inputs: Any) -> Any:
             self.graphs += 1
             return torch._dynamo.lookup_backend(subject.backend)(graph, inputs)
 
-        self.function = torch.compile(program.function(), backend=backend, fullgraph=True, dynamic=dynamic)
+        self._compiled = torch.compile(define(), backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def __call__(self, *args: torch.Tensor) -> Any:
+        result = self._compiled(*args)
+        if not self.graphs:
+            raise NotApplicable("nothing was compiled; is the compiler switched off?")
+        return result
 
     def compare(self, make: Make, operands: Sequence[torch.Tensor], when: str = "", data_only: bool = False) -> None:
-        want = _forward(self.program.function(), make(), operands)
-        got = _forward(self.function, make(), operands)
+        want = _forward(self._define(), make(), operands)
+        got = _forward(self, make(), operands)
         got, want = (only_data(got), only_data(want)) if data_only else (got, want)
         if seen := difference(got, want, exact=False):
             raise Broken(f"compiled{when}, {seen}")
 
 
 def _forward(function: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor]) -> Picture:
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     with torch.no_grad():
         result = function(x, *operands)
     return {**picture(result, "result"), **only_data(picture(x))}
@@ -77,11 +83,11 @@ def _fitted(program: Program, x: torch.Tensor) -> tuple[Program, list[torch.Tens
 @with_control
 def compiled_forward(subject: Subject, sample: Sample, program: Program) -> None:
     program, operands = _fitted(program, subject.make(sample))
-    _Compiled(subject, program).compare(lambda: subject.make(sample), operands)
+    _Compiled(subject, program.function).compare(lambda: subject.make(sample), operands)
 
 
 def _gradients(loss: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor], trainable: bool) -> Picture:
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     x = x if x.is_leaf else x.detach()
     inputs = [x.requires_grad_(trainable), *(operand.clone().requires_grad_() for operand in operands)]
     losses = [value for value in tree_leaves(loss(*inputs)) if value.requires_grad]
@@ -114,7 +120,7 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
             usable = program._replace(steps=tuple(steps))
         want = eager(usable, trainable) if usable.steps else None
         if isinstance(want, dict):
-            loss = torch.compile(usable.loss_function(), backend=subject.backend, fullgraph=True, dynamic=False)
+            loss = _Compiled(subject, usable.loss_function)
             got = _gradients(loss, subject.make(sample), _fitted(usable, subject.make(sample))[1], trainable)
             if seen := difference(got, want, exact=False):
                 raise Broken(f"compiled with x.requires_grad = {trainable}, {seen}")
@@ -173,7 +179,7 @@ def _recompiles_for_new_metadata(subject: Subject, sample: Sample) -> None:
     if not variations:
         raise NotApplicable("it has no number, flag or string that can be varied and affects results")
     for name, varied, program, operands, data_only in variations:
-        compiled = _Compiled(subject, program)
+        compiled = _Compiled(subject, program.function)
         compiled.compare(functools.partial(subject.make, sample), operands, data_only=data_only)
         expression = program.steps[0].template.format(x="x", p="p")
         compiled.compare(varied, operands, f" as `{expression}` and rerun with another x.{name}", data_only)
@@ -216,7 +222,7 @@ def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[
 @with_control
 def no_needless_recompilation(subject: Subject, sample: Sample, program: Program) -> None:
     program, operands = _fitted(program, subject.make(sample))
-    compiled = _Compiled(subject, program)
+    compiled = _Compiled(subject, program.function)
     for call, values in enumerate((sample, sample.another(), sample.another().another())):
         compiled.compare(functools.partial(subject.make, values), operands, " and rerun on other values" * bool(call))
         if compiled.graphs > 1:
@@ -239,7 +245,7 @@ def _without_data(x: torch.Tensor) -> Picture:
 @with_control
 def dynamic_shapes(subject: Subject, sample: Sample, program: Program) -> None:
     program, _ = _fitted(program, subject.make(sample))
-    compiled, shapes = _Compiled(subject, program, dynamic=True), []
+    compiled, shapes = _Compiled(subject, program.function, dynamic=True), []
     for resized in subject.resized(sample):
         fitted = attempt(lambda: _fitted(program, subject.make(resized)))  # noqa: B023 - called at once
         if not isinstance(fitted, Refusal) and fitted[0] == program:
