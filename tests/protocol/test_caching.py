@@ -56,9 +56,9 @@ def test_hash_follows_the_code_of_a_decorated_function(decorator):
 OPAQUE_RULE = """
 from dynamo_subclass_fix import opaque
 
-product = opaque(lambda x, y: x @ y, like=lambda x, y: x.new_empty(x.shape[0], y.shape[1]))
+product = opaque(lambda x, y, transposed: x @ y, like=lambda x, y, transposed: x.new_empty(len(x), y.shape[1]))
 Edited.apply_to_inner(torch.ops.aten.t)
-Edited.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held))
+Edited.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held, not w.held.is_contiguous()))
 x = torch.ones(2, 3, requires_grad=True)
 torch.compile(lambda x, w: x @ w)(x, Edited(torch.ones(3, 4))).backward(torch.ones(2, 4))
 print(x.grad.sum().item())

@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from wrapper_classes import Doubled, doubled
 
+from dynamo_subclass_fix import opaque
 from harness import Compiler, needs_torch
 
 pytestmark = pytest.mark.usefixtures("patches_on_and_off")
@@ -78,6 +79,18 @@ def test_a_call_is_repeated_for_its_gradient_only_if_that_changes_nothing(call, 
     assert_close(gradients(lambda w: call(w, False).sum(), weight), expected)
     with pytest.raises(RuntimeError, match=f"ReadsInner's rule for .*{message}"):
         call(weight, True)
+
+
+def test_an_opaque_function_in_an_operators_rule_needs_no_backward():
+    class Native(Doubled):
+        pass
+
+    product = opaque(lambda x, halves: x @ halves * 2, like=lambda x, halves: x.new_empty(len(x), halves.shape[1]))
+    Native.implements(torch.ops.aten.mm)(lambda x, weight: product(x, weight.halves))
+    x, weight = X.clone().requires_grad_(), Native(torch.randn(3, 4))
+    expected = gradients(lambda x: F.linear(x, weight.dense()).sin().sum(), x)
+    for function in eager_and_compiled(lambda x: F.linear(x, weight).sin().sum()):
+        assert_close(gradients(function, x), expected)
 
 
 def test_gradient_flows_through_the_constructor_and_dense():

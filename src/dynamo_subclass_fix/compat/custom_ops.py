@@ -72,6 +72,12 @@ def has_deferred_assignment(value: Any) -> bool:
     return value in effects and effects.is_modified(effects[value])
 
 
+def is_autograd_recording() -> bool:
+    """Inside `__torch_dispatch__` gradients may be enabled, but autograd has already recorded the operator."""
+    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return torch.is_grad_enabled() and not below_autograd
+
+
 def note_write(tensor: torch.Tensor) -> None:
     """Have autograd refuse what it saved of this tensor before. Older releases raise for an inference tensor."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dynamo_subclass_fix.compat.custom_ops import note_write
+from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording, note_write
 from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.opaque_ops.attributes import reachable
 from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within
@@ -60,7 +60,7 @@ def call_with_gradients(declaration: Declaration, args: tuple[Any, ...], kwargs:
     tracked = [name for name, found in tensors.items() if any_requires_grad(found)]
     if declaration.is_method:
         tracked += trainable_attributes(declaration, bound.arguments[declaration.positional[0]])
-    if not tracked:
+    if not (tracked and is_autograd_recording()):
         return call_noting_writes(declaration, args, kwargs)
 
     written = [tensor for name in declaration.mutates for tensor in tensors[name]]

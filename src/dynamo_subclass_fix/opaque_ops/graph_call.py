@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording
 from dynamo_subclass_fix.compat.frames import is_trial_run
 from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.opaque_ops.containers import items_within
@@ -139,7 +140,7 @@ def call_opaque(name: str, site: int, arguments: Any, template: Any, world: Any)
         frozenset(written),
         (*inputs.integers, site),
     )
-    tracked = [place for place in inputs.places if torch.is_grad_enabled() and inputs.tensors[place[1]].requires_grad]
+    tracked = [place for place in inputs.places if is_autograd_recording() and inputs.tensors[place[1]].requires_grad]
     has_float_result = any(map(is_differentiable, templates))
     if tracked and not is_trial_run():
         declaration.check_gradient_can_flow([label for label, _ in tracked], has_float_result, writes_floats)

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording
 from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
@@ -46,15 +47,10 @@ class _WithoutEffects(TorchDispatchMode):
         return operator(*args, **kwargs)
 
 
-def _is_recording() -> bool:
-    below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
-    return torch.is_grad_enabled() and not below_autograd
-
-
 @torch._dynamo.allow_in_graph
 def differentiable_dense(wrapper: Wrapper) -> torch.Tensor:
     with torch._C.DisableTorchFunctionSubclass():
-        if wrapper.requires_grad and _is_recording():
+        if wrapper.requires_grad and is_autograd_recording():
             values = torch.ops.aten.alias_copy.default(wrapper)
         else:
             with torch._C._DisableAutocast():
@@ -66,7 +62,7 @@ def construct(cls: type[Wrapper], fields: Mapping[str, Any], dtype: torch.dtype 
     """A new wrapper, whose gradient reaches the tensors it was made of as it would through `dense()`."""
     live = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor) and value.requires_grad}
     wrapper = build(cls, {**fields, **{name: value.detach() for name, value in live.items()}}, dtype)
-    if not live or not _is_recording():
+    if not live or not is_autograd_recording():
         return wrapper
     with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
         reference = assemble(cls, fields, Geometry.of(wrapper))._compute_dense()
@@ -77,7 +73,7 @@ def with_wrapper_gradients(
     result: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """A rule that reads inner tensors cuts its wrapper off from autograd. It gets the ruleless gradient."""
-    if not _is_recording():
+    if not is_autograd_recording():
         return result
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     trainable = [tensor for tensor in inputs if isinstance(tensor, Wrapper) and tensor.requires_grad]
