@@ -54,7 +54,7 @@ class Declaration:
         return self.positional[place] if place < len(self.positional) else self._rest[inspect.Parameter.VAR_POSITIONAL]
 
     def mutated_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        given = (*enumerate(args), *kwargs.items())
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         return [value for place, value in given if self.parameter_at(place) in self.mutates]
 
     def may_return_a_value(self) -> bool:
