@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -33,6 +35,21 @@ def test_backward_sees_the_value_that_forward_read(program, backend):
         (run(x, average) + run(x, average)).sum().backward()
         results.append((x.grad, average))
     assert_same(results[1], results[0])
+
+
+@pytest.mark.inductor
+@pytest.mark.slow
+@needs_torch(2, 7, "AOTAutograd's cache is off")
+def test_graph_that_stock_torch_has_cached_is_not_used():
+    def gradient():
+        torch._dynamo.reset()
+        x = torch.ones(3, requires_grad=True)
+        torch.compile(_scaled, fullgraph=True)(x, torch.full((3,), 3.0)).sum().backward()
+        return x.grad.tolist()
+
+    with dynamo_subclass_fix.disabled(), contextlib.suppress(RuntimeError):  # It is wrong, or raises.
+        gradient()
+    assert gradient() == [2, 2, 2]
 
 
 def test_models_without_the_fault_keep_their_graphs():

@@ -10,6 +10,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import Unsupported
 
 from dynamo_subclass_fix.compat.frames import is_dynamo_tracing
+from dynamo_subclass_fix.compat.source_values import value_of
 
 #: A literal, a class, or a tuple of them.
 Answer = TypeVar("Answer")
@@ -56,9 +57,7 @@ class _TracedSubject(Subject):
             return self._tracker.as_python_constant() if self._tracker.is_python_constant() else NOT_YET_MADE
         if hasattr(self._output, "resolve_source_value"):
             return self._output.resolve_source_value(source)
-        helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
-        name = source.name() if callable(source.name) else source.name
-        return eval(name, {**helpers, "L": self._output.local_scope, "G": self._output.global_scope})
+        return value_of(source, self._output.local_scope, self._output.global_scope)
 
     def pin(self) -> None:
         source = self._source()

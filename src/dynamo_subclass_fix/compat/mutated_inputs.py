@@ -36,6 +36,18 @@ def watch_mutations(seams: Seams) -> None:
         seams.wrap(module, "aot_stage2_autograd", compile_graphs, expects=("aot_state",))
 
 
+def mark_cached_graphs(seams: Seams) -> None:
+    """AOTAutograd's cache on disk is keyed by the graph before it is split, and would serve stock torch's split."""
+
+    def describe(original: Callable[..., None], details: Any, *args: Any, **kwargs: Any) -> None:
+        original(details, *args, **kwargs)
+        details.overwritten_inputs_are_copied = True
+
+    if RELEASE >= (2, 5):
+        module = importlib.import_module("torch._functorch._aot_autograd.autograd_cache")
+        seams.wrap(module.AOTAutogradCacheDetails, "__init__", describe, expects=("self", "gm"))
+
+
 def overwritten_inputs(forward: torch.fx.Graph) -> set[torch.fx.Node]:
     inputs = [node for node in forward.nodes if node.op == "placeholder"]
     found = {node.args[0] for node in forward.nodes if node.target is torch.ops.aten.copy_.default}

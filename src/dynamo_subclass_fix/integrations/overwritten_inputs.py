@@ -22,6 +22,7 @@ from dynamo_subclass_fix.patching.usage import record_use
 def install(seams: Seams) -> None:
     seams.wrap(partitioners, "_extract_fwd_bwd_modules", split, expects=("joint_module", "saved_values"))
     mutated_inputs.watch_mutations(seams)
+    mutated_inputs.mark_cached_graphs(seams)
     seams.replace(mutated_inputs, "are_copied", True)
 
 

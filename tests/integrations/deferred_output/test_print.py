@@ -58,6 +58,14 @@ def test_tensors_show_their_history(same_output):
     assert len(same_output(program, calls)) == 1
 
 
+def test_operators_named_results_are_shown(same_output):
+    def program(x):
+        print(x.max(0), (x + 1).topk(2))
+        return x.add_(1)
+
+    same_output(program)
+
+
 def test_printing_adds_nothing_to_backward():
     def program(x):
         y = x.sin()
@@ -121,6 +129,15 @@ def test_text_is_put_together_inside_the_call(same_output):
         return x.add_(1)
 
     assert len(same_output(program, lambda: [(torch.ones(2), step) for step in range(3)])) == 1
+
+
+def test_texts_are_joined_inside_the_call(same_output):
+    def program(x):
+        metrics = {"sum": x.sum(), "mean": x.mean()}
+        print(", ".join(f"{name}={value:.2f}" for name, value in metrics.items()), "/".join(metrics).upper())
+        return x.add_(1)
+
+    same_output(program)
 
 
 def test_conversion_survives_a_break_before_its_call(same_output, switched_on):
@@ -239,21 +256,6 @@ def test_cached_function_with_a_result_is_refused():
 
     with pytest.raises(torch._dynamo.exc.Unsupported, match="it is cached"):
         Compiler()(lambda x: x * scale())(torch.ones(2))
-
-
-def test_failing_graph_keeps_what_came_before_it_and_lists_the_rest(transcript):
-    def program(x):
-        print("before", x)
-        y = x[x.long() + 100]
-        print("after")
-        return y
-
-    with transcript() as stream, pytest.raises(IndexError):
-        Compiler()(program)(torch.ones(1))
-    first, notice, place = stream.getvalue().splitlines()
-    assert first == "before tensor([1.])"
-    assert notice.endswith("The compiled graph raised, so the output of these lines was not emitted:")
-    assert place == f'  {__file__}:{program.__code__.co_firstlineno + 3}: print("after")'
 
 
 def _between_operations(x):

@@ -103,7 +103,8 @@ class Camera:
         if isinstance(variable, StringFormatVariable):
             return self._formatted(variable)
         kind = _python_type(variable)
-        if isinstance(variable, variables.BaseListVariable) and kind in (list, tuple, torch.Size):
+        is_named_result = getattr(kind, "__module__", "") == "torch.return_types" and hasattr(variable, "items")
+        if is_named_result or (isinstance(variable, variables.BaseListVariable) and kind in (list, tuple, torch.Size)):
             return combine(lambda *items: kind(items), map(self.take, variable.items))
         if hasattr(kind, "_fields") and kind.__bases__ == (tuple,) and hasattr(variable, "items"):
             return combine(kind, map(self.take, variable.items))

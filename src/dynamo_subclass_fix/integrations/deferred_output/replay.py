@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import linecache
-import logging
 import re
 import sys
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
-_WRAPPERS = (__name__, "torch._dynamo.eval_frame", "torch._dynamo.external_utils")
+_WRAPPERS = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 
 
 class Location(NamedTuple):
@@ -53,7 +53,7 @@ def replay(calls: Sequence[Call], *values: Any) -> None:
     scratch: Scratch = {}
     for call in calls:
         action = call.prepare(scratch, call.arguments(remaining))
-        above = itertools.islice(_callers(), max(_stacklevel(action) - len(call.stack), 0))
+        above = itertools.islice(_callers(call), max(_stacklevel(action) - len(call.stack), 0))
         for location in (*call.stack, *above):
             action = functools.partial(types.FunctionType(_frame_at(*location[:3]), location.globals), action)
         action()
@@ -76,33 +76,22 @@ def _frame_at(file: str, line: int, function: str) -> types.CodeType:
     return _CALL_ARGUMENT.replace(co_filename=file, co_firstlineno=line, co_name=function)
 
 
-def _callers() -> Iterator[Location]:
+def compiled_frame(call: Call) -> types.FrameType:
+    """The running frame that the call was traced from. Only wrappers of torch's and ours lie below it."""
+    return next(
+        frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is call.stack[-1].globals
+    )
+
+
+def _callers(call: Call) -> Iterator[Location]:
     """The frames above the compiled one, without those that torch.compile adds."""
-    frame: Any = sys._getframe()
     passed_compiled_frame = False
-    while frame := frame.f_back:
-        if frame.f_globals.get("__name__") in _WRAPPERS:
-            continue
-        if passed_compiled_frame:
-            yield Location.at(frame.f_code, frame.f_lineno, frame.f_globals)
-        elif not _RESUMED.fullmatch(frame.f_code.co_name):
-            passed_compiled_frame = True
-
-
-def reporting_failure(graph: Callable[..., Any], calls: Sequence[Call]) -> Callable[..., Any]:
-    """If the graph raises, nobody knows which calls eager would have reached, so they are listed and not made."""
-
-    def run(*inputs: Any) -> Any:
-        try:
-            return graph(*inputs)
-        except Exception:
-            places = "\n  ".join(dict.fromkeys(str(call.stack[0]) for call in calls))
-            logging.getLogger("dynamo_subclass_fix").warning(
-                "The compiled graph raised, so the output of these lines was not emitted:\n  %s", places
-            )
-            raise
-
-    return run
+    for frame, line in traceback.walk_stack(compiled_frame(call)):
+        if not passed_compiled_frame:
+            is_resumed = _RESUMED.fullmatch(frame.f_code.co_name)
+            passed_compiled_frame = frame.f_globals is call.stack[-1].globals and not is_resumed
+        elif frame.f_globals.get("__name__") not in _WRAPPERS:
+            yield Location.at(frame.f_code, line, frame.f_globals)
 
 
 class Look(NamedTuple):

@@ -20,9 +20,8 @@ from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from dynamo_subclass_fix.compat import calls
-from dynamo_subclass_fix.integrations.deferred_output import bars, messages, text
+from dynamo_subclass_fix.integrations.deferred_output import bars, messages, recovery, text
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, constant, note_formatting
-from dynamo_subclass_fix.integrations.deferred_output.replay import reporting_failure
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
 from dynamo_subclass_fix.integrations.deferred_output.switch import is_deferring
 from dynamo_subclass_fix.patching.seams import Seams
@@ -51,7 +50,7 @@ def install(seams: Seams) -> None:
     seams.wrap(InstructionTranslatorBase, "call_function", call_function, expects=("self", "fn", "args", "kwargs"))
     seams.wrap(variables.UserDefinedObjectVariable, calls.READ_ATTRIBUTE, read_attribute, ("self", "tx", "name"))
     seams.wrap(StringFormatVariable, "__init__", note_formatting, expects=("self", "format_string"))
-    seams.wrap(OutputGraph, "call_user_compiler", call_user_compiler, expects=("self", "gm"))
+    seams.wrap(OutputGraph, "call_user_compiler", recovery.call_user_compiler, expects=("self", "gm"))
     seams.require(OutputGraph, "install_global", expects=("self", "prefix", "value"))
     calls.wrap_formatting(seams, format_field)
     calls.wrap_arithmetic(seams, operate)
@@ -163,6 +162,8 @@ def _trace_helper(tx: Any, callee: calls.Callee, args: Any, kwargs: dict[str, An
     """Calls that emit nothing themselves: builtins on a bar, and conversions in a deferred call's arguments."""
     if any(map(bars.is_stand_in, args)) and (callee.function is zip or bars.is_stand_in(args[0])):
         return bars.apply_builtin(callee.function, tx, args, kwargs)
+    if text.is_join(callee, args, kwargs) and _is_in_deferred_call(tx):
+        return text.postpone_join(tx, callee.owner, args[0])
     conversion = text.conversion_of(callee, args, kwargs)
     return text.postpone_conversion(tx, *conversion) if conversion and _is_in_deferred_call(tx) else None
 
@@ -237,8 +238,3 @@ def read_attribute(original: Callable[..., Any], variable: Any, tx: Any, name: s
 
 def _emits(owner: Any) -> bool:
     return issubclass(type(owner), (logging.Logger, logging.LoggerAdapter)) or bars.is_bar_class(type(owner))
-
-
-def call_user_compiler(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
-    graph, script = original(output, *args, **kwargs), Script.if_started(output)
-    return reporting_failure(graph, script.calls) if script and script.calls else graph

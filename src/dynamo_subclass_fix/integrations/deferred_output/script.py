@@ -14,6 +14,7 @@ from torch._dynamo.symbolic_convert import InliningGeneratorInstructionTranslato
 from torch._dynamo.utils import count_calls
 from torch._dynamo.variables.base import VariableTracker
 from torch._guards import Source
+from torch.fx import Node
 
 from dynamo_subclass_fix.compat.calls import GENERATORS_ARE_LAZY, frames_of
 from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop
@@ -34,6 +35,9 @@ class Script:
         #: To be made after the graph.
         self.calls: list[Call] = []
         self._leaves: list[Any] = []
+        self.leaves_by_call: list[tuple[Any, ...]] = []
+        #: For each node of the graph, the index of the first call after it.
+        self.next_call: dict[Node, int] = {}
         #: Symbols that Dynamo has written into strings in place of their values.
         self.symbol_names: set[str] = set()
         #: Set while tracing a cached function, whose calls are counted and not filed.
@@ -96,12 +100,17 @@ class Script:
             function = torch._dynamo.disable(functools.partial(replay, self.calls))
             name = tx.output.install_global("__deferred_output", function)
             tx.output.root_tx.debug_locals.append((GlobalSource(name), self._leaves))
+        for node in reversed(tx.output.root_tracer.graph.nodes):
+            if node in self.next_call or node.op == "placeholder":
+                break
+            self.next_call[node] = len(self.calls)
         self.calls.append(Call(prepare, arguments.build, _stack(tx)))
+        self.leaves_by_call.append(arguments.leaves)
         self._leaves.extend(arguments.leaves)
 
     @staticmethod
     def _call_before_graph(tx: Any, call: Call, sources: Any) -> None:
-        """A call that is made first is not lost if the graph raises."""
+        """Nothing precedes it, so it is made at eager's time."""
         codegen = PyCodegen(tx.output.root_tx)
         emit_call(codegen, torch._dynamo.disable(functools.partial(replay, [call])), *sources)
         emit_pop(codegen)

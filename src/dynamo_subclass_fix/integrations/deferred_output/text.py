@@ -16,7 +16,7 @@ from torch._dynamo.variables.misc import NullVariable, StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from dynamo_subclass_fix.compat.calls import Callee, callee_of
-from dynamo_subclass_fix.compat.trackers import is_a, is_unrealised, unrealised_value
+from dynamo_subclass_fix.compat.trackers import call_builtin, is_a, is_unrealised, unrealised_value
 from dynamo_subclass_fix.integrations.deferred_output.capture import Postponed, Refusal, combine, is_unread_scalar
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
 
@@ -116,6 +116,16 @@ def postpone_conversion(tx: Any, function: Callable[..., Any], operands: list[An
         return None  # Dynamo has symbolic numbers for these, which the program can also compute with.
     result = _postpone(tx, function, operands)
     return StringFormatVariable("{}", [result], {}) if result and gives_text else result
+
+
+def is_join(callee: Callee, args: Any, kwargs: dict[str, Any]) -> bool:
+    return callee.name == "join" and len(args) == 1 and not kwargs and _is_text(callee.owner)
+
+
+def postpone_join(tx: Any, separator: Any, parts: Any) -> Any:
+    parts = call_builtin(tx, list, parts)
+    result = None if parts.is_python_constant() else _postpone(tx, str.join, [separator, parts])
+    return StringFormatVariable("{}", [result], {}) if result else separator.call_method(tx, "join", [parts], {})
 
 
 def _postpone(tx: Any, function: Callable[..., Any], operands: list[Any]) -> Postponed | None:
