@@ -13,6 +13,7 @@ from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.compat.trackers import Translator
 
 TRACES_MODES = RELEASE >= (2, 6)
+TRACES_DISABLING_ALL = RELEASE >= (2, 8)
 #: What `redispatch_function` calls. Dynamo passes its arguments on to the function among them.
 REDISPATCH = getattr(torch._C, "_skip_one_hop_torch_function", None)
 

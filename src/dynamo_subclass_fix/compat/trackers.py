@@ -22,6 +22,7 @@ _PIN_PREFIX = "__subclass_fix"
 GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
 HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
 MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
+NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
 #: From 2.12 Dynamo imitates CPython's type slots. Each hook, under every name that it has had, and its special method.
 SLOT_HOOKS = {

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.compat.guards import guard_type
 from dynamo_subclass_fix.compat.trackers import (
     GETATTR_HOOK,
+    NEXT_TAKES_A_DEFAULT,
     Translator,
     break_graph,
     call_builtin,
@@ -23,6 +24,8 @@ from dynamo_subclass_fix.compat.trackers import (
     is_a,
     is_unrealised,
     known_value,
+    pinned,
+    sequence_items,
 )
 from dynamo_subclass_fix.tracing import attributes
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
@@ -72,6 +75,11 @@ _UNLESS_INHERITED: dict[Callable[..., Any], str] = {
     dir: "__dir__",
 }
 _IDENTITY_TESTS = (operator.is_, operator.is_not)
+_MARKS = {
+    getattr(torch.nn, kind): mark
+    for kind, mark in (("Parameter", "_is_param"), ("Buffer", "_is_buffer"))
+    if hasattr(torch.nn, kind)
+}
 
 
 def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableTracker | None:
@@ -92,6 +100,10 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
             return run_plain(tx, lambda tx, plain, _: call_builtin(tx, setattr, *plain), args, {})
     if function in (operator.getitem, operator.setitem) and instances_in(args[1:]) and is_tensor(first):
         return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
+    if function is math.prod and len(args) == 1 and instances_in(args):
+        return pinned(tx, _product).call_function(tx, args, {})
+    if function is next and len(args) == 2 and not NEXT_TAKES_A_DEFAULT and sequence_items(first.realize()) is None:
+        return pinned(tx, _next_or_default).call_function(tx, args, {})
     if is_a(first, Class):
         return _on_class(tx, function, first.value, args[1:])
     is_class_assignment = function is setattr and is_a(args[2], Class) and args[1].as_python_constant() == "__class__"
@@ -101,6 +113,19 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
     if any(is_a(arg, (NativeFunction, BoundMethod)) for arg in args) or _is_accessor_test(function, args):
         return _on_function(tx, function, args)
     return None
+
+
+def _product(factors: Iterable[Any]) -> Any:
+    result = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def _next_or_default(iterator: Iterator[Any], default: Any) -> Any:
+    for item in iterator:
+        return item
+    return default
 
 
 def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Arguments) -> VariableTracker | None:
@@ -152,13 +177,13 @@ def _calls_made_by(container: Callable[[Any], object]) -> list[str]:
 
 
 def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:
-    """`nn.Parameter(x)` keeps the class of x and marks it. The rest is `issubclass`, which stock does."""
-    if torch.nn.Parameter in (kinds if isinstance(kinds, tuple) else (kinds,)) and not issubclass(
-        instance.class_type, kinds
-    ):
-        mark = attributes.find_attribute(tx, instance, "_is_param")
-        if mark is not None and mark.as_python_constant():
-            return const(True)
+    """`nn.Parameter(x)` and `nn.Buffer(x)` keep the class of x and mark it. Stock does the rest."""
+    alternatives = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
+    for kind, name in _MARKS.items():
+        if kind in alternatives and not issubclass(instance.class_type, kinds):
+            mark = attributes.find_attribute(tx, instance, name)
+            if mark is not None and mark.as_python_constant():
+                return const(True)
     return None
 
 

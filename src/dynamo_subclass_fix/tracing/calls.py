@@ -51,8 +51,13 @@ def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, v
 
 
 def _parameter_new(
-    tx: Translator, cls: VariableTracker, data: VariableTracker, requires_grad: VariableTracker | None = None
+    tx: Translator,
+    cls: VariableTracker,
+    data: VariableTracker | None = None,
+    requires_grad: VariableTracker | None = None,
 ) -> VariableTracker:
+    if data is None or data.python_type() is type(None):
+        data = pinned(tx, torch.empty).call_function(tx, [const(0)], {})
     arguments = [cls, data, requires_grad or const(True)]
     if data.python_type() in (Tensor, torch.nn.Parameter):
         return construction.make_subclass(tx, *arguments)
@@ -92,8 +97,10 @@ def intercept(
     original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
-    if not (args or kwargs) or tx.output.export:
+    if tx.output.export:
         return original(callee, tx, args, kwargs)
+    if not (args or kwargs):
+        return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
     # Looking at the first instance of a program is what brings the state into being.
     seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):

@@ -115,6 +115,8 @@ class _Copier:
     def _is_only_values(self, tensor: VariableTracker) -> bool:
         """Eager also copies attributes, the gradient, and the whole of a storage that several tensors share."""
         fake = fake_of(tensor)
+        if not torch._C._has_storage(fake) or torch._C._functorch.is_functorch_wrapped_tensor(fake):
+            return False
         shared = fake.untyped_storage()._cdata
         if self.deep and (fake._is_view() or shared in self.storages):
             return False

@@ -70,7 +70,7 @@ def _inlinable_twin(function: types.FunctionType) -> types.FunctionType:
 
 def would_notice(tx: Translator, function: types.FunctionType, instances: Iterable[Instance]) -> bool:
     """Whether the function's code might do something else with these instances than with plain tensors."""
-    used = _names_used(function)
+    used = names_used(function)
     for instance in instances:
         cls = instance.class_type
         if is_torch_code(function):
@@ -88,7 +88,7 @@ def would_notice(tx: Translator, function: types.FunctionType, instances: Iterab
 
 
 @functools.lru_cache(maxsize=512)
-def _names_used(function: types.FunctionType) -> frozenset[str]:
+def names_used(function: types.FunctionType) -> frozenset[str]:
     """The names in the function's code and in that of the functions of its module which it calls."""
     names: set[str] = set()
     seen, waiting = {function}, [function]

@@ -26,7 +26,7 @@ def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
                 raw.__delattr__(target, name)
 
 
-def write_entry(target: VariableTracker, name: str, value: VariableTracker | None) -> VariableTracker:
+def pack_write(target: VariableTracker, name: str, value: VariableTracker | None) -> VariableTracker:
     return new_tuple([target, const(name)] if value is None else [target, const(name), value])
 
 
@@ -64,7 +64,7 @@ def record_write(
     journal = _open_journal(tx)
     if name == "__dict__":
         journal.entries.pop((id(real), name), None)  # It must come after the writes to the dictionary that it replaces.
-    journal.entries[id(real), name] = write_entry(target, name, value)
+    journal.entries[id(real), name] = pack_write(target, name, value)
     journal.log.items[:] = journal.entries.values()
 
 

@@ -14,8 +14,8 @@ from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
 from dynamo_subclass_fix.compat.objects import let_tensors_answer_hasattr
 from dynamo_subclass_fix.compat.trackers import let_torch_functions_be_compiled, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.tracing import calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
-from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing import arguments, calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
+from dynamo_subclass_fix.tracing.state import clean_up, existing_state
 
 _CALL = ("self", "tx", "args", "kwargs")
 
@@ -42,12 +42,12 @@ def install(seams: Seams) -> None:
     )
 
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
-    seams.wrap(source.TensorPropertySource, "reconstruct", outputs.load_size, ("self", "codegen"))
-    seams.wrap(source.AttrSource, "reconstruct", outputs.load_attribute, ("self", "codegen"))
-    seams.wrap(OutputGraph, "call_user_compiler", outputs.call_backend, ("self", "gm"))
+    seams.wrap(source.TensorPropertySource, "reconstruct", arguments.load_size, ("self", "codegen"))
+    seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
+    seams.wrap(OutputGraph, "call_user_compiler", arguments.call_backend, ("self", "gm"))
     merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")
-    seams.wrap(merger, "post_compile", outputs.merge_overlapping_inputs, ("self", "compiled_fn"))
-    seams.wrap(OutputGraph, "cleanup", outputs.clean_up, ("self",))
+    seams.wrap(merger, "post_compile", arguments.merge_overlapping_inputs, ("self", "compiled_fn"))
+    seams.wrap(OutputGraph, "cleanup", clean_up, ("self",))
 
 
 def _has_met_a_subclass(output: Any) -> bool:

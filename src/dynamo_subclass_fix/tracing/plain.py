@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -105,6 +106,10 @@ def _grad_state(instance: Instance) -> tuple[bool, bool]:
 
 def _layout(instance: Instance) -> object:
     fake = fake_of(instance)
+    while is_functorch_wrapped_tensor(fake):  # Inside `vmap` or `jvp`, only the innermost tensor has a storage.
+        fake = get_unwrapped(fake)
+    if fake.layout != torch.strided:
+        return fake.layout
     # A symbol as it was first written: comparing symbols would add guards, and Dynamo rewrites them as it learns.
     numbers = [n if isinstance(n, int) else n.node._expr for n in (*fake.size(), *fake.stride(), fake.storage_offset())]
     return numbers, fake.untyped_storage()._cdata

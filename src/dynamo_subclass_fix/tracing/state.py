@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from dynamo_subclass_fix.patching.usage import record_use
@@ -46,7 +47,8 @@ def existing_state(output: Any) -> GraphState | None:
     return getattr(output, _FIELD, None)
 
 
-def release_tensors(output: Any) -> None:
-    """Keep only what guards, which are built later, need."""
+def clean_up(original: Callable[..., None], output: Any) -> None:
+    """Dynamo's graph object lives until the next collection, so drop the user's tensors. Guards are built later."""
     if (state := existing_state(output)) is not None:
         setattr(output, _FIELD, GraphState(returns_trainable_wrapper=state.returns_trainable_wrapper))
+    original(output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import operator
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.guards import guard_with
 from dynamo_subclass_fix.compat.objects import rehash_key
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a
 from dynamo_subclass_fix.tracing import storage
+from dynamo_subclass_fix.tracing.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.operators import ARITHMETIC, COMPARISONS, IN_PLACE
 from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain, to_plain, working_on_plain
@@ -57,9 +60,21 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             break_graph(
                 f"`{name}` is called on a {receiver.class_type.__name__} input", "Call it outside the compiled code"
             )
+        if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
+            return _storage_offset(receiver)
         if name in _HOOKS:
             return _register_hook(tx, receiver, name, args[1:], kwargs)
     return run_plain(tx, lambda tx, args, kwargs: args[0].call_method(tx, name, args[1:], kwargs), args, kwargs)
+
+
+def _storage_offset(instance: Instance) -> VariableTracker:
+    offset = fake_of(instance).storage_offset()
+    guard_with(
+        instance.source,
+        lambda real: measure(real, "storage_offset") == offset,
+        lambda place: f"{place}.storage_offset() == {offset}",
+    )
+    return const(offset)
 
 
 def _apply_operator(tx: Translator, name: str, receiver: VariableTracker, other: VariableTracker) -> VariableTracker:
@@ -125,7 +140,11 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
     if is_a(tensor, Instance) and name == "grad":
         return storage.read_grad(tx, tensor)
     if not (is_a(tensor, Instance) and name == "_base"):
-        value = run_plain(tx, lambda tx, args, _: call_builtin(tx, getattr, args[0], const(name)), [tensor], {})
+        # A backward may not ask such things of its gradient, which is a guess while tracing. An input is no guess.
+        is_known = name == "data" or (is_a(tensor, Instance) and tensor.real is not None)
+        is_lifted = is_known and tx.strict_checks_fn is not None
+        with tx.strict_translation_mode(lambda _: False) if is_lifted else contextlib.nullcontext():
+            value = run_plain(tx, lambda tx, args, _: call_builtin(tx, getattr, args[0], const(name)), [tensor], {})
         if not is_a(value, variables.GetAttrVariable):
             return value
     break_graph(f"`{name}` of a {tensor.python_type().__name__} is read", "Read it outside the compiled code")

@@ -60,7 +60,7 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
         is_observed = (bool(claimants) and report is None) or would_notice(tx, function, instances)
         if is_observed and not _is_dynamos_business(function):
             return inline(tx, function, args, kwargs)
-    elif not isinstance(function, (types.BuiltinFunctionType, *_OPERATORS)) and not is_tensors_own(function):
+    elif not _is_operation(function):
         for instance in instances:
             if not computes_like_tensor(instance.class_type):
                 break_graph(
@@ -74,6 +74,13 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
     if is_tensor_accessor(function):
         return call_accessor(function, tx, args, kwargs)
     return run_plain(tx, stock, args, kwargs)
+
+
+def _is_operation(function: object) -> bool:
+    """Whether the function reaches a tensor through `__torch_function__` alone. Dynamo counts `math` as torch."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__module__ != "math"
+    return isinstance(function, _OPERATORS) or is_tensors_own(function)
 
 
 def _is_dynamos_business(function: types.FunctionType) -> bool:

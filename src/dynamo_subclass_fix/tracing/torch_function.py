@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.ctx_manager import TorchFunctionDisableVariable
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
 from dynamo_subclass_fix.compat import dispatch_state
@@ -29,8 +30,16 @@ from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mr
 from dynamo_subclass_fix.tracing.construction import adopt, view_as_class
 from dynamo_subclass_fix.tracing.plain import map_result
 from dynamo_subclass_fix.tracing.probe import Report
-from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, Keywords, NativeFunction, fake_of, is_tensor, leaves
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.trackers import (
+    Instance,
+    Keywords,
+    NativeFunction,
+    fake_of,
+    instances_in,
+    is_tensor,
+    leaves,
+)
 
 Claimants = dict[type, VariableTracker]
 
@@ -98,6 +107,10 @@ def _refuse_untraced_overrides(tx: Translator, report: Report) -> None:
                 f"a {leaf.python_type().__name__} meets another subclass that has __torch_function__",
                 "Pass the other as `tensor.as_subclass(torch.Tensor)`",
             )
+    _refuse_untraced_modes(tx)
+
+
+def _refuse_untraced_modes(tx: Translator) -> None:
     if dispatch_state.TRACES_MODES:
         return
     if not dispatch_state.no_mode_is_active():
@@ -106,6 +119,16 @@ def _refuse_untraced_overrides(tx: Translator, report: Report) -> None:
     if not state.guards_modes:
         state.guards_modes = True
         guard_with(pin(tx, Tensor), dispatch_state.no_mode_is_active, lambda _: "no TorchFunctionMode is active")
+
+
+def disable_all_dispatch(tx: Translator, callee: VariableTracker) -> VariableTracker | None:
+    """`torch._C.DisableTorchFunction()`, where the release lacks it and the program has a subclass."""
+    if dispatch_state.TRACES_DISABLING_ALL or vars(callee).get("value") is not torch._C.DisableTorchFunction:
+        return None
+    if existing_state(tx.output) is None and not instances_in(tx.symbolic_locals.values()):
+        return None
+    _refuse_untraced_modes(tx)
+    return TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.
 
 
 def call_without_dispatch(

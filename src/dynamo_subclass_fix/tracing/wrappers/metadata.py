@@ -50,22 +50,29 @@ def origin_of(tx: Translator, value: object) -> VariableTracker | None:
     return None if state is None or id(value) not in state.metadata_origins else state.metadata_origins[id(value)][1]
 
 
-def materialise(tx: Translator, tracker: VariableTracker, path: tuple[VariableTracker, ...] = ()) -> Any:
+def materialise(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, Any] | None = None) -> Any:
     """A real object with the present content of a traced one, for a wrapper's own code to run on."""
-    tracker = tracker.realize()
-    inner = (*path, tracker)
-    if tracker in path or is_a(tracker, variables.TensorVariable):
+    tracker, made = tracker.realize(), {} if made is None else made
+    if tracker not in made:
+        made[tracker] = MISSING
+        if not is_a(tracker, variables.TensorVariable):
+            made[tracker] = _make(tx, tracker, made)
+    if made[tracker] is MISSING:
         break_graph("a wrapper subclass's metadata holds a tensor, or itself", "List tensors in __tensor_flatten__")
+    return made[tracker]
+
+
+def _make(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, Any]) -> Any:
     value: Any
     if is_a(tracker, variables.SymNodeVariable):
         return tracker.evaluate_expr(tx.output)
     if type(tracker) in (variables.ListVariable, variables.TupleVariable):
-        value = tracker.python_type()(materialise(tx, item, inner) for item in sequence_items(tracker) or ())
+        value = tracker.python_type()(materialise(tx, item, made) for item in sequence_items(tracker) or ())
     elif type(tracker) is variables.ConstDictVariable:
-        value = {materialise(tx, key, inner): materialise(tx, item, inner) for key, item in dict_items(tracker)}
+        value = {materialise(tx, key, made): materialise(tx, item, made) for key, item in dict_items(tracker)}
     elif is_ordinary_object(tracker) and is_record(tracker.value):
         value = object.__new__(tracker.python_type())
-        vars(value).update({name: materialise(tx, item, inner) for name, item in attributes_of(tx, tracker).items()})
+        vars(value).update({name: materialise(tx, item, made) for name, item in attributes_of(tx, tracker).items()})
     elif (value := known_value(tracker, MISSING)) is MISSING:
         break_graph(
             f"a wrapper subclass is given a {tracker.python_type().__name__}", "Make the wrapper before the call"

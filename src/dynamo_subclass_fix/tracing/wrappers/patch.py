@@ -12,20 +12,26 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat import wrappers
-from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK
+from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, break_graph
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.wrappers import calls, metadata
-from dynamo_subclass_fix.tracing.wrappers.snapshots import compares_by_identity, is_record, objects_within, snapshot
+from dynamo_subclass_fix.tracing.wrappers.snapshots import defeats_comparison, is_record, objects_within, snapshot
 
 _CALL = ("self", "tx", "args", "kwargs")
 
 
 def _wrap_tensor(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
+    if not is_users_wrapper(type(value)) or builder.tx.output.export:
+        return original(builder, value)
+    try:
+        for name in value.__tensor_flatten__()[0]:
+            getattr(value, name)
+    except AttributeError as error:  # as in the frame of an `__init__` that runs after a graph break
+        break_graph(f"a {type(value).__name__} cannot be flattened: {error}", "Finish making it before the call")
     tracker = original(builder, value)
-    if is_users_wrapper(type(value)) and not builder.tx.output.export:
-        metadata.note_input(builder.tx, value, builder.source)
+    metadata.note_input(builder.tx, value, builder.source)
     return tracker
 
 
@@ -35,7 +41,7 @@ def _metadata_check(output: Any, wrapper: Any) -> Callable[[Any], bool] | None:
     if (
         not is_users_wrapper(type(wrapper))
         or hasattr(type(wrapper), "__metadata_guard__")
-        or not compares_by_identity(traced)
+        or not defeats_comparison(traced)
     ):
         return None
     content, state = snapshot(traced), existing_state(output)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import types
@@ -10,16 +11,19 @@ from typing import Any
 
 import torch
 
+_LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
 _ATOMS = (type, enum.Enum, types.FunctionType, types.ModuleType, torch.Tensor, torch.nn.Module)
 
 
 def is_record(value: object) -> bool:
     """Whether the value is an ordinary object, whose state is its `__dict__`."""
     kind = type(value)
-    return not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    return not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__ and kind.__dictoffset__ != 0
 
 
 def _parts(value: Any) -> list[Any] | None:
+    if type(value) in _LITERALS:
+        return None
     if isinstance(value, (list, tuple)):
         return list(value)
     if isinstance(value, dict) or is_record(value):
@@ -28,14 +32,14 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def objects_within(value: object) -> Iterator[Any]:
-    """The value and all that it holds, each once."""
+    """The value and all that it holds apart from literals, each once."""
     seen, waiting = set(), [value]
     while waiting:
         current = waiting.pop()
         if id(current) not in seen:
             seen.add(id(current))
             yield current
-            waiting.extend(_parts(current) or ())
+            waiting.extend(part for part in _parts(current) or () if type(part) not in _LITERALS)
 
 
 def is_mutable(value: Any) -> bool:
@@ -44,18 +48,36 @@ def is_mutable(value: Any) -> bool:
     return isinstance(value, (list, dict, set)) or is_record(value)
 
 
-def compares_by_identity(metadata: object) -> bool:
-    """Whether the metadata would differ from its own deep copy, which is what torch's guard compares it with."""
-    return any(is_record(part) and type(part).__eq__ is object.__eq__ for part in objects_within(metadata))
+def defeats_comparison(metadata: object) -> bool:
+    """Whether the metadata would fail torch's guard, which compares it with its own deep copy."""
+    if any(is_record(part) and type(part).__eq__ is object.__eq__ for part in objects_within(metadata)):
+        return True
+    try:
+        return not copy.deepcopy(metadata) == metadata  # noqa: SIM201 - torch uses `==`
+    except Exception:  # noqa: BLE001 - it holds itself, a lock or an array, and torch's guard would raise the same
+        return True
 
 
-def snapshot(value: Any, path: tuple[int, ...] = ()) -> Any:
-    """Something that equals a later snapshot exactly if the content is then the same."""
-    if id(value) in path:
-        return path.index(id(value)), "levels down"
-    parts = _parts(value)
-    if parts is not None:
-        return type(value), [snapshot(part, (*path, id(value))) for part in parts]
-    if isinstance(value, torch.Tensor):
-        return torch.Tensor, id(value)
-    return type(value), frozenset(value) if isinstance(value, set) else value
+def snapshot(value: Any) -> list[list[Any]]:
+    """Something that equals a later snapshot only if the content is then the same: a row for each container."""
+    containers: list[tuple[type, list[Any]]] = [(list, [value])]
+    numbers: dict[int, int] = {}
+
+    def describe(part: Any) -> Any:
+        if id(part) not in numbers:
+            parts = _parts(part)
+            if parts is None:
+                return type(part), _content(part)
+            numbers[id(part)] = len(containers)
+            containers.append((type(part), parts))
+        return numbers[id(part)]
+
+    return [[kind, *map(describe, parts)] for kind, parts in containers]  # The list grows as it is read.
+
+
+def _content(atom: Any) -> Any:
+    if isinstance(atom, torch.Tensor):
+        return id(atom)
+    if type(atom).__module__ == "numpy" and hasattr(atom, "tobytes"):
+        return atom.shape, atom.dtype, atom.tobytes()
+    return frozenset(atom) if isinstance(atom, set) else atom
