@@ -14,6 +14,7 @@ from torch._dynamo.exc import Unsupported
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.instructions import precede_instruction
 from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching.seams import Seams
 
@@ -147,7 +148,7 @@ def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], A
         spec = tx.stack[-1] if has_spec else torch._dynamo.variables.ConstantVariable.create("")
         return offer(tx, spec, instruction.arg, depth=1 + has_spec)
 
-    _precede_instruction(seams, "FORMAT_VALUE", format_instruction)
+    precede_instruction(seams, "FORMAT_VALUE", format_instruction)
 
 
 def wrap_arithmetic(seams: Seams, operate: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> None:
@@ -165,23 +166,7 @@ def wrap_arithmetic(seams: Seams, operate: Callable[[Any, Callable[..., Any], An
 
     for opname in ("BINARY_OP", *(f"BINARY_{name}" for name in _OPERATORS)):
         if opname in dis.opmap:
-            _precede_instruction(seams, opname, offer)
-
-
-def _precede_instruction(seams: Seams, opname: str, handle: Callable[[Any, Any], bool]) -> None:
-    """Leave to Dynamo only the instructions that `handle` declines. Each translator class has its own table."""
-
-    def precede(table: list[Any], opcode: int = dis.opmap[opname]) -> None:
-        stock = table[opcode]
-
-        def handler(tx: Any, instruction: Any) -> None:
-            if not handle(tx, instruction):
-                stock(tx, instruction)
-
-        seams.change(lambda: table.__setitem__(opcode, handler), lambda: table.__setitem__(opcode, stock))
-
-    for name in ("InstructionTranslator", "InliningInstructionTranslator", "InliningGeneratorInstructionTranslator"):
-        precede(seams.require(seams.require(symbolic_convert, name), "dispatch_table"))
+            precede_instruction(seams, opname, offer)
 
 
 class OwnVariable(VariableTracker):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -68,13 +70,35 @@ def stored_values(tx: Translator) -> list[object]:
     return [changed, list(effects.store_attr_mutations.values())]
 
 
+def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return {name: raw for items in members for name, raw in items if isinstance(raw, types.MemberDescriptorType)}
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """What the object holds in its `__dict__` and its slots."""
+    fields = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name, slot in _slots(type(value)).items():
+        with contextlib.suppress(AttributeError):  # an empty slot
+            fields[name] = slot.__get__(value)
+    return fields
+
+
+def set_field(target: object, name: str, value: object) -> None:
+    if name in (slots := _slots(type(target))):
+        slots[name].__set__(target, value)
+    else:
+        vars(target)[name] = value
+
+
 def attributes_of(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
-    """The object's `__dict__` at this point of the trace."""
+    """The object's fields at this point of the trace."""
     found = {}
     if tracker.source is not None:
-        names = list(vars(tracker.value))
-        guard_with(tracker.source, lambda value: list(vars(value)) == names, lambda place: f"vars({place}) has {names}")
-        found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in vars(tracker.value).items()}
+        fields = fields_of(tracker.value)
+        names = list(fields)
+        guard_with(tracker.source, lambda value: list(fields_of(value)) == names, lambda place: f"{place} has {names}")
+        found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in fields.items()}
     found.update(pending_writes(tx, tracker))
     return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}
 

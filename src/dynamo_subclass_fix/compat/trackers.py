@@ -22,6 +22,8 @@ _PIN_PREFIX = "__subclass_fix"
 GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
 HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
 MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
+#: Whether `requires_grad_()` is traced on a tensor that the graph computes and does not return.
+TRACES_NEW_LEAVES = RELEASE >= (2, 12)
 NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
 #: From 2.12 Dynamo imitates CPython's type slots. Each hook, under every name that it has had, and its special method.
@@ -60,10 +62,10 @@ _CALLABLES = {
 _DESCRIPTORS = "MethodWrapperVariable MethodDescriptorVariable WrapperDescriptorVariable BoundBuiltinMethodVariable"
 
 
-def native_callable_trackers() -> list[type]:
+def native_callable_trackers(builtins_only: bool = False) -> list[type]:
     """The trackers whose `call_function` handles a callable that Dynamo does not inline."""
     found = []
-    for module in (*_CALLABLES, "descriptors"):
+    for module in ["builtin"] if builtins_only else [*_CALLABLES, "descriptors"]:
         namespace = sys.modules.get(f"{variables.__name__}.{module}")
         for name in f"{_CALLABLES.get(module, '')} {_DESCRIPTORS}".split():
             kind = getattr(namespace, name, None)

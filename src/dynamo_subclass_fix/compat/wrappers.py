@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, variables
+from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd.utils import make_boxed_func
@@ -18,7 +18,6 @@ from dynamo_subclass_fix.compat.guards import add_check, guarded_value
 from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching.seams import Seams
 
-SETATTR_TRACKER = getattr(variables.builtin, "SetAttrBuiltinVariable", variables.BuiltinVariable)
 Check = Callable[[Any], bool]
 
 

@@ -14,8 +14,19 @@ from dynamo_subclass_fix.compat.guards import keep_shape_guards_from_overrides
 from dynamo_subclass_fix.compat.objects import let_tensors_answer_hasattr
 from dynamo_subclass_fix.compat.trackers import let_torch_functions_be_compiled, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.tracing import arguments, calls, inputs, modules, outputs, plain, subgraphs, tracker_hooks
+from dynamo_subclass_fix.tracing import (
+    arguments,
+    calls,
+    inputs,
+    instructions,
+    modules,
+    outputs,
+    plain,
+    subgraphs,
+    tracker_hooks,
+)
 from dynamo_subclass_fix.tracing.state import clean_up, existing_state
+from dynamo_subclass_fix.tracing.wrapper_overrides import keep_dispatch_disabled
 
 _CALL = ("self", "tx", "args", "kwargs")
 
@@ -29,6 +40,7 @@ def install(seams: Seams) -> None:
 
     let_torch_functions_be_compiled(seams)
     tracker_hooks.install(seams)
+    instructions.install(seams)
     for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)
     _route_comparisons(seams)
@@ -37,9 +49,8 @@ def install(seams: Seams) -> None:
     )
     seams.wrap(variables.NNModuleVariable, "call_function", modules.call_module, _CALL)
     subgraphs.install(seams)
-    seams.wrap(
-        SubgraphTracer, "create_proxy", plain.refuse_unmodelled_use, ("self", "kind", "target", "args", "kwargs")
-    )
+    for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):
+        seams.wrap(SubgraphTracer, "create_proxy", hook, ("self", "kind", "target", "args", "kwargs"))
 
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
     seams.wrap(source.TensorPropertySource, "reconstruct", arguments.load_size, ("self", "codegen"))

@@ -85,11 +85,11 @@ def working_on_plain(tx: Translator) -> Iterator[None]:
 def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Run a built-in operation. A result that is one of the instances, as that of `x.mul_()` is, stays that object."""
     instances = instances_in(args, kwargs)
-    before = [(_layout(instance), _grad_state(instance)) for instance in instances]
+    before = [(layout_of(instance), _grad_state(instance)) for instance in instances]
     with working_on_plain(tx):
         result = operation(tx, [to_plain(a) for a in args], {name: to_plain(a) for name, a in kwargs.items()})
     for instance, (layout, grad_state) in zip(instances, before):
-        is_reshaped = _layout(instance) != layout
+        is_reshaped = layout_of(instance) != layout
         if is_reshaped and instance.real is not None:
             refuse_change_of_input(instance, "the size, strides or storage")
         if is_reshaped or _grad_state(instance) != grad_state:
@@ -104,8 +104,8 @@ def _grad_state(instance: Instance) -> tuple[bool, bool]:
     return fake_of(instance).requires_grad, fake_of(instance).is_leaf
 
 
-def _layout(instance: Instance) -> object:
-    fake = fake_of(instance)
+def layout_of(tensor: VariableTracker) -> object:
+    fake = fake_of(tensor)
     while is_functorch_wrapped_tensor(fake):  # Inside `vmap` or `jvp`, only the innermost tensor has a storage.
         fake = get_unwrapped(fake)
     if fake.layout != torch.strided:

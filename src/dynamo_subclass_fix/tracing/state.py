@@ -30,7 +30,10 @@ class GraphState:
     guards_modes: bool = False
     #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
     metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    has_wrappers: bool = False
     returns_trainable_wrapper: bool = False
+    #: How many of the wrappers' own `__torch_function__` are being inlined.
+    wrapper_override_depth: int = 0
 
 
 def state_of(output: Any) -> GraphState:

@@ -18,10 +18,10 @@ from dynamo_subclass_fix.compat.objects import is_new_object
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, new_tuple, sequence_items
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.plain import to_plain
+from dynamo_subclass_fix.tracing.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.torch_function import claimants_among
-from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, instances_in
+from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, instances_in, is_tensor
 
 Original = Callable[..., Any]
 _AUTOGRAD_FUNCTION = "autograd.Function"
@@ -183,7 +183,7 @@ def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: Varia
             return instance
         # Autograd returns `x.view_as(x)` for an input, so that the input keeps its own history.
         if has_own_torch_function(instance.class_type) or "view_as" in overridden_names(instance.class_type):
-            _refuse(instance, "leaves")
+            return _viewed_by_own_code(tx, instance, outside)
         return Instance.over(tx, outside, instance.class_type) if claimants_among(tx, [instance]) else outside
 
     def check(part: VariableTracker) -> None:
@@ -196,6 +196,17 @@ def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: Varia
         VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
     instance.hold(tx, outside)
     return instance
+
+
+def _viewed_by_own_code(tx: Translator, instance: Instance, outside: VariableTracker) -> VariableTracker:
+    """Autograd takes whatever object the class makes for the view, and gives it the function's history."""
+    view = instance.call_method(tx, "view_as", [instance], {}).realize()
+    if view is instance or not is_tensor(view) or layout_of(view) != layout_of(instance):
+        _refuse(instance, "leaves")
+    if not is_a(view, Instance):
+        return outside
+    view.hold(tx, outside)
+    return view
 
 
 def _outlives(tx: Translator, tracer: Any) -> bool:

@@ -13,7 +13,7 @@ from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.guards import guard_with
 from dynamo_subclass_fix.compat.objects import rehash_key
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, is_a
+from dynamo_subclass_fix.compat.trackers import TRACES_NEW_LEAVES, Translator, break_graph, call_builtin, const, is_a
 from dynamo_subclass_fix.tracing import storage
 from dynamo_subclass_fix.tracing.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
@@ -64,6 +64,8 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             return _storage_offset(receiver)
         if name in _HOOKS:
             return _register_hook(tx, receiver, name, args[1:], kwargs)
+    if name == "backward":  # It reports each of its defaults as a keyword, and Dynamo takes `inputs=None` for `[]`.
+        kwargs = {key: value for key, value in kwargs.items() if value.python_type() is not type(None)}
     return run_plain(tx, lambda tx, args, kwargs: args[0].call_method(tx, name, args[1:], kwargs), args, kwargs)
 
 
@@ -96,11 +98,11 @@ def _set_requires_grad(
     if fake_of(tensor).requires_grad != wanted.as_python_constant():
         if is_a(tensor, Instance) and tensor.real is not None:
             refuse_change_of_input(tensor, "`requires_grad`")
-        if is_a(tensor, Instance):
+        if is_a(tensor, Instance) and not TRACES_NEW_LEAVES:
             break_graph(
                 f"`requires_grad` of a {tensor.class_type.__name__} changes", "Set it outside the compiled code"
             )
-        tensor.call_method(tx, "requires_grad_", [wanted], {})
+        run_plain(tx, lambda tx, args, _: args[0].call_method(tx, "requires_grad_", [wanted], {}), [tensor], {})
     return tensor
 
 

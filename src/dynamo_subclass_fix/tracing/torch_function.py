@@ -40,6 +40,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     is_tensor,
     leaves,
 )
+from dynamo_subclass_fix.tracing.wrapper_overrides import inline_override, is_wrapper_with_override
 
 Claimants = dict[type, VariableTracker]
 
@@ -49,9 +50,10 @@ def claimants_among(tx: Translator, arguments: Iterable[VariableTracker]) -> Cla
     found: Claimants = {}
     if dispatch_state.subclass_dispatch_enabled(tx):
         for leaf in leaves(arguments):
-            if _claims(tx, leaf.realize()):
+            if _claims(tx, leaf.realize()) or is_wrapper_with_override(leaf.realize()):
                 found.setdefault(leaf.python_type(), leaf.realize())
-    return found
+    # On their own, wrappers are asked within the graph.
+    return {} if all(map(is_wrapper_with_override, found.values())) else found
 
 
 def _claims(tx: Translator, tracker: VariableTracker) -> bool:
@@ -81,7 +83,10 @@ def dispatch(tx: Translator, report: Report, claimants: Claimants, is_operator: 
     _refuse_untraced_overrides(tx, report)
     for claimant in asked:
         kwargs = report.kwargs if is_a(claimant, Instance) else report.kwargs or {}
-        result = claimant.call_torch_function(tx, function, kinds_tracker, report.args, kwargs)
+        if is_wrapper_with_override(claimant):
+            result = inline_override(tx, claimant, function, kinds_tracker, report.args, report.kwargs)
+        else:
+            result = claimant.call_torch_function(tx, function, kinds_tracker, report.args, kwargs)
         if not is_not_implemented(result):
             return result
     if is_operator:
@@ -102,7 +107,8 @@ def _most_derived_first(kinds: Iterable[type]) -> list[type]:
 def _refuse_untraced_overrides(tx: Translator, report: Report) -> None:
     """What torch runs within the graph would come after the override that we inline, and not ahead of it."""
     for leaf in leaves((*report.args, *(report.kwargs or {}).values())):
-        if type(leaf.realize()) is variables.TensorVariable and has_own_torch_function(leaf.python_type()):
+        is_in_graph = type(leaf.realize()) is variables.TensorVariable and not is_wrapper_with_override(leaf.realize())
+        if is_in_graph and has_own_torch_function(leaf.python_type()):
             break_graph(
                 f"a {leaf.python_type().__name__} meets another subclass that has __torch_function__",
                 "Pass the other as `tensor.as_subclass(torch.Tensor)`",

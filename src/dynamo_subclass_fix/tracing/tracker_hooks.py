@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import types
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo import symbolic_convert, variables
+from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.guards import guard_with
@@ -28,7 +27,7 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import attributes, calls
-from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
+from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,
@@ -162,34 +161,6 @@ def _realize_all(original: Hook, cls: type, value: object, *args: Any, **kwargs:
     return value if is_a(value, Instance) else original(cls, value, *args, **kwargs)
 
 
-def _asking_own_bool(jump: Hook) -> Hook:
-    """Dynamo breaks the graph at `if tensor:`, although a class's own `__bool__` need not read any value."""
-
-    def handler(tx: Translator, instruction: Any) -> Any:
-        tested = look_at(tx.stack[-1])
-        if is_a(tested, Instance) and is_overridden(tx, tested.class_type, "__bool__"):
-            tx.stack[-1] = call_builtin(tx, bool, tested)
-        return jump(tx, instruction)
-
-    return handler
-
-
-def _translator_classes(base: Any) -> list[type]:
-    return [base, *(cls for child in base.__subclasses__() for cls in _translator_classes(child))]
-
-
-def _wrap_jumps(seams: Seams) -> None:
-    jumps = {
-        code for name, code in dis.opmap.items() if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))
-    }
-    for translator in _translator_classes(symbolic_convert.InstructionTranslatorBase):
-        table = seams.require(translator, "dispatch_table")
-        wrapped = [
-            _asking_own_bool(handler) if handler and code in jumps else handler for code, handler in enumerate(table)
-        ]
-        seams.replace(translator, "dispatch_table", wrapped)
-
-
 def install(seams: Seams) -> None:
     hooks: dict[type, dict[str, Any]] = {
         Instance: {
@@ -226,4 +197,3 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.UserDefinedObjectVariable, "call_method", _look_up_function, ("self", "tx", "name", "args"))
     seams.wrap(variables.LazyVariableTracker, "realize_all", _realize_all, ("value",))
-    _wrap_jumps(seams)

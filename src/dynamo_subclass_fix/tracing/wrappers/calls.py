@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from dynamo_subclass_fix.compat.objects import is_tracked
+from dynamo_subclass_fix.compat.restarts import attempt
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
     break_graph,
@@ -30,10 +32,12 @@ from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, overridden_names, own_names
 from dynamo_subclass_fix.tracing.journal import record_write
-from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
 
 Original = Callable[..., VariableTracker]
+_CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
 _WRITING_OPCODES = frozenset(("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
 _WRITING_CALLS = frozenset(("append", "extend", "setattr"))
 
@@ -51,6 +55,7 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     if not is_users_wrapper(cls.value) or tx.output.export:
         return original(cls, tx, args, kwargs)
     record_use("wrapper-subclasses")
+    state_of(tx.output).has_wrappers = True
     kind = cls.value
     given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
     passed = {key: value for key, value in given.items() if _is_graph_value(value)}
@@ -84,12 +89,23 @@ def _writes(function: types.FunctionType) -> bool:
 def call_method(
     original: Original, tensor: VariableTracker, tx: Translator, name: str, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
-    """Dynamo runs a wrapper's method on fakes and keeps the tensors it returns. Trace it where that falls short."""
+    """Dynamo runs a wrapper's method once, on fakes, and guards on nothing that it reads. Trace it instead.
+
+    Overrides of Tensor's methods are left to Dynamo where it can, as they tend to lean on `super()` and dispatch.
+    """
     method = _own_member(tx, tensor, name)
     if not isinstance(method, types.FunctionType):
         return original(tensor, tx, name, args, kwargs)
     is_passed_over = hasattr(variables.TensorVariable, f"method_{name}") and not name.startswith("__")
-    if not is_passed_over and not (_writes(method) and name not in overridden_names(type(fake_of(tensor)))):
+    is_override = name in overridden_names(type(fake_of(tensor)))
+
+    def trace() -> VariableTracker:
+        record_use("wrapper-subclasses")
+        return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
+
+    if not is_passed_over and (is_override or not _writes(method)):
+        if (not is_override or instances_in(args, kwargs)) and (result := attempt(tx, method, trace)):
+            return result
         graph = tx.output.current_tracer.graph
         known = len(graph.nodes)
         try:
@@ -99,8 +115,7 @@ def call_method(
             for node in reversed(list(graph.nodes)[known:]):
                 if node.op.startswith("call_") and not node.users:
                     tx.output.current_tracer.remove_node(node)
-    record_use("wrapper-subclasses")
-    return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
+    return trace()
 
 
 def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
@@ -130,25 +145,39 @@ def _needs_tracing(tensor: VariableTracker, name: str, getter: Any) -> bool:
     return _writes(getter) or tensor.as_proxy().node.op != "placeholder"
 
 
-def set_attribute(
+def call_builtin(
     original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
+    result = None
+    if args and not tx.output.export and _is_wrapper_lazily(args[0]):
+        function = known_value(callee)
+        if function is setattr and len(args) == 3:
+            result = _set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
+        elif function in _CONVERSIONS and len(args) == 1:
+            method = _own_member(tx, args[0].realize(), _CONVERSIONS[function])
+            result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
+    return result or original(callee, tx, args, kwargs)
+
+
+def _set_attribute(
+    tx: Translator, tensor: VariableTracker, name: str, value: VariableTracker
+) -> VariableTracker | None:
     """Dynamo records a write to a wrapper's attribute for later, so operations on the fake would not see it."""
-    if len(args) != 3 or known_value(callee) is not setattr or tx.output.export or not _is_wrapper_lazily(args[0]):
-        return original(callee, tx, args, kwargs)
-    tensor, name, value = args[0].realize(), args[1].as_python_constant(), args[2]
     fake = fake_of(tensor)
     member = find_in_mro(type(fake), name)
     if isinstance(member, property) and isinstance(member.fset, types.FunctionType):
         return pinned(tx, member.fset).call_function(tx, [tensor, value], {})
-    if hasattr(member, "__set__") or (name not in vars(fake) and is_tracked(tx, tensor)):
-        return original(callee, tx, args, kwargs)
-    if name in fake.__tensor_flatten__()[0] or "__setattr__" in own_names(type(fake)):
+    is_note = is_tracked(tx, tensor) or (
+        tx.output.side_effects.is_attribute_mutation(tensor) and _is_graph_value(value)
+    )
+    if name != "data" and (hasattr(member, "__set__") or (name not in vars(fake) and is_note)):
+        return None
+    if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
         break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
     record_use("wrapper-subclasses")
     tensor.proxy = metadata.relabelled(tx, tensor.as_proxy(), {name: metadata.materialise(tx, value)}).as_proxy()
     if is_tracked(tx, tensor):
-        return original(callee, tx, args, kwargs)
+        return None
     record_write(tx, tensor, tensor, name, value)  # `__tensor_flatten__` may leave it out
     return const(None)
 

@@ -8,19 +8,21 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.guards import install_guard, make_dupe_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.compat.codegen import emit_call, never_compiled
-from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, stored_values
+from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, set_field, stored_values
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
     break_graph,
     const,
     dict_items,
     is_a,
+    is_unrealised,
     known_value,
     lazy,
     new_tuple,
@@ -39,9 +41,14 @@ def is_wrapper(tracker: VariableTracker) -> bool:
 
 def note_input(tx: Translator, wrapper: torch.Tensor, source: Any) -> None:
     """A fake wrapper shares its metadata objects with the real one."""
+    state = state_of(tx.output)
+    state.has_wrappers = True
     for name, value in vars(wrapper).items():
         if name.isidentifier() and (is_mutable(value) or is_record(value)):
-            state_of(tx.output).metadata_origins.setdefault(id(value), (value, lazy(value, AttrSource(source, name))))
+            place = AttrSource(source, name)
+            _, origin = state.metadata_origins.setdefault(id(value), (value, lazy(value, place)))
+            if origin.source is not None and (same_object := make_dupe_guard(place, origin.source)):
+                install_guard(place.make_guard(same_object))
 
 
 def origin_of(tx: Translator, value: object) -> VariableTracker | None:
@@ -68,11 +75,16 @@ def _make(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, 
         return tracker.evaluate_expr(tx.output)
     if type(tracker) in (variables.ListVariable, variables.TupleVariable):
         value = tracker.python_type()(materialise(tx, item, made) for item in sequence_items(tracker) or ())
+    elif (items := sequence_items(tracker)) is not None and hasattr(tracker.python_type(), "_make"):
+        value = tracker.python_type()._make(materialise(tx, item, made) for item in items)
+    elif is_a(tracker, variables.lists.SizeVariable):
+        value = torch.Size(materialise(tx, item, made) for item in tracker.items)
     elif type(tracker) is variables.ConstDictVariable:
         value = {materialise(tx, key, made): materialise(tx, item, made) for key, item in dict_items(tracker)}
     elif is_ordinary_object(tracker) and is_record(tracker.value):
         value = object.__new__(tracker.python_type())
-        vars(value).update({name: materialise(tx, item, made) for name, item in attributes_of(tx, tracker).items()})
+        for name, item in attributes_of(tx, tracker).items():
+            set_field(value, name, materialise(tx, item, made))
     elif (value := known_value(tracker, MISSING)) is MISSING:
         break_graph(
             f"a wrapper subclass is given a {tracker.python_type().__name__}", "Make the wrapper before the call"
@@ -157,14 +169,25 @@ def refresh_arguments(
 
 def _origins_on(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
     state = existing_state(tx.output)
-    if state is None or not state.metadata_origins or not is_wrapper(tracker) or tracker.source is not None:
+    if state is None or not state.has_wrappers or not is_wrapper(tracker) or tracker.source is not None:
         return {}
-    return {name: origin for name, value in vars(fake_of(tracker)).items() if (origin := origin_of(tx, value))}
+    found = {name: origin_of(tx, value) or _without_symbols(value) for name, value in vars(fake_of(tracker)).items()}
+    return {name: origin for name, origin in found.items() if origin is not None}
+
+
+def _without_symbols(value: Any) -> VariableTracker | None:
+    """A symbolic size in a result's metadata would reach the caller as a symbol. Compile for each value of it."""
+    if isinstance(value, torch.SymInt):
+        return const(int(value)) if value.node.has_hint() else None
+    if type(value) not in (tuple, list, torch.Size) or not any(isinstance(item, torch.SymInt) for item in value):
+        return None
+    items = [const(item) if type(item) is int else _without_symbols(item) for item in value]
+    return None if None in items else variables.BaseListVariable.cls_for(type(value))(items)
 
 
 def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
     state = existing_state(output)
-    if state is not None and state.metadata_origins:
+    if state is not None and state.has_wrappers:
         origins: list[VariableTracker] = []
         live = (tx.stack, tx.symbolic_locals, stored_values(tx))
         VariableTracker.visit(lambda tracker: origins.extend(_origins_on(tx, tracker).values()), live)
@@ -174,8 +197,8 @@ def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *
 
 
 @never_compiled
-def _with_objects(wrapper: torch.Tensor, *pairs: tuple[str, object]) -> torch.Tensor:
-    vars(wrapper).update(pairs)
+def _with_objects(wrapper: torch.Tensor, names: tuple[str, ...], *values: object) -> torch.Tensor:
+    vars(wrapper).update(zip(names, values))
     return wrapper
 
 
@@ -185,5 +208,7 @@ def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any
     if not origins:
         return original(codegen, value, *args, **kwargs)
     state_of(codegen.tx.output).returns_trainable_wrapper |= fake_of(value).requires_grad
-    pairs = [new_tuple([const(name), origin]) for name, origin in origins.items()]
-    return emit_call(codegen, _with_objects, functools.partial(original, codegen, value, *args, **kwargs), *pairs)
+    # Realising a list that the program never read would guard on each of its items.
+    objects = [origin.source if is_unrealised(origin) else origin for origin in origins.values()]
+    wrapper = functools.partial(original, codegen, value, *args, **kwargs)
+    return emit_call(codegen, _with_objects, wrapper, new_tuple(map(const, origins)), *objects)

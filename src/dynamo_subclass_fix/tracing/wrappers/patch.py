@@ -12,7 +12,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat import wrappers
-from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, break_graph
+from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, break_graph, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import existing_state
@@ -64,7 +64,8 @@ def install(seams: Seams) -> None:
     wrappers.skip_frames_within_dispatch(seams)
     wrappers.keep_nested_wrappers_from_kernels(seams)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", calls.construct, _CALL)
-    seams.wrap(wrappers.SETATTR_TRACKER, "call_function", calls.set_attribute, _CALL)
+    for tracker in native_callable_trackers(builtins_only=True):
+        seams.wrap(tracker, "call_function", calls.call_builtin, _CALL)
     seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))

@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.compat.objects import fields_of
+
 _LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
 _ATOMS = (type, enum.Enum, types.FunctionType, types.ModuleType, torch.Tensor, torch.nn.Module)
 
 
 def is_record(value: object) -> bool:
-    """Whether the value is an ordinary object, whose state is its `__dict__`."""
+    """Whether the value is an ordinary object, whose state is its `__dict__` and its slots."""
     kind = type(value)
-    return not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__ and kind.__dictoffset__ != 0
+    has_fields = kind.__dictoffset__ != 0 or bool(getattr(kind, "__slots__", ()))
+    return has_fields and not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -27,7 +30,7 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, (list, tuple)):
         return list(value)
     if isinstance(value, dict) or is_record(value):
-        return [part for item in (value if isinstance(value, dict) else vars(value)).items() for part in item]
+        return [part for item in (value if isinstance(value, dict) else fields_of(value)).items() for part in item]
     return None
 
 

@@ -1,0 +1,71 @@
+"""A wrapper's `__torch_function__` where it meets an instance. Within the graph it would be given a plain tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.compat.dispatch_state import subclass_dispatch_enabled
+from dynamo_subclass_fix.compat.trackers import Translator, new_dict, new_tuple, pinned
+from dynamo_subclass_fix.tracing.classes import find_in_mro, has_own_torch_function, is_users_wrapper
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords
+
+
+def _overrides(cls: type) -> bool:
+    is_classmethod = isinstance(find_in_mro(cls, "__torch_function__"), classmethod)
+    return is_classmethod and is_users_wrapper(cls) and has_own_torch_function(cls)
+
+
+def is_wrapper_with_override(tracker: VariableTracker) -> bool:
+    return type(tracker) is variables.TensorVariable and _overrides(tracker.python_type())
+
+
+def inline_override(
+    tx: Translator,
+    wrapper: VariableTracker,
+    function: VariableTracker,
+    kinds: VariableTracker,
+    args: Arguments,
+    kwargs: Keywords | None,
+) -> VariableTracker:
+    cls, state = wrapper.python_type(), state_of(tx.output)
+    arguments = [pinned(tx, cls), function, kinds, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
+    state.wrapper_override_depth += 1
+    try:
+        return pinned(tx, find_in_mro(cls, "__torch_function__").__func__).call_function(tx, arguments, {})
+    finally:
+        state.wrapper_override_depth -= 1
+
+
+def keep_dispatch_disabled(
+    original: Callable[..., Any],
+    tracer: Any,
+    kind: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    *rest: Any,
+    **options: Any,
+) -> Any:
+    """No graph records that the override turned dispatch off, so a call that it passed on would reach it again."""
+    state = existing_state(tracer.output_graph)
+    is_passed_on = state is not None and state.wrapper_override_depth and kind in ("call_function", "call_method")
+    if is_passed_on and not subclass_dispatch_enabled(tracer.output_graph.current_tx):
+        proxies: list[Any] = []
+        torch.fx.node.map_aggregate((args, kwargs), proxies.append)
+        if any(_overrides(type(p.node.meta.get("example_value"))) for p in proxies if isinstance(p, torch.fx.Proxy)):
+            kind, target = "call_function", _without_dispatch(target)
+    return original(tracer, kind, target, args, kwargs, *rest, **options)
+
+
+def _without_dispatch(target: Any) -> Callable[..., Any]:
+    def without_dispatch(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
+
+    return without_dispatch
