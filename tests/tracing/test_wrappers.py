@@ -1,8 +1,12 @@
 import dataclasses
+import functools
+import zlib
 
+import numpy
 import pytest
 import torch
-from subclass_zoo import plain, weight
+import torch.nn.functional as F
+from subclass_zoo import Bare, of, plain, weight
 from torch.utils._pytree import tree_map_only
 
 
@@ -194,3 +198,172 @@ def test_wrapper_within_a_wrapper_under_inductor(same_result):
         return Trainable(Trainable(plain(), GridRecord(1.0)), GridRecord(2.0))
 
     same_result(lambda x: x.cos() + 1, nested, backend="inductor")
+
+
+class Quantised(Gridded):
+    """Answers `linear` itself and doubles every product, so an override that is repeated shows in the values."""
+
+    gain = 1.0
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return Quantised(inner["inner"], *context)
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            return F.linear(args[0], args[1].restored())
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            return result.inner * 2 if func is torch.mul else result
+
+    def restored(self):
+        return self.inner * self.gain
+
+    def mixed(self, other):
+        return self.inner * other.scale
+
+    def checksummed(self, other):
+        other.mul_(2)
+        return self.inner + other * (zlib.crc32(b"untraceable") % 7)
+
+    def __len__(self):
+        return 9
+
+    def __getattr__(self, name):
+        if name == "twice":
+            return self.shift * 2
+        raise AttributeError(name)
+
+
+def quantised():
+    return Quantised(plain(), Grid(2.0), 1)
+
+
+@pytest.mark.parametrize("function", [F.linear, torch.mul])
+def test_wrappers_override_is_given_the_other_subclass(same_result, function):
+    same_result(lambda x, w: function(x, w), of(Bare), quantised)
+
+
+def test_method_reads_another_subclass(same_result):
+    same_result(lambda w, other: w.mixed(other), quantised, weight(scale=3.0))
+
+
+def test_method_sees_what_is_not_flattened(same_as_eager, monkeypatch):
+    def case(compile):
+        w, run = quantised(), compile(lambda w: w.restored())
+        monkeypatch.setattr(Quantised, "gain", 1)
+        first = run(w)
+        monkeypatch.setattr(Quantised, "gain", 5)
+        return first, run(w)
+
+    same_as_eager(case, graphs=2)
+
+
+def test_method_that_cannot_be_traced_runs_in_the_graph(same_result):
+    def program(w, x):
+        x.add_(1)
+        return w.checksummed(x)
+
+    same_result(program, quantised, plain)
+
+
+def test_own_len_and_getattr(same_result):
+    same_result(lambda w, x: x * len(w) + w.twice, quantised, plain)
+
+
+def test_property_sees_a_write_to_the_metadata(same_result):
+    def program(w, x):
+        before = w.step
+        w.grid.step = 5.0
+        return x * before + w.step
+
+    same_result(program, gridded(), plain)
+
+
+def test_symbolic_size_in_metadata_comes_out_as_a_number(same_as_eager):
+    def case(compile):
+        run = compile(lambda x: Gridded(x * 2, GridRecord(1.0), x.shape).cos(), dynamic=True)
+        return [run(torch.ones(rows, 2)) for rows in (3, 4)]
+
+    same_as_eager(case, graphs=2)
+
+
+def test_metadata_that_was_shared_may_later_be_apart(same_as_eager):
+    def case(compile):
+        run, first = compile(lambda x, y: (x.sin(), y.sin())), gridded()()
+        return [(run(first, other), other) for other in (Gridded(plain(), first.grid), gridded()())]
+
+    same_as_eager(case, graphs=2)
+
+
+def test_replaced_data_is_right(same_result):
+    def program(x, y):
+        x.data = y
+        return x.inner + 1
+
+    same_result(program, gridded(), gridded(), graphs=None)
+
+
+def test_constructor_may_run_after_a_graph_break(same_as_eager):
+    def case(compile):
+        grid = Grid(2.0)
+        grid.itself = grid
+        return compile(lambda x, grid: Gridded(x + 1, grid).sin())(plain(), grid).inner
+
+    same_as_eager(case, graphs=None)
+
+
+class SlottedGrid:
+    __slots__ = ("step",)
+
+    def __init__(self, step):
+        self.step = step
+
+
+def holding(extra):
+    def make(step, kind=Grid):
+        grid = kind(step)
+        grid.extra = extra(grid)
+        return grid
+
+    return make
+
+
+@dataclasses.dataclass
+class LinkedGrid:
+    step: float
+    extra: object = None
+
+
+def doubling_chain(_, links=60):
+    return functools.reduce(lambda tail, _: Grid((tail, tail)), range(links), None)
+
+
+AWKWARD_GRIDS = {
+    "slots": SlottedGrid,
+    "cyclic dataclass": functools.partial(holding(lambda grid: grid), kind=LinkedGrid),
+    "array": functools.partial(holding(lambda _: numpy.arange(3)), kind=LinkedGrid),
+    "shared parts": holding(doubling_chain),
+    "deep": holding(lambda _: functools.reduce(lambda tail, _: Grid(tail), range(3000), None)),
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD_GRIDS.values(), ids=AWKWARD_GRIDS)
+def test_awkward_metadata_is_guarded_by_content(same_as_eager, kind):
+    def case(compile):
+        x, run = gridded(kind)(), compile(lambda x: x.sin())
+        results = [run(x), run(x)]
+        x.grid.step = 3.0
+        return [(y.inner, y.grid is x.grid) for y in (*results, run(x))]
+
+    same_as_eager(case, graphs=2)
+
+
+def test_list_that_is_only_passed_on_is_not_traced(same_as_eager):
+    def case(compile):
+        notes = [1]
+        notes.append(notes)
+        return compile(lambda x: x.cos())(Gridded(plain(), Grid(1.0), notes)).shift is notes
+
+    same_as_eager(case)

@@ -53,7 +53,7 @@ _CALLABLES = {
     "builtin": "BuiltinVariable GetAttrBuiltinVariable HasAttrBuiltinVariable SetAttrBuiltinVariable "
     "IterBuiltinVariable IntBuiltinVariable FloatBuiltinVariable ComplexBuiltinVariable BoolBuiltinVariable "
     "StrBuiltinVariable ListBuiltinVariable TupleBuiltinVariable",
-    "functions": "SkipFunctionVariable",
+    "functions": "SkipFunctionVariable PolyfilledFunctionVariable",
     "misc": "GetAttrVariable",
     "tensor": "TensorSubclassVariable",
     "torch": "TorchInGraphFunctionVariable",

@@ -75,6 +75,7 @@ _UNLESS_INHERITED: dict[Callable[..., Any], str] = {
     dir: "__dir__",
 }
 _IDENTITY_TESTS = (operator.is_, operator.is_not)
+_KNOWN_INSTANCE_CHECKS = ("abc", "typing", "torch.nn.parameter")
 _MARKS = {
     getattr(torch.nn, kind): mark
     for kind, mark in (("Parameter", "_is_param"), ("Buffer", "_is_buffer"))
@@ -179,6 +180,10 @@ def _calls_made_by(container: Callable[[Any], object]) -> list[str]:
 def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:
     """`nn.Parameter(x)` and `nn.Buffer(x)` keep the class of x and mark it. Stock does the rest."""
     alternatives = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
+    for kind in alternatives:
+        check = find_in_mro(type(kind), "__instancecheck__")
+        if isinstance(check, types.FunctionType) and check.__module__ not in _KNOWN_INSTANCE_CHECKS:
+            break_graph(f"the metaclass of {kind.__name__} defines __instancecheck__", "Test `type(x)` or an attribute")
     for kind, name in _MARKS.items():
         if kind in alternatives and not issubclass(instance.class_type, kinds):
             mark = attributes.find_attribute(tx, instance, name)

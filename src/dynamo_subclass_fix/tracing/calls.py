@@ -24,6 +24,7 @@ from dynamo_subclass_fix.compat.trackers import (
     is_a,
     is_unrealised,
     known_value,
+    new_tuple,
     pinned,
     unbroken,
     unrealised_value,
@@ -32,12 +33,29 @@ from dynamo_subclass_fix.compat.trackers import (
 from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
 from dynamo_subclass_fix.tracing.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
-from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, NO_DISPATCH, find_in_mro, is_traced_class
+from dynamo_subclass_fix.tracing.classes import (
+    DEFAULT_DISPATCH,
+    MISSING,
+    NO_DISPATCH,
+    QUESTIONS_ABOUT_FUNCTIONS,
+    find_in_mro,
+    is_traced_class,
+)
 from dynamo_subclass_fix.tracing.inlining import call_torchs_helper, inline
 from dynamo_subclass_fix.tracing.plain import Operation
 from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.storage import note_gradient_use
 from dynamo_subclass_fix.tracing.torch_calls import call_torch, is_tensors_own
-from dynamo_subclass_fix.tracing.trackers import Arguments, Class, Instance, Keywords, instances_in, look_at
+from dynamo_subclass_fix.tracing.trackers import (
+    Arguments,
+    Class,
+    Instance,
+    Keywords,
+    fake_of,
+    instances_in,
+    is_tensor,
+    look_at,
+)
 
 
 def _object_getattribute(tx: Translator, instance: Instance, name: VariableTracker) -> VariableTracker:
@@ -64,6 +82,26 @@ def _parameter_new(
     return inline(tx, torch.nn.Parameter.__new__, arguments, {})
 
 
+def _answer_now(question: Callable[[Any], Any], tx: Translator, function: VariableTracker) -> VariableTracker:
+    value = known_value(function.realize())
+    if value is None:
+        break_graph(f"`{question.__name__}` is asked about a function made in compiled code", "Ask it outside")
+    return const(question(value))
+
+
+def _parse_to(args: Arguments, kwargs: Keywords) -> VariableTracker:
+    """Overrides of `to` ask torch what their arguments mean."""
+
+    def value(tracker: VariableTracker) -> object:
+        return fake_of(tracker) if is_tensor(tracker) else known_value(tracker.realize(), MISSING)
+
+    try:
+        parsed = torch._C._nn._parse_to(*map(value, args), **{name: value(arg) for name, arg in kwargs.items()})
+    except (TypeError, RuntimeError) as error:
+        break_graph(f"torch refuses these arguments of `to`: {str(error).splitlines()[0]}", "Check the call in eager")
+    return new_tuple(map(const, parsed))
+
+
 def _by_id(*pairs: tuple[object, Callable[..., VariableTracker]]) -> dict[int, Callable[..., VariableTracker]]:
     return {id(function): model for function, model in pairs}
 
@@ -88,6 +126,7 @@ _INTRINSICS = _by_id(
     (torch.overrides.has_torch_function_unary, torch_function.has_torch_function),
     (torch.overrides.has_torch_function_variadic, torch_function.has_torch_function),
     (torch.overrides.handle_torch_function, torch_function.handle_torch_function),
+    *((question, functools.partial(_answer_now, question)) for question in QUESTIONS_ABOUT_FUNCTIONS),
 )
 #: Modelled anywhere in a program that has a subclass.
 _COPIERS = _by_id((copy.copy, copying.shallow_copy), (copy.deepcopy, copying.deep_copy))
@@ -123,8 +162,9 @@ def _route(
     function = known_value(callee)
     if isinstance(function, type) and issubclass(function, Tensor):
         return _construct_any(tx, function, args, kwargs)
-    result = _call_modelled(tx, function, args, kwargs)
-    if result is not None:
+    if function is torch._C._nn._parse_to:
+        return _parse_to(args, kwargs)
+    if result := _call_modelled(tx, function, args, kwargs):
         return result
     if isinstance(function, (type, types.BuiltinFunctionType)) and function.__module__ in (
         "builtins",
@@ -225,6 +265,8 @@ def call_plain_method(
         return construction.as_subclass(tx, tensor, *args, *kwargs.values())
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)
+    if name == "backward" and existing_state(tx.output) is not None:
+        note_gradient_use(tx, name)
     return original(tensor, tx, name, args, kwargs)
 
 

@@ -15,6 +15,7 @@ NO_DISPATCH = torch._C._disabled_torch_function_impl
 DEFAULT_DISPATCH = vars(Tensor)["__torch_function__"]
 TORCH_BASES = frozenset((*Tensor.__mro__, torch.nn.Parameter))
 ATTRIBUTE_HOOKS = frozenset(("__getattr__", "__getattribute__"))
+QUESTIONS_ABOUT_FUNCTIONS = (torch.overrides.resolve_name, torch.overrides.is_tensor_method_or_property)
 # Every class has its own of these, or they play no part in computing with an instance.
 _BOOKKEEPING = frozenset(
     (

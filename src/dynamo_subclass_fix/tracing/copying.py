@@ -23,6 +23,7 @@ from dynamo_subclass_fix.compat.trackers import (
     unrealised_value,
 )
 from dynamo_subclass_fix.tracing import storage
+from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.construction import adopt
 from dynamo_subclass_fix.tracing.plain import graph_call
@@ -89,6 +90,8 @@ class _Copier:
             return copy
         if not self.deep and find_in_mro(kind, "__copy__") is not MISSING:
             return original.call_method(tx, "__copy__", [], {})
+        if self.deep and not self.copies and is_a(original, Instance) and is_overridden(tx, kind, "__deepcopy__"):
+            return original.call_method(tx, "__deepcopy__", [call_builtin(tx, dict)], {})
         if is_a(original, variables.TensorVariable):
             return self._copy_tensor(original, kind)
         if is_ordinary_object(original) and _inherits(kind, object):

@@ -18,16 +18,30 @@ from dynamo_subclass_fix.compat import guards
 from dynamo_subclass_fix.compat.sources import unspecialised
 from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, is_pin
 from dynamo_subclass_fix.tracing.class_lookup import find_member
-from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, is_tensor_accessor, is_traced_class, overridden_names
+from dynamo_subclass_fix.tracing.classes import (
+    ATTRIBUTE_HOOKS,
+    QUESTIONS_ABOUT_FUNCTIONS,
+    is_tensor_accessor,
+    is_traced_class,
+    overridden_names,
+)
 from dynamo_subclass_fix.tracing.stand_ins import read, stand_in_for
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.storage import real_entries
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, NativeFunction, fake_of
+from dynamo_subclass_fix.tracing.trackers import (
+    Class,
+    Instance,
+    NativeFunction,
+    ScriptedFunction,
+    fake_of,
+    has_subclass,
+)
 
 _READ_BY_TENSOR_GUARD = ATTRIBUTE_HOOKS | {"dtype", "device", "requires_grad", "size", "stride", "shape", "dim", "ndim"}
 _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
 # Some releases inline these, and then fail within them.
-_BETTER_MODELLED = {id(function) for function in (handle_torch_function, copy.copy, copy.deepcopy)}
+_BETTER_MODELLED = {id(f) for f in (handle_torch_function, copy.copy, copy.deepcopy, *QUESTIONS_ABOUT_FUNCTIONS)}
+_SCRIPT_FUNCTION = getattr(torch._C, "ScriptFunction", None)
 _STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
 
 
@@ -51,6 +65,8 @@ def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: An
         return Class(value, source=builder.source)
     if id(value) in _BETTER_MODELLED and existing_state(builder.tx.output) and not is_pin(builder.source):
         return NativeFunction(value, source=original(builder, value).source)
+    if kind is _SCRIPT_FUNCTION and has_subclass(builder.tx) and not _is_exporting(builder.tx):
+        return ScriptedFunction(original(builder, value), source=builder.source)
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")

@@ -19,6 +19,11 @@ def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
     """Each write is a target, a name and a value; without a value it is a deletion."""
     with torch._C.DisableTorchFunction():
         for target, name, *value in writes:
+            if name in ("data", "grad") and issubclass(
+                type(target), torch.Tensor
+            ):  # A class may have its own property.
+                vars(torch._C.TensorBase)[name].__set__(target, value[0])
+                continue
             raw: Any = type if issubclass(type(target), type) else object
             # Setting first lets a deletion work where the traced code itself had made the attribute.
             raw.__setattr__(target, name, value[0] if value else None)

@@ -27,6 +27,8 @@ class GraphState:
     class_guards: dict[type, Any] = dataclasses.field(default_factory=dict)
     class_writes: dict[tuple[type, str], Any] = dataclasses.field(default_factory=dict)
     journal: Any = None
+    #: Which of "backward" and "grad" the program has used, on an input in the second case.
+    gradient_uses: set[str] = dataclasses.field(default_factory=set)
     guards_modes: bool = False
     #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
     metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)

@@ -14,6 +14,7 @@ from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, 
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING
 from dynamo_subclass_fix.tracing.journal import record_write, withdraw_write
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
 
@@ -95,7 +96,17 @@ def read_slot(tx: Translator, instance: Instance, slot: types.MemberDescriptorTy
     return None if is_empty else lazy(value, AttrSource(instance.source, name))
 
 
+def note_gradient_use(tx: Translator, use: str) -> None:
+    """Where Dynamo traces `backward()`, it keeps the gradients in its own record, apart from ours."""
+    uses = state_of(tx.output).gradient_uses
+    if uses - {use}:
+        break_graph("one graph both calls backward() and uses a subclass's `grad`", "Call backward() outside")
+    uses.add(use)
+
+
 def read_grad(tx: Translator, instance: Instance) -> VariableTracker:
+    if instance.real is not None:
+        note_gradient_use(tx, "grad")
     if "grad" in instance.fields or instance.real is None:
         return instance.fields.get("grad") or const(None)
     if is_overridden(tx, instance.class_type, "grad"):

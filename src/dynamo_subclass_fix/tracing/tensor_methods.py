@@ -128,6 +128,8 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
     if not is_a(tensor, Instance):
         call_builtin(tx, setattr, tensor, const(name), value)
     elif name == "grad":
+        if tensor.real is not None:
+            storage.note_gradient_use(tx, "grad")
         storage.write_field(tx, tensor, name, value)
     elif name == "data" and isinstance(value, variables.TensorVariable):
         _set_data(tx, tensor, value.realize())

@@ -28,6 +28,7 @@ from dynamo_subclass_fix.tracing.torch_function import Claimants, claimants_amon
 from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
 
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_QUANTISERS = (torch.quantize_per_tensor, torch.quantize_per_channel, torch.quantize_per_tensor_dynamic)
 _PUBLIC_C_MODULES = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested"))}
 
 
@@ -67,6 +68,8 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
                     f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}",
                     "Pass it `tensor.as_subclass(torch.Tensor)`",
                 )
+    if function in _QUANTISERS:  # Their fake results are not quantised, so we would take `dequantize()` for a no-op.
+        break_graph(f"`{function.__name__}` is given a subclass", "Pass it `tensor.as_subclass(torch.Tensor)`")
     if _is_idle_dropout(function, args, kwargs):
         return args[0]
     if name is not None:

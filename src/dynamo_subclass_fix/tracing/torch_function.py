@@ -30,13 +30,13 @@ from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mr
 from dynamo_subclass_fix.tracing.construction import adopt, view_as_class
 from dynamo_subclass_fix.tracing.plain import map_result
 from dynamo_subclass_fix.tracing.probe import Report
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import (
     Instance,
     Keywords,
     NativeFunction,
     fake_of,
-    instances_in,
+    has_subclass,
     is_tensor,
     leaves,
 )
@@ -131,7 +131,7 @@ def disable_all_dispatch(tx: Translator, callee: VariableTracker) -> VariableTra
     """`torch._C.DisableTorchFunction()`, where the release lacks it and the program has a subclass."""
     if dispatch_state.TRACES_DISABLING_ALL or vars(callee).get("value") is not torch._C.DisableTorchFunction:
         return None
-    if existing_state(tx.output) is None and not instances_in(tx.symbolic_locals.values()):
+    if not has_subclass(tx):
         return None
     _refuse_untraced_modes(tx)
     return TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.

@@ -29,6 +29,7 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import attributes, calls
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.exceptions import raise_traced
+from dynamo_subclass_fix.tracing.plain import run_plain
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,
     BoundMethod,
@@ -36,6 +37,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     Instance,
     Keywords,
     NativeFunction,
+    ScriptedFunction,
     instances_in,
     look_at,
 )
@@ -186,6 +188,10 @@ def install(seams: Seams) -> None:
             "call_function": lambda self, tx, args, kwargs: calls.call_native(tx, self.value, args, kwargs),
         },
         BoundMethod: {GETATTR_HOOK: _method_getattr},
+        ScriptedFunction: {
+            GETATTR_HOOK: lambda self, tx, name: call_builtin(tx, getattr, self.stock, const(name)),
+            "call_function": lambda self, tx, args, kwargs: run_plain(tx, self.stock.call_function, args, kwargs),
+        },
     }
     for tracker, table in hooks.items():
         for name, hook in table.items():

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.compat.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
 Arguments = list[VariableTracker]
 Keywords = dict[str, VariableTracker]
@@ -126,6 +126,17 @@ class BoundMethod(VariableTracker):
         emit_call(codegen, _bind, self.function, self.receiver)
 
 
+class ScriptedFunction(VariableTracker):
+    """TorchScript sees plain tensors. Dynamo inlines the Python that it was made from, which would not."""
+
+    def __init__(self, stock: VariableTracker, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.stock = stock
+
+    def python_type(self) -> type:
+        return torch._C.ScriptFunction
+
+
 @never_compiled
 def _bind(function: Any, receiver: object) -> object:
     return function.__get__(receiver) if hasattr(function, "__get__") else types.MethodType(function, receiver)
@@ -165,6 +176,11 @@ def leaves(trackers: Iterable[VariableTracker]) -> Iterator[VariableTracker]:
             yield tracker
         else:
             yield from leaves(items)
+
+
+def has_subclass(tx: Translator) -> bool:
+    """Whether the program has shown a subclass, or this frame holds one that it has not used yet."""
+    return existing_state(tx.output) is not None or bool(instances_in(tx.symbolic_locals.values()))
 
 
 def instances_in(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import types
 from collections.abc import Callable
@@ -11,14 +12,17 @@ from typing import Any
 import torch
 from torch._dynamo import variables
 from torch._dynamo.exc import Unsupported
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.objects import is_tracked
+from dynamo_subclass_fix.compat.guards import guard_instance_entry
+from dynamo_subclass_fix.compat.objects import is_tracked, pending_writes
 from dynamo_subclass_fix.compat.restarts import attempt
 from dynamo_subclass_fix.compat.trackers import (
     Translator,
     break_graph,
+    build,
     const,
     is_a,
     is_unrealised,
@@ -29,8 +33,8 @@ from dynamo_subclass_fix.compat.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.tracing.class_lookup import find_member
-from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, overridden_names, own_names
+from dynamo_subclass_fix.tracing.class_lookup import find_member, is_descriptor
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_users_wrapper, overridden_names, own_names
 from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
@@ -122,22 +126,45 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     if not metadata.is_wrapper(tensor) or tx.output.export:
         return original(tensor, tx, name)
     fake, member = fake_of(tensor), _own_member(tx, tensor, name)
+    is_on_result = tensor.source is None and name in vars(fake)
+    fallback = None if is_on_result else _own_member(tx, tensor, "__getattr__")
+    if inspect.isfunction(fallback) and (found := _look_up_with_fallback(tx, tensor, name, fallback)):
+        return found
     if name in vars(fake) and not isinstance(member, property):
         origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
         return origin or original(tensor, tx, name)
-    if isinstance(member, property) and _needs_tracing(tensor, name, member.fget):
-        return pinned(tx, member.fget).call_function(tx, [tensor], {})
+    if isinstance(member, property) and inspect.isfunction(member.fget) and name not in fake.__tensor_flatten__()[0]:
+        trace = functools.partial(pinned(tx, member.fget).call_function, tx, [tensor], {})
+        if _needs_tracing(tensor, name, member.fget):
+            return trace()
+        if not hasattr(torch.Tensor, name) and (result := attempt(tx, member.fget, trace)):
+            return result
     if isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType):
         function = pinned(tx, member.__func__)
         return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
     return original(tensor, tx, name)
 
 
-def _needs_tracing(tensor: VariableTracker, name: str, getter: Any) -> bool:
+def _look_up_with_fallback(
+    tx: Translator, tensor: VariableTracker, name: str, fallback: types.FunctionType
+) -> VariableTracker | None:
+    """Dynamo reads no attribute of an object that has `__getattr__`, and never calls that."""
+    fake, argument = fake_of(tensor), tensor.as_proxy().node.meta.get("grapharg")
+    member = find_in_mro(type(fake), name)
+    if is_descriptor(type(member)) or name in pending_writes(tx, tensor):
+        return None
+    if tensor.source is not None and argument is not None:
+        if member is not MISSING or name in vars(argument.example):
+            return build(tx, getattr(argument.example, name), AttrSource(tensor.source, name))
+        guard_instance_entry(tensor.source, name, present=False)
+    elif tensor.source is not None or member is not MISSING:
+        return None
+    return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {})
+
+
+def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionType) -> bool:
     """Dynamo reads an input's property from the real object, and one that Tensor also has from what it knows."""
     fake = fake_of(tensor)
-    if not isinstance(getter, types.FunctionType) or name in fake.__tensor_flatten__()[0]:
-        return False
     if name in ("shape", "dtype", "device", "ndim"):
         return str(getattr(fake, name)) != str(getattr(torch.Tensor, name).__get__(fake))
     if hasattr(torch.Tensor, name):
@@ -167,11 +194,11 @@ def _set_attribute(
     member = find_in_mro(type(fake), name)
     if isinstance(member, property) and isinstance(member.fset, types.FunctionType):
         return pinned(tx, member.fset).call_function(tx, [tensor, value], {})
-    is_note = is_tracked(tx, tensor) or (
-        tx.output.side_effects.is_attribute_mutation(tensor) and _is_graph_value(value)
-    )
-    if name != "data" and (hasattr(member, "__set__") or (name not in vars(fake) and is_note)):
+    if hasattr(member, "__set__") and name != "data":
         return None
+    is_recorded = tx.output.side_effects.is_attribute_mutation(tensor)
+    if name not in ("data", *vars(fake)) and is_recorded and (tensor.source is not None or _is_graph_value(value)):
+        return None  # It is no metadata, and Dynamo can keep it.
     if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
         break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
     record_use("wrapper-subclasses")
