@@ -251,7 +251,7 @@ def test_method_reads_another_subclass(same_result):
 
 def test_method_sees_what_is_not_flattened(same_as_eager, monkeypatch):
     def case(compile):
-        w, run = quantised(), compile(lambda w: w.restored())
+        w, run = quantised(), compile(lambda w: w.restored() + w.cos().restored())
         monkeypatch.setattr(Quantised, "gain", 1)
         first = run(w)
         monkeypatch.setattr(Quantised, "gain", 5)
@@ -367,3 +367,16 @@ def test_list_that_is_only_passed_on_is_not_traced(same_as_eager):
         return compile(lambda x: x.cos())(Gridded(plain(), Grid(1.0), notes)).shift is notes
 
     same_as_eager(case)
+
+
+class Sized(Gridded):
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return Sized(inner["inner"], *context)
+
+    def size(self):
+        return self.inner.shape
+
+
+def test_size_that_takes_no_argument(same_result):
+    same_result(lambda x: x.cos().inner * x.size()[0], lambda: Sized(plain(), Grid(1.0)), graphs=None)

@@ -136,7 +136,7 @@ class ManyWeights:
 
     def growth_in_bytes(self, calls):
         """What Python's heap gains over the calls, each of which passes a new instance of the subclass."""
-        compiled = torch.compile(lambda weight: self.model(weight.t()), backend="aot_eager", fullgraph=True)
+        compiled = torch.compile(lambda weight: self.model[0](weight.t()), backend="aot_eager", fullgraph=True)
 
         def heap_after(count):
             for _ in range(count):

@@ -27,6 +27,7 @@ from dynamo_subclass_fix.compat.trackers import (
     is_a,
     is_unrealised,
     known_value,
+    pin,
     pinned,
     sequence_items,
     unrealised_value,
@@ -34,7 +35,7 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_descriptor
-from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_users_wrapper, overridden_names, own_names
+from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, overridden_names, own_names
 from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
@@ -126,9 +127,7 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     if not metadata.is_wrapper(tensor) or tx.output.export:
         return original(tensor, tx, name)
     fake, member = fake_of(tensor), _own_member(tx, tensor, name)
-    is_on_result = tensor.source is None and name in vars(fake)
-    fallback = None if is_on_result else _own_member(tx, tensor, "__getattr__")
-    if inspect.isfunction(fallback) and (found := _look_up_with_fallback(tx, tensor, name, fallback)):
+    if found := _read_data(tx, tensor, name):
         return found
     if name in vars(fake) and not isinstance(member, property):
         origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
@@ -145,21 +144,24 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     return original(tensor, tx, name)
 
 
-def _look_up_with_fallback(
-    tx: Translator, tensor: VariableTracker, name: str, fallback: types.FunctionType
-) -> VariableTracker | None:
-    """Dynamo reads no attribute of an object that has `__getattr__`, and never calls that."""
+def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
+    """Dynamo does not guard on the class attributes of a result, and reads nothing of an input with `__getattr__`."""
     fake, argument = fake_of(tensor), tensor.as_proxy().node.meta.get("grapharg")
-    member = find_in_mro(type(fake), name)
-    if is_descriptor(type(member)) or name in pending_writes(tx, tensor):
+    fallback, is_input = _own_member(tx, tensor, "__getattr__"), tensor.source is not None
+    if (is_input and (argument is None or fallback is None)) or name in pending_writes(tx, tensor):
         return None
-    if tensor.source is not None and argument is not None:
-        if member is not MISSING or name in vars(argument.example):
-            return build(tx, getattr(argument.example, name), AttrSource(tensor.source, name))
+    member, wrapper = find_member(tx, type(fake), name), argument.example if is_input else fake
+    if member is not None and (member.assigned is not None or member.is_data_descriptor):
+        return member.assigned
+    if name in vars(wrapper):
+        return build(tx, vars(wrapper)[name], AttrSource(tensor.source, name)) if is_input else None
+    if is_input:
         guard_instance_entry(tensor.source, name, present=False)
-    elif tensor.source is not None or member is not MISSING:
-        return None
-    return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {})
+    if member is None:
+        is_traceable = inspect.isfunction(fallback)
+        return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {}) if is_traceable else None
+    is_data = not member.is_torchs and not is_descriptor(type(member.raw))
+    return build(tx, member.raw, AttrSource(pin(tx, member.owner), name)) if is_data else None
 
 
 def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionType) -> bool:

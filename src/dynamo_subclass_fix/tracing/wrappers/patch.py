@@ -14,7 +14,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from dynamo_subclass_fix.compat import wrappers
 from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, break_graph, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.wrappers import calls, metadata
 from dynamo_subclass_fix.tracing.wrappers.snapshots import defeats_comparison, is_record, objects_within, snapshot
@@ -30,7 +30,12 @@ def _wrap_tensor(original: Callable[..., VariableTracker], builder: Any, value: 
             getattr(value, name)
     except AttributeError as error:  # as in the frame of an `__init__` that runs after a graph break
         break_graph(f"a {type(value).__name__} cannot be flattened: {error}", "Finish making it before the call")
-    tracker = original(builder, value)
+    try:
+        tracker = original(builder, value)
+    except TypeError as error:
+        if overridden_names(type(value)).isdisjoint(("size", "stride")):
+            raise
+        break_graph(f"torch asks a {type(value).__name__} for one dimension: {error}", "Let the override take `dim`")
     metadata.note_input(builder.tx, value, builder.source)
     return tracker
 
