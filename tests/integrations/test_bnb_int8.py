@@ -9,7 +9,7 @@ from native.bitsandbytes import eight_bit
 from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
-from harness import Compiler, assert_same, needs_torch
+from harness import Compiler, assert_same, needs_torch, run_python
 
 bnb = pytest.importorskip("bitsandbytes")
 pytestmark = [needs_torch(2, 4, "not patched"), pytest.mark.filterwarnings("ignore:MatMul8bitLt")]
@@ -107,6 +107,33 @@ def test_forward_that_was_bound_before_the_patch_went_on():
             layer._old_forward = layer.forward
     compiled = Compiler()(lambda x: model[1]._old_forward(model[0]._old_forward(x)))
     assert_same(step(compiled, model, x), step(eager, eager, x))
+
+
+def test_bias_follows_inputs_whose_dtype_changes_back():
+    eager, model = network(layers=1), network(layers=1)
+    compiled = Compiler()(model)
+    for dtype in (torch.float32, torch.float32, torch.float16, torch.float32):
+        x = activations(0, dtype=dtype)
+        assert_same((step(compiled, model, x), state_of(model)), (step(eager, eager, x), state_of(eager)))
+
+
+def test_wrapper_that_another_library_put_on_first_still_runs():
+    with dynamo_subclass_fix.disabled():
+        forward = bnb.nn.Linear8bitLt.forward
+        bnb.nn.Linear8bitLt.forward = functools.wraps(forward)(lambda self, x: forward(self, x) + 1)
+    try:
+        eager, model, x = network(), network(), activations(2)
+        assert_same(step(Compiler()(model), model, x), step(eager, eager, x))
+    finally:
+        with dynamo_subclass_fix.disabled():
+            bnb.nn.Linear8bitLt.forward = forward
+
+
+@pytest.mark.slow
+def test_forward_that_another_library_replaced_is_not_bypassed():
+    replace = "import bitsandbytes as bnb; bnb.nn.Linear8bitLt.forward = lambda self, x: x"
+    done = run_python("-c", f"{replace}; import torch._dynamo, dynamo_subclass_fix")
+    assert "Linear8bitLt.forward has been replaced by __main__.<lambda>" in done.stderr
 
 
 def test_no_dequantised_weight_is_kept_for_backward():

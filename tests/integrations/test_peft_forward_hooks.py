@@ -20,6 +20,13 @@ def test_batch_that_mixes_adapters_still_gets_its_hooks():
         assert torch.equal(mixed, logits(adapter_names=["default", "__base__"]))
 
 
+def test_tuner_behind_a_wrapper_still_gets_its_hooks():
+    model, settings = with_adapters(base_model(None)).eval(), {"adapter_names": ["default", "__base__"]}
+    expected = model(batch()["input_ids"], **settings).logits
+    model.base_model = torch.compiler.disable(model.base_model)  # The wrapper of torch.compile, without its cost.
+    assert torch.equal(model(batch()["input_ids"], **settings).logits, expected)
+
+
 def test_tuner_with_hooks_of_its_own_keeps_them():
     class Counting(peft.LoraModel):
         def _enable_peft_forward_hooks(self, *args, **kwargs):

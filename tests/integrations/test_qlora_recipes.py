@@ -60,6 +60,11 @@ def test_qwen2_with_trained_biases_and_dropout():
     assert_trains_as_eager(lambda: with_adapters(base_model(architecture="qwen2"), bias="all", lora_dropout=0.3, **FEW))
 
 
+def test_dora_with_checkpointing():
+    pytest.importorskip("peft", minversion="0.18")  # Earlier ones dequantise on a GPU.
+    assert_trains_as_eager(lambda: with_adapters(base_model(), True, use_dora=True, target_modules=["down_proj"]))
+
+
 @pytest.mark.slow
 def test_mistral_with_checkpointing_and_dropout():
     assert_trains_as_eager(lambda: with_adapters(base_model(architecture="mistral"), True, lora_dropout=0.3, **FEW))

@@ -17,6 +17,15 @@ PATCHES: tuple[Patch, ...] = (
         needed={"torch": "<2.7", "peft": ">=0.10"},
     ),
     Patch(
+        name="peft-dora",
+        cures="A DoRA layer on a 4-bit weight is traced, inside a checkpointed region too.",
+        symptom="HOP: Unsafe side effect, at `self._dora_cache.clear()`; on a CPU, a graph break in `Params4bit.to`",
+        targets=("torch._dynamo", "peft"),
+        implementation=f"{_INTEGRATIONS}.peft_dora",
+        supported={**_BITSANDBYTES, "peft": "<0.23"},
+        needed={"peft": ">=0.18"},
+    ),
+    Patch(
         name="transformers-input-gradients",
         cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
         symptom="Unsupported: Tensor.requires_grad_",
@@ -39,7 +48,7 @@ PATCHES: tuple[Patch, ...] = (
         symptom="HOP: Unsafe side effect: Attempted to mutate UserDefinedObjectVariable(CompileableContextVar)",
         targets=("torch._dynamo", "kernels._internals.layer.layer"),
         implementation=f"{_INTEGRATIONS}.hub_kernels",
-        supported={"torch": f">=2.6,{UP_TO_NEWEST_TORCH}", "kernels": "<0.20"},
+        supported={"torch": f">=2.8,{UP_TO_NEWEST_TORCH}", "kernels": "<0.20"},
         waits_for=("kernels",),
     ),
     Patch(

@@ -17,6 +17,7 @@ from bitsandbytes.functional import QuantState
 from torch import Tensor
 
 from dynamo_subclass_fix.compat.frames import is_tracing
+from dynamo_subclass_fix.integrations.bnb_4bit.states import require_known_fields
 from dynamo_subclass_fix.opaque_ops import opaque
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
@@ -26,8 +27,7 @@ Fields = Any
 
 
 def install(seams: Seams) -> None:
-    fields = ("absmax", "shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
-    seams.require(QuantState, "__init__", expects=("self", *fields))
+    require_known_fields(seams)
     expected: tuple[str, ...] = ("A", "quant_state", "absmax", "out", "blocksize", "quant_type")
     seams.wrap(functional, "dequantize_4bit", _wrapper_for(_trace_dequantize_4bit), expected)
     expected = ("A", "quant_state", "absmax", "code", "out", "blocksize", "nested")

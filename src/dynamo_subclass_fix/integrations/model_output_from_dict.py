@@ -8,6 +8,7 @@ from typing import Any
 from torch._dynamo.variables.dicts import ConstDictVariable, CustomizedDictVariable
 from transformers.utils.generic import ModelOutput
 
+from dynamo_subclass_fix.compat.trackers import break_graph
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
@@ -17,9 +18,19 @@ def install(seams: Seams) -> None:
 
 
 def _create(original: Callable[..., Any], cls: type, user_cls: Any, args: Any, kwargs: Any, options: Any) -> Any:
-    if issubclass(user_cls, ModelOutput) and len(args) == 1 and not kwargs and isinstance(args[0], ConstDictVariable):
-        fields = args[0].keys_as_python_constant()
-        if fields.keys() <= getattr(user_cls, "__dataclass_fields__", {}).keys():
-            record_use("model-output-from-dict")
-            return original(cls, user_cls, [], fields, options)
-    return original(cls, user_cls, args, kwargs, options)
+    is_from_dict = len(args) == 1 and not kwargs and isinstance(args[0], ConstDictVariable)
+    if not (is_from_dict and issubclass(user_cls, ModelOutput) and _has_names_for_keys(args[0])):
+        return original(cls, user_cls, args, kwargs, options)
+    record_use("model-output-from-dict")
+    fields = args[0].keys_as_python_constant()
+    # Dynamo keeps the declared fields only, in their order, so `output[0]` would be another than in eager.
+    if list(fields) != [name for name in getattr(user_cls, "__dataclass_fields__", fields) if name in fields]:
+        break_graph(
+            f"a {user_cls.__name__} is made from a dict with other keys than its fields, or in another order",
+            advice="Pass the fields as keyword arguments",
+        )
+    return original(cls, user_cls, [], fields, options)
+
+
+def _has_names_for_keys(tracker: Any) -> bool:
+    return all(key.vt.is_python_constant() and isinstance(key.vt.as_python_constant(), str) for key in tracker.items)

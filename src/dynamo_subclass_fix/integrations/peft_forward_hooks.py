@@ -12,6 +12,7 @@ from typing import Any
 from peft.peft_model import PeftModel
 from peft.tuners.lora import LoraModel
 
+from dynamo_subclass_fix.compat.comptime import Subject, ask
 from dynamo_subclass_fix.patching.seams import Seams
 
 _METHOD = "_enable_peft_forward_hooks"
@@ -24,14 +25,13 @@ def install(seams: Seams) -> None:
 
 
 def _forward_hooks(original: Callable[..., Any], model: PeftModel, /, *args: Any, **kwargs: Any) -> Any:
-    if _needs_hooks(type(model.base_model), kwargs):
+    has_arguments = any([kwargs.get(name) is not None for name in _ARGUMENTS_THAT_NEED_HOOKS])  # noqa: C419 - traceable
+    if has_arguments or ask(_has_hooks_of_its_own, model.base_model):
         return original(model, *args, **kwargs)
     return contextlib.nullcontext()
 
 
-def _needs_hooks(tuner: Any, kwargs: dict[str, Any]) -> bool:
-    if not hasattr(tuner, _METHOD):
-        return False
-    if tuner._enable_peft_forward_hooks is not LoraModel._enable_peft_forward_hooks:
-        return True  # X-LoRA, for one, installs hooks on every call.
-    return any([kwargs.get(name) is not None for name in _ARGUMENTS_THAT_NEED_HOOKS])  # noqa: C419 - traceable
+def _has_hooks_of_its_own(tuner: Subject) -> bool:
+    """X-LoRA, for one, installs hooks on every call. The class does not tell: wrappers pass the look-up on."""
+    method = getattr(tuner.value(), _METHOD, None)
+    return method is not None and getattr(method, "__func__", None) is not getattr(LoraModel, _METHOD)

@@ -1,12 +1,14 @@
+import copy
+
 import pytest
 import torch
 from qlora_models import four_bit, saved_for_backward
 from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
-from harness import Compiler
+from harness import Compiler, assert_same
 
-pytest.importorskip("bitsandbytes", minversion="0.46")
+bnb = pytest.importorskip("bitsandbytes", minversion="0.46")
 WIDTH = 256
 
 
@@ -40,6 +42,17 @@ def test_no_dequantised_weight_is_kept_for_backward(backend, double_quant, check
     tolerance = 2e-2 if autocast else 1e-4  # The gradients are float32, but were computed in bfloat16.
     got, expected = gradients(compiled, model, x), gradients(forward, model, x)
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_weight_in_the_layout_of_intels_extension_is_read_as_such(monkeypatch):
+    def dequantise(packed, state):
+        return kernel(packed, unmarked) * (-1 if getattr(state, "ipex", False) else 1)
+
+    layer, x = four_bit(torch.nn.Linear(64, 64)), torch.randn(2, 64, requires_grad=True)
+    kernel, unmarked = bnb.functional.dequantize_4bit, copy.deepcopy(layer.weight.quant_state)
+    monkeypatch.setattr(bnb.functional, "dequantize_4bit", dequantise)
+    layer.weight.quant_state.ipex = True
+    assert_same(*(torch.autograd.grad(forward(x).sum(), x) for forward in (Compiler()(layer), layer)))
 
 
 def test_eager_gradients_are_the_same_bit_for_bit():

@@ -150,3 +150,12 @@ def test_evaluation_repacks_the_weight_as_in_eager(double_quant):
         assert_same([compiled(x), compiled(x)], [eager(x), eager(x)])
     assert torch.equal(layer.weight.data, eager.weight.data)
     assert len(compiler.graphs) == 1
+
+
+def test_weight_that_cannot_be_repacked_raises_as_in_eager():
+    pytest.importorskip("bitsandbytes", minversion="0.49")
+    layer = four_bit(torch.nn.Linear(64, 2)).eval()
+    layer.support_avx512bf16_for_cpu = True
+    for forward in (Compiler(fullgraph=False)(layer), layer):
+        with pytest.raises(AssertionError, match="N must be divisible"):
+            forward(torch.randn(2, 64))

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from bitsandbytes.autograd._functions import MatMul4Bit
-from bitsandbytes.functional import QuantState
 
+from dynamo_subclass_fix.integrations.bnb_4bit.states import require_known_fields, with_scales
 from dynamo_subclass_fix.patching.seams import Seams
 
 
@@ -28,8 +28,7 @@ _library.impl("copy_after", torch.library.fallthrough_kernel, "Autograd")
 
 
 def install(seams: Seams) -> None:
-    fields = ("absmax", "shape", "code", "blocksize", "quant_type", "dtype", "offset", "state2")
-    seams.require(QuantState, "__init__", expects=("self", *fields))
+    require_known_fields(seams)
     seams.wrap(MatMul4Bit, "backward", _backward, expects=("ctx", "grad_output"))
 
 
@@ -41,11 +40,8 @@ class _DelayedContext:
         self.needs_input_grad = ctx.needs_input_grad
         self.tensors = ctx.tensors
         self.dtype_bias = ctx.dtype_bias
-        state = ctx.state
-        absmax = torch.ops.dynamo_subclass_fix.copy_after.default(state.absmax, gradient)
-        self.state = QuantState(
-            absmax, state.shape, state.code, state.blocksize, state.quant_type, state.dtype, state.offset, state.state2
-        )
+        absmax = torch.ops.dynamo_subclass_fix.copy_after.default(ctx.state.absmax, gradient)
+        self.state = with_scales(ctx.state, absmax)
 
 
 def _backward(original: Callable[..., Any], ctx: Any, grad_output: torch.Tensor) -> Any:

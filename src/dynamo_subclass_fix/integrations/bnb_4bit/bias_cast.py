@@ -13,7 +13,7 @@ from bitsandbytes.nn import Linear4bit
 
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
 from dynamo_subclass_fix.compat.trackers import break_graph
-from dynamo_subclass_fix.integrations.bnb_4bit.stored_data import replace_data
+from dynamo_subclass_fix.integrations.bnb_first_call import replace_data
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.patching.versions import release_of

@@ -16,9 +16,10 @@ from bitsandbytes.nn import Linear8bitLt
 from torch._dynamo.variables import UserFunctionVariable
 
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
-from dynamo_subclass_fix.compat.frames import is_dynamo_tracing, never_a_root_frame
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
+from dynamo_subclass_fix.integrations.bnb_first_call import is_one_of_many, replace_data
 from dynamo_subclass_fix.integrations.bnb_int8.product import multiply
-from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.patching.seams import SeamError, Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
 NAME = "bitsandbytes-int8"
@@ -30,8 +31,10 @@ _library_forward = types.FunctionType(_forward.__code__, _forward.__globals__, c
 
 def install(seams: Seams) -> None:
     seams.require(Linear8bitLt, "init_8bit_state", expects=("self",))
-    seams.wrap(Linear8bitLt, "forward", _choose_forward, expects=("self", "x"))
-    # accelerate's hooks keep the method that was bound when the model was loaded, perhaps before this patch went on.
+    if _forward.__module__ != Linear8bitLt.__module__:
+        raise SeamError(f"Linear8bitLt.forward has been replaced by {_forward.__module__}.{_forward.__qualname__}")
+    seams.wrap(Linear8bitLt, "forward", _call_forward, expects=("self", "x"))
+    # Redirecting the function itself keeps others' wrappers, and serves the bound method that accelerate's hooks hold.
     seams.wrap(UserFunctionVariable, "__init__", _redirect, expects=("self", "fn"))
     before_tracing(seams, _traced_forward, _settle)
 
@@ -41,8 +44,9 @@ def _redirect(original: Callable[..., None], tracker: Any, fn: Any, *args: Any, 
 
 
 @never_a_root_frame
-def _choose_forward(original: Callable[..., Any], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
-    return _traced_forward(self, x) if is_dynamo_tracing() else original(self, x)
+def _call_forward(original: Callable[..., Any], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+    """Only a function that is called from traced code is redirected, so `forward` must not be the outermost."""
+    return original(self, x)
 
 
 def _traced_forward(self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
@@ -61,14 +65,13 @@ def _settle(call: TracedCall) -> None:
     if layer is None or x is None or layer.state.has_fp16_weights:
         return
     record_use(NAME)
-    if layer.weight.CB is None and (layer.bias is None or layer.bias.dtype == x.dtype):
+    weight, bias = layer.weight, layer.bias
+    if bias is not None:
+        call.guard_dtype("self", "bias")
+    moves_codes, casts_bias = weight.CB is not None, bias is not None and bias.dtype != x.dtype
+    if not (moves_codes or casts_bias) or is_one_of_many(call, NAME, layer, x.dtype, moves_codes, casts_bias):
         return
-    # Where blocks are compiled one by one, settling each would compile each. A second graph serves them as they are.
-    place, settled = (call.argument("self").source, layer.in_features, layer.out_features, x.dtype), call.notes(NAME)
-    if place in settled and call.serves_other_modules("self"):
-        return
-    settled.add(place)
-    if layer.weight.CB is not None and not call.has_read(layer.weight.CB) and not call.has_read(layer.weight.SCB):
+    if moves_codes and not call.has_read(weight.CB) and not call.has_read(weight.SCB):
         layer.init_8bit_state()
-    if layer.bias is not None and not call.has_read(layer.bias):
-        layer.bias.data = layer.bias.data.to(x.dtype)
+    if casts_bias and not call.has_read(bias):
+        replace_data(layer, "bias", bias.data.to(x.dtype))

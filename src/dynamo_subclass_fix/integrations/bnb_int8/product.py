@@ -26,6 +26,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, thre
 def _autocast_dtype(subject: Subject, device_type: str, training: bool) -> torch.dtype | None:
     """On some devices, newer releases train with a floating-point product, which obeys autocast."""
     is_float_product = training and device_type in ("cpu", "xpu") and hasattr(_functions, "MatMul8bitFp")
+    is_float_product = is_float_product and getattr(_functions, f"ipex_{device_type}", True)  # 0.47 needs IPEX for it.
     return dict(active_autocasts()).get(device_type) if is_float_product else None
 
 
