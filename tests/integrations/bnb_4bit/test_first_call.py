@@ -1,6 +1,7 @@
 """What a 4-bit layer's first call changes: its compute dtype and its bias."""
 
 import copy
+import importlib
 import itertools
 import warnings
 
@@ -14,6 +15,7 @@ import dynamo_subclass_fix
 from harness import Compiler, assert_same, needs_torch
 
 pytest.importorskip("bitsandbytes", minversion="0.46")
+MATMUL_STORES_DTYPE = importlib.import_module("dynamo_subclass_fix.compat.bnb_releases").MATMUL_STORES_DTYPE
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -52,6 +54,8 @@ def test_cast_bias_is_trained_inside_a_checkpoint():
         return checkpoint(layer, x, use_reentrant=False).float().square().sum()
 
     eager, layer = twins()
+    if MATMUL_STORES_DTYPE:  # A store that changes it cannot be traced there.
+        layer.weight.quant_state.dtype = BF16
     x = torch.randn(2, 64, dtype=BF16, requires_grad=True)
     Compiler()(step)(layer).backward()
     step(eager).backward()

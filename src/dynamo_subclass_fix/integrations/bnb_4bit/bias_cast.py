@@ -5,35 +5,29 @@ Its forward casts the bias for good by assigning to `bias.data`, and no graph ca
 
 from __future__ import annotations
 
-import functools
-
-import bitsandbytes
 import torch
 from bitsandbytes.nn import Linear4bit
 
+from dynamo_subclass_fix.compat.bnb_releases import BIAS_FOLLOWS_COMPUTE_DTYPE
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
 from dynamo_subclass_fix.compat.trackers import break_graph
 from dynamo_subclass_fix.integrations.bnb_first_call import replace_data
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.patching.versions import release_of
 
 NAME = "bitsandbytes-bias-cast"
 
 
 def install(seams: Seams) -> None:
-    release = release_of(bitsandbytes.__version__)
-    follows_compute_dtype = release is None or release.release >= (0, 50)
-    forward = seams.require(Linear4bit, "forward", expects=("self", "x"))
-    before_tracing(seams, forward, functools.partial(_cast_bias, follows_compute_dtype))
+    before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _cast_bias)
 
 
-def _cast_bias(follows_compute_dtype: bool, call: TracedCall) -> None:
+def _cast_bias(call: TracedCall) -> None:
     layer, x = call.module("self"), call.example("x")
     if layer is None or x is None or layer.bias is None:
         return
     call.guard_dtype("self", "bias")
-    dtype = _compute_dtype(layer, x.dtype) if follows_compute_dtype else x.dtype
+    dtype = _compute_dtype(layer, x.dtype) if BIAS_FOLLOWS_COMPUTE_DTYPE else x.dtype
     if layer.bias.dtype == dtype:
         return
     if call.has_read(layer.bias):

@@ -6,10 +6,10 @@ and inside a checkpointed region it is refused.
 
 from __future__ import annotations
 
-import bitsandbytes
 import torch
 from bitsandbytes.nn import Linear4bit
 
+from dynamo_subclass_fix.compat.bnb_releases import MATMUL_STORES_DTYPE
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
 from dynamo_subclass_fix.integrations.bnb_4bit import state_dtype
 from dynamo_subclass_fix.integrations.bnb_first_call import is_one_of_many
@@ -22,7 +22,7 @@ NAME = "bitsandbytes-compute-dtype"
 def install(seams: Seams) -> None:
     seams.require(Linear4bit, "set_compute_type", expects=("self", "x"))
     before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _choose_compute_dtype)
-    if bitsandbytes.__version__.startswith("0.49."):
+    if MATMUL_STORES_DTYPE:
         state_dtype.install(seams)
 
 

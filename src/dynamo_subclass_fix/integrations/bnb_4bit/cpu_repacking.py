@@ -5,12 +5,19 @@ On CPUs with AVX512-BF16, the first call in evaluation mode gives the weight ano
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from bitsandbytes import functional
 from bitsandbytes.nn import Linear4bit
 
+from dynamo_subclass_fix.compat.bnb_releases import FAKE_GEMV_TAKES_ROWS
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
+from dynamo_subclass_fix.compat.frames import is_dynamo_tracing, never_a_root_frame
 from dynamo_subclass_fix.compat.trackers import break_graph
 from dynamo_subclass_fix.integrations.bnb_first_call import replace_data
+from dynamo_subclass_fix.opaque_ops import opaque
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
@@ -20,6 +27,8 @@ NAME = "bitsandbytes-cpu-repacking"
 def install(seams: Seams) -> None:
     seams.require(functional, "_convert_weight_packed_for_cpu", expects=("qweight", "quant_state"))
     before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _repack)
+    if not FAKE_GEMV_TAKES_ROWS:
+        seams.wrap(functional, "gemv_4bit", _gemv, expects=("A", "B", "out"))
 
 
 def _repack(call: TracedCall) -> None:
@@ -37,3 +46,18 @@ def _repack(call: TracedCall) -> None:
     repacked, _ = functional._convert_weight_packed_for_cpu(layer.weight.data, state)
     replace_data(layer, "weight", repacked)
     record_use(NAME)
+
+
+@never_a_root_frame
+def _gemv(original: Callable[..., Any], A: torch.Tensor, B: Any, out: Any = None, *args: Any, **kwargs: Any) -> Any:
+    state: Any = kwargs.get("state")
+    if not (is_dynamo_tracing() and out is None and getattr(state, "packing_format_for_cpu", False)):
+        return original(A, B, out, *args, **kwargs)
+    # The kernel gives no gradient in eager either.
+    return repacked_product(A.detach(), B.detach(), state.shape, state.absmax, state.code, state.blocksize)
+
+
+@opaque(like=lambda x, packed, shape, *rest: x.new_empty((*x.shape[:-1], shape[0])))
+def repacked_product(x: torch.Tensor, packed: Any, shape: Any, absmax: Any, code: Any, blocksize: int) -> torch.Tensor:
+    """bitsandbytes' operator, past a fake kernel that refuses more than one row."""
+    return torch.ops.bitsandbytes.gemv_4bit.default(x, packed, shape, absmax, code, blocksize)

@@ -1,0 +1,15 @@
+"""How bitsandbytes' releases differ inside function bodies, where no seam shows it."""
+
+import bitsandbytes
+
+from dynamo_subclass_fix.patching.versions import release_of
+
+_version = release_of(bitsandbytes.__version__)
+_release = (_version.major, _version.minor) if _version else (999, 0)
+
+#: Whether a `Linear4bit` casts its bias to its compute dtype, and not to its input's.
+BIAS_FOLLOWS_COMPUTE_DTYPE = _release >= (0, 50)
+#: Whether `matmul_4bit` stores the input's dtype in the `QuantState` on a CPU.
+MATMUL_STORES_DTYPE = _release == (0, 49)
+#: Whether the fake kernel of `gemv_4bit` takes several rows, as the real one does for a repacked weight.
+FAKE_GEMV_TAKES_ROWS = _release >= (0, 50)
