@@ -78,6 +78,15 @@ PATCHES: tuple[Patch, ...] = (
         needed={"bitsandbytes": ">=0.49"},
     ),
     Patch(
+        name="bitsandbytes-state-attributes",
+        cures="A 4-bit layer that asks its `QuantState` for an optional attribute is traced.",
+        symptom="Unsupported: hasattr with custom __getattr__",
+        targets=("torch._dynamo", "bitsandbytes"),
+        implementation=f"{_INTEGRATIONS}.bnb_4bit.state_attributes",
+        supported=_BITSANDBYTES,
+        needed={"torch": "==2.4.*", "bitsandbytes": ">=0.50"},
+    ),
+    Patch(
         name="bitsandbytes-weight-marks",
         cures="Adapters can be merged into, and accelerate can move, quantised weights that have been compiled.",
         symptom="TypeError: Params4bit.__new__() got an unexpected keyword argument '_dynamo_static_input_type'",
