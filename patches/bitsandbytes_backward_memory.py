@@ -8,7 +8,8 @@ import dynamo_subclass_fix  # noqa: F401
 
 def main():
     layer = bnb.nn.Linear4bit(64, 64, bias=False, quant_type="nf4").to("cpu")
-    compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
+    # From torch 2.14, the fault shows only where backward needs the layer's result.
+    compiled = torch.compile(lambda x: layer(x).sin(), backend="aot_eager", fullgraph=True)
     x, saved = torch.randn(2, 64, requires_grad=True), []
     compiled(x)
 
