@@ -32,13 +32,13 @@ RELEASES = {
     "2.6": ("2.6.0", "3.13", PINNED_STACK + OTHERS_ON_2_6),
     "2.7": ("2.7.1", "3.13", PINNED_STACK),
     "2.8": ("2.8.0", "3.13", PINNED_STACK),
-    "2.9": ("2.9.1", "3.13", []),
-    "2.10": ("2.10.0", "3.13", []),
-    "2.11": ("2.11.0", "3.13", []),
-    "2.12": ("2.12.1", "3.13", []),
-    "2.13": ("2.13.0", "3.13", []),
-    "2.14": ("2.14.1", "3.13", []),
-    "2.15": ("2.15.0", "3.13", []),
+    "2.9": ("2.9.1", "3.13", NEWEST_STACK),
+    "2.10": ("2.10.0", "3.13", NEWEST_STACK),
+    "2.11": ("2.11.0", "3.13", NEWEST_STACK),
+    "2.12": ("2.12.1", "3.13", NEWEST_STACK),
+    "2.13": ("2.13.0", "3.13", NEWEST_STACK),
+    "2.14": ("2.14.1", "3.13", NEWEST_STACK),
+    "2.15": ("2.15.0", "3.13", NEWEST_STACK),
     "2.16": ("2.16.0", "3.13", NEWEST_STACK + OTHERS_ON_2_16),
 }
 TRACED_RELEASES = list(RELEASES)[4:]
@@ -89,6 +89,7 @@ def test_environment(session, release, python=None, keep_downloads=True):
         interpreter = make_environment(session, folder / "env", python or python_for(release), packages, **cache)
         variables = {
             "OMP_NUM_THREADS": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # Many tests start Python, which would compile all of torch each time.
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         }

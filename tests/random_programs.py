@@ -55,6 +55,10 @@ TORCH_FUNCTIONS = [
     f"""{_OVERRIDE}    plain = [a.as_subclass(torch.Tensor) if isinstance(a, cls) else a for a in args]
     with torch._C.DisableTorchFunctionSubclass():
         return func(*plain, **(kwargs or {{}}))""",
+    f"""{_OVERRIDE}    first = next((a for a in args if isinstance(a, cls)), None)
+    with torch._C.DisableTorchFunction():
+        result = func(*args, **(kwargs or {{}}))
+        return result.as_subclass(type(first)) if first is not None and type(result) is torch.Tensor else result""",
     f"""table = {{torch.add: torch.sub, torch.Tensor.neg: torch.Tensor.abs}}
 {_OVERRIDE}    func = cls.table.get(func, func)
     return {_SUPER}""",
