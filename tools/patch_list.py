@@ -18,10 +18,14 @@ def releases(specifiers):
     return ", ".join(f"`{package}{specifier}`" for package, specifier in specifiers.items())
 
 
+def as_code(text):
+    return f"`` {text} ``" if "`" in text else f"`{text}`"
+
+
 def section(patch):
     reproducer = f"patches/{patch.name.replace('-', '_')}.py"
     facts = {
-        "Without it": f"`` {patch.symptom} ``" if "`" in patch.symptom else f"`{patch.symptom}`",
+        "Without it": ", or ".join(map(as_code, patch.symptom.splitlines())),
         "Runs on": releases(patch.supported),
         "Needed on": releases(patch.needed),
         "Requires": ", ".join(f"[{name}](#{name})" for name in patch.requires),

@@ -28,7 +28,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         name="transformers-input-gradients",
         cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
-        symptom="Unsupported: Tensor.requires_grad_",
+        symptom="Unsupported: Tensor.requires_grad_\nreturning intermediate with requires_grad_()",
         targets=("torch._dynamo", "transformers"),
         implementation=f"{_INTEGRATIONS}.input_gradients",
         supported={"torch": TRACEABLE_TORCH},
@@ -63,7 +63,7 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         name="bitsandbytes-bias-cast",
         cures="A 4-bit layer whose bias has another dtype than its input is traced.",
-        symptom="An error or a graph break at `self.bias.data = self.bias.data.to(x.dtype)`",
+        symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype",
         targets=("torch._dynamo", "bitsandbytes"),
         implementation=f"{_INTEGRATIONS}.bnb_4bit.bias_cast",
         supported=_BITSANDBYTES,

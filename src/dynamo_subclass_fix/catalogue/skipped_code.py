@@ -10,7 +10,10 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         name="deferred-output",
         cures="print, warnings.warn, logging and tqdm compile under fullgraph=True, and emit their output on each call",
-        symptom="Attempted to call function marked as skipped; Logger not supported for non-export cases",
+        symptom="builtin: print\n"
+        "Failed to trace builtin operator\n"
+        "Attempted to call function marked as skipped\n"
+        "Logger not supported for non-export cases",
         targets=("torch._dynamo",),
         implementation=f"{_INTEGRATIONS}.deferred_output.routing",
         supported={"torch": TRACEABLE_TORCH},
@@ -44,7 +47,9 @@ PATCHES: tuple[Patch, ...] = (
     Patch(
         name="qat",
         cures="a model fresh from prepare_qat_fx or prepare_qat trains in one graph",
-        symptom="output with shape [1] doesn't match the broadcast shape [64]; or: marked as skipped",
+        symptom="output with shape [1] doesn't match the broadcast shape [64]\n"
+        "inline in skipfiles: FusedMovingAvgObsFakeQuantize.forward\n"
+        "Attempted to inline function marked as skipped",
         targets=("torch._dynamo", "torch.ao.quantization"),
         implementation=f"{_INTEGRATIONS}.qat.tracing",
         supported={"torch": _QAT_TORCH},

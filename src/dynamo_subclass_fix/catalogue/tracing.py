@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="subclass-tracing",
         cures="Tensor and Parameter subclasses break the graph, or are traced without their own methods and overrides.",
-        symptom="call_method UserDefinedObjectVariable(Params4bit) t",
+        symptom="call_method UserDefinedObjectVariable(Params4bit) t\nsilently wrong results",
         targets=("torch._dynamo",),
         implementation="dynamo_subclass_fix.tracing.patch",
         supported={"torch": TRACEABLE_TORCH},
@@ -16,7 +16,9 @@ PATCHES = (
     Patch(
         name="wrapper-subclasses",
         cures="A wrapper subclass cannot have ordinary objects as metadata, or change it, or override `is_contiguous`.",
-        symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)",
+        symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)\n"
+        "call_function UserDefinedClassVariable\n"
+        "Failed to convert args/kwargs to proxy",
         targets=("torch._dynamo",),
         implementation="dynamo_subclass_fix.tracing.wrappers.patch",
         supported={"torch": TRACEABLE_TORCH},

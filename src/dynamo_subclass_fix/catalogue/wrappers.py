@@ -16,7 +16,7 @@ PATCHES = (
     Patch(
         name="convert-after-compile",
         cures="A module that holds a TraceableTensor can be moved or converted after it has run compiled.",
-        symptom="Cannot swap t1 because it has weakref associated with it",
+        symptom="_apply(): Couldn't swap Linear.weight\nCannot swap t1 because it has weakref associated with it",
         targets=("torch.utils", "dynamo_subclass_fix.protocol"),
         implementation="dynamo_subclass_fix.integrations.wrapper_swap",
         supported={"torch": TRACEABLE_TORCH},

@@ -2,40 +2,21 @@
 
 from __future__ import annotations
 
-import dis
-import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch._dynamo
-from torch._dynamo import symbolic_convert
-from torch._dynamo.exc import Unsupported
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.instructions import precede_instruction
 from dynamo_subclass_fix.compat.release import RELEASE
-from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.compat.source_values import value_in
 
 #: Before this, Dynamo runs a generator to its end as soon as it is called.
 GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
 #: Before this, an f-string shows a symbolic number as its symbol, such as `s0`.
 FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 6)
-#: The method through which Dynamo reads an attribute of a variable.
-READ_ATTRIBUTE = "tp_getattro_impl" if hasattr(VariableTracker, "tp_getattro_impl") else "var_getattr"
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "ADD": operator.add,
-    "SUBTRACT": operator.sub,
-    "MULTIPLY": operator.mul,
-    "TRUE_DIVIDE": operator.truediv,
-    "REMAINDER": operator.mod,
-    "MODULO": operator.mod,
-}
-
-
-def break_graph(reason: str) -> NoReturn:
-    raise Unsupported(reason)
 
 
 class Callee(NamedTuple):
@@ -66,13 +47,8 @@ def object_of(tx: Any, variable: Any) -> Any:
         if field in fields:
             return fields[field]
     if RELEASE < (2, 6) and isinstance(variable, torch._dynamo.variables.misc.LoggingLoggerVariable):
-        return _evaluate(tx, variable.source)
+        return value_in(tx, variable.source)
     return vars(type(variable)).get("_fn")  # Some builtins have a class of their own.
-
-
-def _evaluate(tx: Any, source: Any) -> Any:
-    helpers = getattr(torch._dynamo.guards, "CLOSURE_VARS", {})
-    return eval(source.name(), {**helpers, "L": tx.output.local_scope, "G": tx.output.global_scope})
 
 
 def cache_around(tx: Any, variable: Any) -> Any:
@@ -82,14 +58,8 @@ def cache_around(tx: Any, variable: Any) -> Any:
         fields = vars(fields["fn"].realize())
     wrapper, source = fields.get("wrapper_obj"), variable.source
     if RELEASE < (2, 5) and isinstance(source, AttrSource) and source.member == "__wrapped__":
-        wrapper = _evaluate(tx, source.base)
+        wrapper = value_in(tx, source.base)
     return wrapper if hasattr(wrapper, "cache_info") else None
-
-
-def is_assigned_to(tx: Any, variable: Any) -> bool:
-    """Whether the traced code has set an attribute of this object."""
-    key = variable.mutable_local if RELEASE < (2, 6) else variable
-    return bool(tx.output.side_effects.store_attr_mutations.get(key))
 
 
 def is_ignored(function: Any) -> bool:
@@ -122,51 +92,6 @@ def has_except_clause(tx: Any) -> bool:
                     break
         entry = handler.exn_tab_entry
     return False
-
-
-def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], Any]) -> None:
-    """Offer each f-string field to `format_field(tx, value, spec, conversion)`, which may answer None."""
-    translator = symbolic_convert.InstructionTranslatorBase
-
-    def offer(tx: Any, spec: Any, flags: int, depth: int) -> bool:
-        result = format_field(tx, tx.stack[-depth], spec, flags & 3)
-        if result is not None:
-            tx.popn(depth)
-            tx.push(result)
-        return result is not None
-
-    def format_value(original: Callable[..., None], tx: Any, spec: Any, flags: int) -> None:
-        if not offer(tx, spec, flags, depth=1):
-            original(tx, spec, flags)
-
-    if hasattr(translator, "_format_value"):
-        seams.wrap(translator, "_format_value", format_value, expects=("self", "fmt_spec", "flags"))
-        return
-
-    def format_instruction(tx: Any, instruction: Any) -> bool:
-        has_spec = bool(instruction.arg & 4)
-        spec = tx.stack[-1] if has_spec else torch._dynamo.variables.ConstantVariable.create("")
-        return offer(tx, spec, instruction.arg, depth=1 + has_spec)
-
-    precede_instruction(seams, "FORMAT_VALUE", format_instruction)
-
-
-def wrap_arithmetic(seams: Seams, operate: Callable[[Any, Callable[..., Any], Any, Any], Any]) -> None:
-    """Offer each binary operation to `operate(tx, function, left, right)`, which may answer None."""
-
-    def offer(tx: Any, instruction: Any) -> bool:
-        is_general = instruction.opname == "BINARY_OP"
-        name = vars(dis)["_nb_ops"][instruction.arg][0] if is_general else instruction.opname
-        function = _OPERATORS.get(name.partition("_")[2])
-        result = operate(tx, function, *tx.stack[-2:]) if function else None
-        if result is not None:
-            tx.popn(2)
-            tx.push(result)
-        return result is not None
-
-    for opname in ("BINARY_OP", *(f"BINARY_{name}" for name in _OPERATORS)):
-        if opname in dis.opmap:
-            precede_instruction(seams, opname, offer)
 
 
 class OwnVariable(VariableTracker):

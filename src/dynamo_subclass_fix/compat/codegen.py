@@ -4,20 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from torch._dynamo import eval_frame
 from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
 
 from dynamo_subclass_fix.compat.trackers import pin
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def never_compiled(function: Function) -> Function:
-    """Generated code runs with Dynamo's frame hook on, which would compile the helpers that it calls."""
-    eval_frame.skip_code(function.__code__)
-    return function
 
 
 def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
+from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.release import RELEASE
-from dynamo_subclass_fix.compat.trackers import Translator
 
 TRACES_MODES = RELEASE >= (2, 6)
 TRACES_DISABLING_ALL = RELEASE >= (2, 8)

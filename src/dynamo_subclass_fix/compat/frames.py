@@ -42,6 +42,6 @@ def is_trial_run() -> bool:
 
 
 def never_a_root_frame(function: Function) -> Function:
-    """Dynamo may inline `function` into a caller's graph, but will not compile it by itself."""
+    """Dynamo may inline `function`, but will not compile it by itself, as it would when generated code calls it."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function

@@ -34,17 +34,13 @@ def _is_compiling() -> bool:
     return tx is not None and not tx.export
 
 
-def constant_variable(value: Any) -> Any:
-    return getattr(variables.ConstantVariable, "create", variables.ConstantVariable)(value)
-
-
 def module_of(tx: Any, variable: Any) -> Any:
     if isinstance(variable, variables.NNModuleVariable):
         return tx.output.get_submodule(variable.module_key)
     return variable.value
 
 
-def has_read(tx: Any, tensor: torch.Tensor) -> bool:
+def depends_on_size(tx: Any, tensor: torch.Tensor) -> bool:
     """Whether the trace already depends on this real tensor's size."""
     if any(tensor is registered for registered in tx.output.nn_modules.values()):
         return True

@@ -12,19 +12,11 @@ from torch._dynamo.side_effects import AttributeMutationNew
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator, const, pending_writes
 from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.compat.release import RELEASE
-from dynamo_subclass_fix.compat.trackers import (
-    MUTATION_FIELD,
-    Translator,
-    builtin,
-    const,
-    is_a,
-    lazy,
-    pin,
-    pinned,
-    unwrapped,
-)
+from dynamo_subclass_fix.compat.source_values import value_in
+from dynamo_subclass_fix.compat.trackers import MUTATION_FIELD, builtin, is_a, lazy, pin, pinned, unwrapped
 from dynamo_subclass_fix.patching.seams import Seams
 
 
@@ -46,12 +38,6 @@ def new_object(tx: Translator, cls: type) -> VariableTracker:
         return effects.track_object_new(pin(tx, cls), cls, variables.UserDefinedObjectVariable, {})
     extra = {"tx": tx} if "tx" in effects.track_new_user_defined_object.__code__.co_varnames else {}
     return effects.track_new_user_defined_object(builtin(tx, object), pinned(tx, cls), [], **extra)
-
-
-def pending_writes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
-    """The attributes that traced code has set or deleted on the object."""
-    key = tracker.mutable_local if RELEASE < (2, 6) else tracker
-    return tx.output.side_effects.store_attr_mutations.get(key, {})
 
 
 def is_tracked(tx: Translator, tracker: VariableTracker) -> bool:
@@ -132,7 +118,7 @@ def let_tensors_answer_hasattr(seams: Seams, is_wanted: Callable[[Any], bool]) -
         if tensor.source is None:
             fake = tensor.as_proxy().node.meta["example_value"]
             return const(hasattr(fake, "__tensor_flatten__") and name in vars(fake))
-        real = eval(tensor.source.name(), {"L": tx.output.local_scope, "G": tx.output.global_scope})
+        real = value_in(tx, tensor.source)
         guard_instance_entry(tensor.source, name, present=name in vars(real))
         return const(name in vars(real))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from torch._dynamo.exc import RestartAnalysis, Unsupported
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator
+from dynamo_subclass_fix.compat.basics import Translator
 
 
 def attempt(tx: Translator, key: Hashable, trace: Callable[[], VariableTracker]) -> VariableTracker | None:

@@ -13,3 +13,8 @@ def value_of(source: Any, locals: Mapping[str, Any], globals: Mapping[str, Any])
     helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
     name = source.name() if callable(source.name) else source.name
     return eval(name, {**helpers, "L": locals, "G": globals})
+
+
+def value_in(tx: Any, source: Any) -> Any:
+    """The same, in the frame that is being traced."""
+    return value_of(source, tx.output.local_scope, tx.output.global_scope)

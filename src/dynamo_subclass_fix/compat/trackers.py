@@ -5,21 +5,20 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
-from torch._dynamo import config, exc, trace_rules, variables
+from torch._dynamo import config, trace_rules, variables
 from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching.seams import Seams
 
-Translator = Any
 _PIN_PREFIX = "__subclass_fix"
 
-GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
 HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
 MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
 #: Whether `requires_grad_()` is traced on a tensor that the graph computes and does not return.
@@ -74,15 +73,6 @@ def native_callable_trackers(builtins_only: bool = False) -> list[type]:
     return found
 
 
-def break_graph(what: str, advice: str) -> NoReturn:
-    message = f"dynamo_subclass_fix: {what}. {advice}."
-    if RELEASE < (2, 10):
-        exc.unimplemented(message)
-    else:
-        exc.unimplemented(gb_type="Tensor subclass", context="", explanation=message, hints=[])
-    raise AssertionError("unimplemented() returned")
-
-
 def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:
     """With `nested_graph_breaks`, Dynamo would resume inside a function that the hook inlines, and skip the rest."""
 
@@ -111,10 +101,6 @@ def unwrapped(tracker: Any) -> Any:
 
 def unrealised_value(tracker: VariableTracker) -> object:
     return getattr(tracker._cache, "value", None)
-
-
-def const(value: object) -> VariableTracker:
-    return variables.ConstantVariable.create(value)
 
 
 def build(tx: Translator, value: object, source: Source | None = None) -> VariableTracker:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.compat.tensor_kinds import leaves_of
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.protocol.wrapper import Wrapper, leaves_of
+from dynamo_subclass_fix.protocol.wrapper import Wrapper
 
 
 @torch._dynamo.disable  # DDP also broadcasts buffers in each forward pass, which may be compiled.

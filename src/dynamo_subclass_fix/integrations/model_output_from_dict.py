@@ -8,7 +8,7 @@ from typing import Any
 from torch._dynamo.variables.dicts import ConstDictVariable, CustomizedDictVariable
 from transformers.utils.generic import ModelOutput
 
-from dynamo_subclass_fix.compat.trackers import break_graph
+from dynamo_subclass_fix.compat.basics import break_graph
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 

@@ -13,7 +13,7 @@ class Patch(NamedTuple):
 
     name: str
     cures: str
-    #: The message, or the misbehaviour, that a user meets without the patch.
+    #: The messages, or the misbehaviour, that a user meets without the patch; one to a line.
     symptom: str
     #: The patch goes on once all of these modules are imported.
     targets: tuple[str, ...]

@@ -13,9 +13,10 @@ from torch._dynamo.source import AttrSource, Source
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from dynamo_subclass_fix.compat.codegen import emit_call, never_compiled
+from dynamo_subclass_fix.compat.basics import const
+from dynamo_subclass_fix.compat.codegen import emit_call
 from dynamo_subclass_fix.compat.dispatch_state import has_inlined_modes, modes_suspended
-from dynamo_subclass_fix.compat.trackers import const
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
 from dynamo_subclass_fix.tracing.classes import (
     NO_DISPATCH,
     find_in_mro,
@@ -33,13 +34,13 @@ _as_subclass = Tensor.as_subclass
 _MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
 
 
-@never_compiled
+@never_a_root_frame
 def measure(tensor: Tensor, method: str, *dim: int) -> Any:
     with torch._C.DisableTorchFunction():
         return getattr(Tensor, method)(tensor, *dim)
 
 
-@never_compiled
+@never_a_root_frame
 def _grad(tensor: Tensor) -> Any:
     with torch._C.DisableTorchFunction():
         return tensor.grad

@@ -11,7 +11,8 @@ from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, const, lazy, pin, pinned
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
+from dynamo_subclass_fix.compat.trackers import lazy, pin, pinned
 from dynamo_subclass_fix.tracing import storage
 from dynamo_subclass_fix.tracing.class_lookup import Member, find_member, is_descriptor, is_overridden
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor

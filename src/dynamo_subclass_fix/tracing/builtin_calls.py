@@ -13,14 +13,11 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_type
 from dynamo_subclass_fix.compat.trackers import (
-    GETATTR_HOOK,
     NEXT_TAKES_A_DEFAULT,
-    Translator,
-    break_graph,
     call_builtin,
-    const,
     is_a,
     is_unrealised,
     known_value,

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 import operator
 import types
 from collections.abc import Callable
@@ -13,35 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.functions import SkipFunctionVariable
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
 from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
-    const,
     is_a,
-    is_unrealised,
     known_value,
-    new_tuple,
     pinned,
     unbroken,
-    unrealised_value,
-    unwrapped,
 )
-from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
+from dynamo_subclass_fix.tracing import attributes, construction, torch_function
 from dynamo_subclass_fix.tracing.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import (
-    DEFAULT_DISPATCH,
-    MISSING,
-    NO_DISPATCH,
-    QUESTIONS_ABOUT_FUNCTIONS,
     find_in_mro,
     is_traced_class,
 )
-from dynamo_subclass_fix.tracing.inlining import call_torchs_helper, inline
+from dynamo_subclass_fix.tracing.inlining import call_torchs_helper
+from dynamo_subclass_fix.tracing.models import call_modelled
 from dynamo_subclass_fix.tracing.plain import Operation
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.storage import note_gradient_use
@@ -51,85 +39,10 @@ from dynamo_subclass_fix.tracing.trackers import (
     Class,
     Instance,
     Keywords,
-    fake_of,
     instances_in,
-    is_tensor,
+    is_class,
     look_at,
 )
-
-
-def _object_getattribute(tx: Translator, instance: Instance, name: VariableTracker) -> VariableTracker:
-    key = name.as_python_constant()
-    return attributes.object_getattribute(tx, instance, key) or attributes.raise_missing(tx, instance, key)
-
-
-def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, value: Any = None) -> VariableTracker:
-    attributes.object_setattr(tx, instance, name.as_python_constant(), value)
-    return const(None)
-
-
-def _parameter_new(
-    tx: Translator,
-    cls: VariableTracker,
-    data: VariableTracker | None = None,
-    requires_grad: VariableTracker | None = None,
-) -> VariableTracker:
-    if data is None or data.python_type() is type(None):
-        data = pinned(tx, torch.empty).call_function(tx, [const(0)], {})
-    arguments = [cls, data, requires_grad or const(True)]
-    if data.python_type() in (Tensor, torch.nn.Parameter):
-        return construction.make_subclass(tx, *arguments)
-    return inline(tx, torch.nn.Parameter.__new__, arguments, {})
-
-
-def _answer_now(question: Callable[[Any], Any], tx: Translator, function: VariableTracker) -> VariableTracker:
-    value = known_value(function.realize())
-    if value is None:
-        break_graph(f"`{question.__name__}` is asked about a function made in compiled code", "Ask it outside")
-    return const(question(value))
-
-
-def _parse_to(args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """Overrides of `to` ask torch what their arguments mean."""
-
-    def value(tracker: VariableTracker) -> object:
-        return fake_of(tracker) if is_tensor(tracker) else known_value(tracker.realize(), MISSING)
-
-    try:
-        parsed = torch._C._nn._parse_to(*map(value, args), **{name: value(arg) for name, arg in kwargs.items()})
-    except (TypeError, RuntimeError) as error:
-        break_graph(f"torch refuses these arguments of `to`: {str(error).splitlines()[0]}", "Check the call in eager")
-    return new_tuple(map(const, parsed))
-
-
-def _by_id(*pairs: tuple[object, Callable[..., VariableTracker]]) -> dict[int, Callable[..., VariableTracker]]:
-    return {id(function): model for function, model in pairs}
-
-
-#: Modelled where the first argument is an instance.
-_OBJECT_METHODS = _by_id(
-    (object.__getattribute__, _object_getattribute),
-    (object.__setattr__, _object_setattr),
-    (object.__delattr__, _object_setattr),
-    (Tensor.__init__, lambda tx, instance: const(None)),
-    (object.__init__, lambda tx, instance: const(None)),
-)
-#: Modelled where an instance, or its class, is among the arguments.
-_INTRINSICS = _by_id(
-    (Tensor.as_subclass, construction.as_subclass),
-    (Tensor._make_subclass, construction.make_subclass),
-    (Tensor.__new__, construction.tensor_new),
-    (torch.nn.Parameter.__new__, _parameter_new),
-    (DEFAULT_DISPATCH.__func__, torch_function.default_torch_function),
-    (NO_DISPATCH, torch_function.call_without_dispatch),
-    (torch.overrides.has_torch_function, torch_function.has_torch_function),
-    (torch.overrides.has_torch_function_unary, torch_function.has_torch_function),
-    (torch.overrides.has_torch_function_variadic, torch_function.has_torch_function),
-    (torch.overrides.handle_torch_function, torch_function.handle_torch_function),
-    *((question, functools.partial(_answer_now, question)) for question in QUESTIONS_ABOUT_FUNCTIONS),
-)
-#: Modelled anywhere in a program that has a subclass.
-_COPIERS = _by_id((copy.copy, copying.shallow_copy), (copy.deepcopy, copying.deep_copy))
 
 
 def intercept(
@@ -162,9 +75,7 @@ def _route(
     function = known_value(callee)
     if isinstance(function, type) and issubclass(function, Tensor):
         return _construct_any(tx, function, args, kwargs)
-    if function is torch._C._nn._parse_to:
-        return _parse_to(args, kwargs)
-    if result := _call_modelled(tx, function, args, kwargs):
+    if result := call_modelled(tx, function, args, kwargs):
         return result
     if isinstance(function, (type, types.BuiltinFunctionType)) and function.__module__ in (
         "builtins",
@@ -181,45 +92,11 @@ def _route(
     return call_torchs_helper(tx, function, args, kwargs) if is_a(callee, SkipFunctionVariable) else None
 
 
-def _call_modelled(
-    tx: Translator, function: Any, args: Arguments, kwargs: Keywords, always: bool = False
-) -> VariableTracker | None:
-    key = id(function)
-    if key in _OBJECT_METHODS and args and is_a(args[0], Instance):
-        model = _OBJECT_METHODS[key]
-    elif key in _INTRINSICS and (always or instances_in(args, kwargs) or any(map(is_class, (*args, *kwargs.values())))):
-        model = _INTRINSICS[key]
-    elif key in _COPIERS and len(args) == 1:
-        model = _COPIERS[key]
-    else:
-        return None
-    try:
-        inspect.signature(model).bind(tx, *args, **kwargs)
-    except TypeError as error:
-        break_graph(
-            f"`{function.__name__}` is called with unusual arguments: {error}", "Call it outside the compiled code"
-        )
-    try:
-        return model(tx, *args, **kwargs)
-    except Unsupported as refusal:
-        if not (always and key in _COPIERS) or instances_in(args, kwargs):
-            raise
-        refusal.remove_from_stats()
-        return None  # Newer releases inline the `copy` module, and so copy more kinds than we do.
-
-
-def is_class(tracker: VariableTracker) -> bool:
-    if not is_unrealised(tracker):
-        return is_a(unwrapped(tracker), variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
-    value: Any = unrealised_value(tracker)
-    return issubclass(type(value), type) and is_traced_class(value)
-
-
 @unbroken
 def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Call a function that we handed to the program ourselves, with or without an instance among the arguments."""
     args = [look_at(arg) for arg in args]
-    result = _call_modelled(tx, function, args, kwargs, always=True)
+    result = call_modelled(tx, function, args, kwargs, always=True)
     if result is not None:
         return result
     if is_tensors_own(function):
@@ -234,7 +111,7 @@ def _construct_any(tx: Translator, cls: type, args: Arguments, kwargs: Keywords)
         if cls is Tensor:
             return construction.tensor_new(tx, pinned(tx, cls), *args, **kwargs)
         if cls is torch.nn.Parameter:
-            return _call_modelled(tx, cls.__new__, [pinned(tx, cls), *args], kwargs)
+            return call_modelled(tx, cls.__new__, [pinned(tx, cls), *args], kwargs)
     return None
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.guards import guard_with
-from dynamo_subclass_fix.compat.trackers import Translator, pin
+from dynamo_subclass_fix.compat.trackers import pin
 from dynamo_subclass_fix.tracing.classes import MISSING, TORCH_BASES, find_in_mro
 from dynamo_subclass_fix.tracing.state import state_of
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._dynamo.variables.base import VariableTracker
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, pinned
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
+from dynamo_subclass_fix.compat.trackers import is_a, pinned
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.storage import note_write

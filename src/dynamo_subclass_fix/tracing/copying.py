@@ -9,11 +9,10 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, pending_writes
 from dynamo_subclass_fix.compat.guards import guard_type, guard_with
-from dynamo_subclass_fix.compat.objects import attributes_of, is_ordinary_object, new_object, pending_writes
+from dynamo_subclass_fix.compat.objects import attributes_of, is_ordinary_object, new_object
 from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
     call_builtin,
     is_a,
     is_unrealised,

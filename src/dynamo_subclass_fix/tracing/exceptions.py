@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, call_builtin, const, pinned
+from dynamo_subclass_fix.compat.basics import Translator, const
+from dynamo_subclass_fix.compat.trackers import call_builtin, pinned
 
 
 def _raise(error: BaseException) -> NoReturn:

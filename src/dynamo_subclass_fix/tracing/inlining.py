@@ -13,7 +13,8 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, pinned
+from dynamo_subclass_fix.compat.basics import Translator
+from dynamo_subclass_fix.compat.trackers import pinned
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,

@@ -15,8 +15,9 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import handle_torch_function
 
 from dynamo_subclass_fix.compat import guards
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
 from dynamo_subclass_fix.compat.sources import unspecialised
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, is_pin
+from dynamo_subclass_fix.compat.trackers import build, is_pin
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,

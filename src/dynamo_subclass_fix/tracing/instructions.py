@@ -5,8 +5,9 @@ from __future__ import annotations
 import dis
 from typing import Any
 
+from dynamo_subclass_fix.compat.basics import Translator, const
 from dynamo_subclass_fix.compat.instructions import precede_instruction
-from dynamo_subclass_fix.compat.trackers import Translator, call_builtin, const, is_a, sequence_items
+from dynamo_subclass_fix.compat.trackers import call_builtin, is_a, sequence_items
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function

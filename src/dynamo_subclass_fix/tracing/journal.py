@@ -9,12 +9,13 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.codegen import never_compiled
-from dynamo_subclass_fix.compat.trackers import Translator, const, new_tuple, pin
+from dynamo_subclass_fix.compat.basics import Translator, const
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
+from dynamo_subclass_fix.compat.trackers import new_tuple, pin
 from dynamo_subclass_fix.tracing.state import state_of
 
 
-@never_compiled
+@never_a_root_frame
 def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
     """Each write is a target, a name and a value; without a value it is a deletion."""
     with torch._C.DisableTorchFunction():
@@ -38,7 +39,7 @@ def pack_write(target: VariableTracker, name: str, value: VariableTracker | None
 class _Replayer:
     """Dynamo replays one assignment to `writes`, so its rules on order, liveness and subgraphs cover ours."""
 
-    writes = property(lambda self: (), never_compiled(lambda self, writes: make_writes(writes)))
+    writes = property(lambda self: (), never_a_root_frame(lambda self, writes: make_writes(writes)))
 
 
 class _Journal:

@@ -10,8 +10,8 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.sources import unspecialised
-from dynamo_subclass_fix.compat.trackers import Translator
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, const, is_a
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
+from dynamo_subclass_fix.compat.trackers import is_a
 from dynamo_subclass_fix.tracing.attributes import special_method
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop, never_compiled
-from dynamo_subclass_fix.compat.trackers import const, is_a, new_tuple, pin
+from dynamo_subclass_fix.compat.basics import const
+from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
+from dynamo_subclass_fix.compat.trackers import is_a, new_tuple, pin
 from dynamo_subclass_fix.tracing.journal import make_writes, pack_write
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 
-@never_compiled
+@never_a_root_frame
 def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
     with torch._C.DisableTorchFunction():

@@ -12,15 +12,8 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
-    is_a,
-    is_unrealised,
-    new_list,
-    new_tuple,
-    sequence_items,
-)
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
+from dynamo_subclass_fix.compat.trackers import is_a, is_unrealised, new_list, new_tuple, sequence_items
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,

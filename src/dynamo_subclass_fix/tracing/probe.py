@@ -18,15 +18,8 @@ from torch._dynamo.variables.base import VariableTracker
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
-    build,
-    is_a,
-    new_list,
-    new_tuple,
-    sequence_items,
-)
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
+from dynamo_subclass_fix.compat.trackers import build, is_a, new_list, new_tuple, sequence_items
 from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords
 
 

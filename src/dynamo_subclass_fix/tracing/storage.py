@@ -9,8 +9,9 @@ import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, build, const, lazy, new_dict
+from dynamo_subclass_fix.compat.trackers import build, lazy, new_dict
 from dynamo_subclass_fix.tracing.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.classes import MISSING
 from dynamo_subclass_fix.tracing.journal import record_write, withdraw_write

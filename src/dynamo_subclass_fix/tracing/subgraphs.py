@@ -13,9 +13,10 @@ from torch._dynamo.variables import higher_order_ops
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat import subgraphs
+from dynamo_subclass_fix.compat.basics import Translator, break_graph
 from dynamo_subclass_fix.compat.dispatch_state import subclass_dispatch_disabled
 from dynamo_subclass_fix.compat.objects import is_new_object
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, is_a, new_tuple, sequence_items
+from dynamo_subclass_fix.compat.trackers import is_a, new_tuple, sequence_items
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.plain import layout_of, to_plain

@@ -11,9 +11,10 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_with
 from dynamo_subclass_fix.compat.objects import rehash_key
-from dynamo_subclass_fix.compat.trackers import TRACES_NEW_LEAVES, Translator, break_graph, call_builtin, const, is_a
+from dynamo_subclass_fix.compat.trackers import TRACES_NEW_LEAVES, call_builtin, is_a
 from dynamo_subclass_fix.tracing import storage
 from dynamo_subclass_fix.tracing.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
-from dynamo_subclass_fix.compat.trackers import Translator, break_graph, call_builtin, const, known_value
+from dynamo_subclass_fix.compat.trackers import call_builtin, known_value
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
     computes_like_tensor,

@@ -13,18 +13,9 @@ from torch._dynamo.variables.ctx_manager import TorchFunctionDisableVariable
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
 from dynamo_subclass_fix.compat import dispatch_state
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_with
-from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
-    const,
-    dict_items,
-    is_a,
-    new_tuple,
-    pin,
-    pinned,
-    unpack,
-)
+from dynamo_subclass_fix.compat.trackers import dict_items, is_a, new_tuple, pin, pinned, unpack
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mro, has_own_torch_function
 from dynamo_subclass_fix.tracing.construction import adopt, view_as_class

@@ -9,15 +9,12 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_with
 from dynamo_subclass_fix.compat.trackers import (
-    GETATTR_HOOK,
     HASATTR_HOOK,
     SLOT_HOOKS,
-    Translator,
-    break_graph,
     call_builtin,
-    const,
     is_a,
     new_dict,
     new_tuple,
@@ -39,6 +36,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     NativeFunction,
     ScriptedFunction,
     instances_in,
+    is_class,
     look_at,
 )
 
@@ -121,7 +119,7 @@ def _method_getattr(method: BoundMethod, tx: Translator, name: str) -> VariableT
 
 def _find_through_super(proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker | None:
     receiver = None if proxy.objvar is None else look_at(proxy.objvar)
-    if receiver is None or not (is_a(receiver, Instance) or calls.is_class(receiver)):
+    if receiver is None or not (is_a(receiver, Instance) or is_class(receiver)):
         return None
     cls, instance = (receiver.class_type, receiver) if is_a(receiver, Instance) else (receiver.value, None)
     after = proxy.typevar.as_python_constant()

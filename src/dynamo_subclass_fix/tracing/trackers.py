@@ -11,10 +11,11 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
-from dynamo_subclass_fix.compat.codegen import emit_call, never_compiled
+from dynamo_subclass_fix.compat.basics import Translator
+from dynamo_subclass_fix.compat.codegen import emit_call
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
 from dynamo_subclass_fix.compat.trackers import (
     MUTATION_FIELD,
-    Translator,
     is_a,
     is_unrealised,
     pin,
@@ -137,7 +138,7 @@ class ScriptedFunction(VariableTracker):
         return torch._C.ScriptFunction
 
 
-@never_compiled
+@never_a_root_frame
 def _bind(function: Any, receiver: object) -> object:
     return function.__get__(receiver) if hasattr(function, "__get__") else types.MethodType(function, receiver)
 
@@ -148,6 +149,13 @@ def is_tensor(tracker: VariableTracker) -> bool:
     return is_a(tracker, variables.TensorVariable) and not is_a(
         tracker, (variables.NumpyNdarrayVariable, variables.UnspecializedPythonVariable)
     )
+
+
+def is_class(tracker: VariableTracker) -> bool:
+    if not is_unrealised(tracker):
+        return is_a(unwrapped(tracker), variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
+    value: Any = unrealised_value(tracker)
+    return issubclass(type(value), type) and is_traced_class(value)
 
 
 def fake_of(tensor: VariableTracker) -> Any:

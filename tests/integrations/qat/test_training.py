@@ -194,7 +194,7 @@ def test_unknown_observer_breaks_the_graph_and_stays_right(backend):
 def test_checkpointed_quantiser_observes_again_in_backward_as_in_eager():
     def scenario(compile):
         model = prepare(folded())
-        return train(model, compile(lambda x: checkpoint(model, x, use_reentrant=False) * 2))
+        return train(model, compile(lambda x: checkpoint(lambda y: model(y), x, use_reentrant=False) * 2))
 
     check(scenario, fullgraph=False)
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import torch
 from bitsandbytes.nn import Linear4bit
 
+from dynamo_subclass_fix.compat.basics import break_graph
 from dynamo_subclass_fix.compat.bnb_releases import BIAS_FOLLOWS_COMPUTE_DTYPE
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
-from dynamo_subclass_fix.compat.trackers import break_graph
 from dynamo_subclass_fix.integrations.bnb_first_call import replace_data
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use

@@ -12,10 +12,10 @@ import torch
 from bitsandbytes import functional
 from bitsandbytes.nn import Linear4bit
 
+from dynamo_subclass_fix.compat.basics import break_graph
 from dynamo_subclass_fix.compat.bnb_releases import FAKE_GEMV_TAKES_ROWS
 from dynamo_subclass_fix.compat.frame_entry import TracedCall, before_tracing
 from dynamo_subclass_fix.compat.frames import is_dynamo_tracing, never_a_root_frame
-from dynamo_subclass_fix.compat.trackers import break_graph
 from dynamo_subclass_fix.integrations.bnb_first_call import replace_data
 from dynamo_subclass_fix.opaque_ops import opaque
 from dynamo_subclass_fix.patching.seams import Seams

@@ -12,7 +12,8 @@ from torch._dynamo import variables
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 from torch._dynamo.variables.iter import IteratorVariable
 
-from dynamo_subclass_fix.compat.calls import OwnVariable, break_graph, is_assigned_to
+from dynamo_subclass_fix.compat.basics import pending_writes, raise_unsupported
+from dynamo_subclass_fix.compat.calls import OwnVariable
 from dynamo_subclass_fix.compat.trackers import call_builtin
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, combine, constant
 from dynamo_subclass_fix.integrations.deferred_output.messages import defer_method
@@ -52,7 +53,7 @@ def call_outside_bar(bar: Any, source: Any, name: str, tx: Any, args: Any, kwarg
     script = Script.of(tx)
     effects = tx.output.side_effects
     is_read = any(_may_change(name, attribute) for attribute in script.bar_reads.get(id(bar), ()))
-    if is_read or (bar in effects and is_assigned_to(tx, effects[bar])):
+    if is_read or (bar in effects and pending_writes(tx, effects[bar])):
         raise Refusal("the compiled code also reads or sets the bar's attributes")
     script.bar_calls.setdefault(id(bar), set()).add(name)
     return defer_method(source, name, tx, args, kwargs)
@@ -63,7 +64,7 @@ def note_attribute_read(tx: Any, bar: Any, attribute: str) -> None:
         return
     script = Script.of(tx)
     if any(_may_change(name, attribute) for name in script.bar_calls.get(id(bar), ())):
-        break_graph(f"`{attribute}` of a progress bar is not known until its deferred updates have been made.")
+        raise_unsupported(f"`{attribute}` of a progress bar is not known until its deferred updates have been made.")
     script.bar_reads.setdefault(id(bar), set()).add(attribute)
 
 
@@ -144,13 +145,15 @@ class _Confined(OwnVariable):
                 raise Refusal("it is kept where the tracer cannot follow it")
             script.step(tx, prepare, arguments or constant(None), subject=self)
         except Refusal as refusal:
-            break_graph(f"A progress bar cannot be deferred: {refusal}. Make it outside the compiled function.")
+            raise_unsupported(f"A progress bar cannot be deferred: {refusal}. Make it outside the compiled function.")
 
     def read_attribute(self, tx: Any, name: str) -> Any:
-        break_graph(f"`{name}` of a progress bar is not known until the graph has run.")
+        raise_unsupported(f"`{name}` of a progress bar is not known until the graph has run.")
 
     def reconstruct(self, codegen: Any) -> NoReturn:
-        break_graph("A progress bar made in compiled code outlives its graph. Make it outside the compiled function.")
+        raise_unsupported(
+            "A progress bar made in compiled code outlives its graph. Make it outside the compiled function."
+        )
 
     reconstruct_type = reconstruct
 
@@ -186,13 +189,13 @@ class BarVariable(_Confined, ContextWrappingVariable):
             _check_result_is_unused(tx, name)
             given = Script.of(tx).camera(tx).arguments(args, kwargs)
         except Refusal as refusal:
-            break_graph(f"`{name}` of a progress bar cannot be deferred: {refusal}.")
+            raise_unsupported(f"`{name}` of a progress bar cannot be deferred: {refusal}.")
         self.file(tx, functools.partial(_call, self.key, name), given)
         return _NONE
 
     def iterate(self, tx: Any) -> Any:
         if self.iterable is None or self.was_iterated:
-            break_graph("A deferred progress bar can be iterated once, and only if it was given an iterable.")
+            raise_unsupported("A deferred progress bar can be iterated once, and only if it was given an iterable.")
         self.was_iterated = True
         iterator = _BarIterator(self, call_builtin(tx, iter, self.iterable))
         Script.of(tx).finalised_when_dropped.append(iterator)

@@ -11,7 +11,7 @@ from typing import Any
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.misc import DebuggingVariable
 
-from dynamo_subclass_fix.compat.calls import break_graph
+from dynamo_subclass_fix.compat.basics import raise_unsupported
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, as_it_will_be
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
 from dynamo_subclass_fix.patching.seams import Seams
@@ -28,6 +28,6 @@ def call_function(original: Callable[..., Any], function: Any, tx: Any, args: An
     try:
         Script.of(tx).defer(tx, as_it_will_be(function.source), args, kwargs)
     except Refusal as refusal:
-        break_graph(f"`{function.value.__name__}` cannot be reordered: {refusal}.")
+        raise_unsupported(f"`{function.value.__name__}` cannot be reordered: {refusal}.")
     record_use("reorderable-logging")
     return ConstantVariable.create(None)

@@ -19,7 +19,8 @@ from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from dynamo_subclass_fix.compat import calls
+from dynamo_subclass_fix.compat import calls, instructions
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, raise_unsupported
 from dynamo_subclass_fix.integrations.deferred_output import bars, messages, recovery, text
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, constant, note_formatting
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
@@ -48,12 +49,12 @@ class Route(NamedTuple):
 
 def install(seams: Seams) -> None:
     seams.wrap(InstructionTranslatorBase, "call_function", call_function, expects=("self", "fn", "args", "kwargs"))
-    seams.wrap(variables.UserDefinedObjectVariable, calls.READ_ATTRIBUTE, read_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.UserDefinedObjectVariable, GETATTR_HOOK, read_attribute, ("self", "tx", "name"))
     seams.wrap(StringFormatVariable, "__init__", note_formatting, expects=("self", "format_string"))
     seams.wrap(OutputGraph, "call_user_compiler", recovery.call_user_compiler, expects=("self", "gm"))
     seams.require(OutputGraph, "install_global", expects=("self", "prefix", "value"))
-    calls.wrap_formatting(seams, format_field)
-    calls.wrap_arithmetic(seams, operate)
+    instructions.wrap_formatting(seams, format_field)
+    instructions.wrap_arithmetic(seams, operate)
 
 
 def call_function(original: Callable[..., None], tx: Any, fn: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -67,7 +68,7 @@ def call_function(original: Callable[..., None], tx: Any, fn: Any, args: Any, kw
         try:
             result = route.trace(tx, all_args, all_kwargs)
         except Refusal as refusal:
-            calls.break_graph(f"`{route.label}` cannot be deferred until after the graph: {refusal}.")
+            raise_unsupported(f"`{route.label}` cannot be deferred until after the graph: {refusal}.")
         record_use(route.patch)
     elif deferring:
         result = _trace_helper(tx, callee, all_args, all_kwargs)
@@ -188,7 +189,7 @@ def _call_cached(trace: Callable[[], None], tx: Any, cache: Any, is_function: bo
         trace()
     except Exception:
         if script.withheld:  # The program may catch this and go on.
-            calls.break_graph(f"`{cache.__name__}` cannot be deferred until after the graph: it does not return.")
+            raise_unsupported(f"`{cache.__name__}` cannot be deferred until after the graph: it does not return.")
         raise
     finally:
         withheld, script.withheld = script.withheld, outer
@@ -203,7 +204,7 @@ def _call_cached(trace: Callable[[], None], tx: Any, cache: Any, is_function: bo
             raise Refusal("its cache tells tensors apart by identity")
         script.defer(tx, constant(cache), args, kwargs)
     except Refusal as refusal:
-        calls.break_graph(f"`{cache.__name__}` cannot be deferred until after the graph: {refusal}.")
+        raise_unsupported(f"`{cache.__name__}` cannot be deferred until after the graph: {refusal}.")
 
 
 def format_field(tx: Any, value: Any, spec: Any, conversion: int) -> Any:

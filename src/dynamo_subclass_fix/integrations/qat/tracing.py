@@ -21,7 +21,7 @@ from torch._dynamo.variables.nn_module import NNModuleVariable, UnspecializedNNM
 from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize, MovingAveragePerChannelMinMaxObserver
 
 from dynamo_subclass_fix.compat import inlining, mutated_inputs
-from dynamo_subclass_fix.compat.calls import READ_ATTRIBUTE, break_graph
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, const, raise_unsupported
 from dynamo_subclass_fix.integrations.qat import buffers, unfused
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
@@ -53,7 +53,7 @@ def install(seams: Seams) -> None:
     seams.wrap(InstructionTranslatorBase, "inline_user_function_return", inline, ("self", "fn", "args", "kwargs"))
     inlining.trace_into_modules(seams, is_traced_into)
     for kind in (NNModuleVariable, UnspecializedNNModuleVariable):
-        seams.wrap(kind, READ_ATTRIBUTE, read_attribute, expects=("self", "tx", "name"))
+        seams.wrap(kind, GETATTR_HOOK, read_attribute, expects=("self", "tx", "name"))
     skip_code(buffers.observe.__code__)
     # TorchScript compiles `forward` from its source, and never looks at `__call__`.
     seams.add(MovingAveragePerChannelMinMaxObserver, "__call__", buffers.observe)
@@ -72,7 +72,7 @@ def inline(
         return original(tx, function, args, kwargs, *rest, **more)
     recipe = unfused.recipe_of(quantiser)
     _guard_recipe(tx, module.source, quantiser, recipe)
-    constants = map(inlining.constant_variable, (recipe.register(), recipe.observer_buffers))
+    constants = map(const, (recipe.register(), recipe.observer_buffers))
     return original(tx, variables.UserFunctionVariable(unfused.forward), [module, x, *constants], {})
 
 
@@ -114,14 +114,14 @@ def _prepare(tx: Any, quantiser: Any, input_shape: Any, is_unfused: bool) -> Non
     if is_unfused and (obstacle := unfused.obstacle_in(quantiser)):
         _refuse(quantiser, obstacle)
     if unsized := buffers.unsized_buffers(quantiser):
-        if any(map(functools.partial(inlining.has_read, tx), unsized)):
+        if any(map(functools.partial(inlining.depends_on_size, tx), unsized)):
             _refuse(quantiser, "its first call resizes its buffers; run the model once before compiling it")
         buffers.size_buffers(quantiser, input_shape)
     record_use(PATCH)
 
 
 def _refuse(quantiser: Any, reason: str) -> NoReturn:
-    break_graph(f"A {type(quantiser).__name__} has to run outside the graph: {reason}.")
+    raise_unsupported(f"A {type(quantiser).__name__} has to run outside the graph: {reason}.")
 
 
 def read_attribute(original: Callable[..., Any], module: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -16,14 +16,12 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const, pending_writes
 from dynamo_subclass_fix.compat.guards import guard_instance_entry
-from dynamo_subclass_fix.compat.objects import is_tracked, pending_writes
+from dynamo_subclass_fix.compat.objects import is_tracked
 from dynamo_subclass_fix.compat.restarts import attempt
 from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
     build,
-    const,
     is_a,
     is_unrealised,
     known_value,

@@ -14,12 +14,11 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.utils._pytree import tree_map_only
 
-from dynamo_subclass_fix.compat.codegen import emit_call, never_compiled
+from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
+from dynamo_subclass_fix.compat.codegen import emit_call
+from dynamo_subclass_fix.compat.frames import never_a_root_frame
 from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, set_field, stored_values
 from dynamo_subclass_fix.compat.trackers import (
-    Translator,
-    break_graph,
-    const,
     dict_items,
     is_a,
     is_unrealised,
@@ -196,7 +195,7 @@ def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *
     return original(output, tx, *args, **kwargs)
 
 
-@never_compiled
+@never_a_root_frame
 def _with_objects(wrapper: torch.Tensor, names: tuple[str, ...], *values: object) -> torch.Tensor:
     vars(wrapper).update(zip(names, values))
     return wrapper

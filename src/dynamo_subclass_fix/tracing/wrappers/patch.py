@@ -12,7 +12,8 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat import wrappers
-from dynamo_subclass_fix.compat.trackers import GETATTR_HOOK, break_graph, native_callable_trackers
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, break_graph
+from dynamo_subclass_fix.compat.trackers import native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
