@@ -198,3 +198,17 @@ def test_traced_backward_and_grad_agree(same_as_eager, clears_first):
             return compile(program)(w), w.grad
 
     same_as_eager(case, graphs=None)
+
+
+def test_idle_dropout_of_an_unwrapped_argument_shares_its_storage(same_as_eager):
+    class Unwrapping(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func(args[0].as_subclass(torch.Tensor), *args[1:], **(kwargs or {}))
+
+    def case(compile):
+        values = plain()
+        result = compile(lambda x: nn.functional.dropout(x, 0.5, False))(values.as_subclass(Unwrapping))
+        return result.data_ptr() == values.data_ptr()
+
+    same_as_eager(case)

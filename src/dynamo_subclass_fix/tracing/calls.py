@@ -33,7 +33,7 @@ from dynamo_subclass_fix.tracing.models import call_modelled
 from dynamo_subclass_fix.tracing.plain import Operation
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.storage import note_gradient_use
-from dynamo_subclass_fix.tracing.torch_calls import call_torch, is_tensors_own
+from dynamo_subclass_fix.tracing.torch_calls import call_torch, is_idle_dropout, is_tensors_own
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,
     Class,
@@ -101,6 +101,8 @@ def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords
         return result
     if is_tensors_own(function):
         return call_torch(tx, function, args, kwargs, stock=None)  # type: ignore[arg-type]
+    if not instances_in(args, kwargs) and is_idle_dropout(function, args, kwargs):
+        return args[0]  # An override has unwrapped its arguments.
     return pinned(tx, function).call_function(tx, args, kwargs)
 
 

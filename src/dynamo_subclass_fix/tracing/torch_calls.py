@@ -71,7 +71,7 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
                 )
     if function in _QUANTISERS:  # Their fake results are not quantised, so we would take `dequantize()` for a no-op.
         break_graph(f"`{function.__name__}` is given a subclass", "Pass it `tensor.as_subclass(torch.Tensor)`")
-    if _is_idle_dropout(function, args, kwargs):
+    if is_idle_dropout(function, args, kwargs):
         return args[0]
     if name is not None:
         return call_tensor_method(name, tx, args, kwargs)
@@ -112,7 +112,7 @@ def _overridable() -> frozenset[object]:
     return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
 
 
-def _is_idle_dropout(function: Any, args: Arguments, kwargs: Keywords) -> bool:
+def is_idle_dropout(function: Any, args: Arguments, kwargs: Keywords) -> bool:
     """Dropout that drops nothing returns its very argument in eager, but a copy on fake tensors."""
     if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
         return False
