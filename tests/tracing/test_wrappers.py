@@ -380,3 +380,31 @@ class Sized(Gridded):
 
 def test_size_that_takes_no_argument(same_result):
     same_result(lambda x: x.cos().inner * x.size()[0], lambda: Sized(plain(), Grid(1.0)), graphs=None)
+
+
+class Writable(Quantised):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return Writable(inner["inner"], *context)
+
+    def halve(self):
+        self.inner.div_(2)
+
+    def is_as_defined(self):
+        return self.inner + (type(self).halve is Writable.halve)
+
+
+def test_methods_and_operations_see_each_others_writes(same_result):
+    def program(w):
+        w.mul_(3)
+        first = w.restored()
+        w.halve()
+        return first, w.cos()
+
+    same_result(program, lambda: Writable(plain(), Grid(1.0)), calls=2)
+
+
+def test_method_of_a_result_knows_its_class(same_result):
+    same_result(lambda w: w.cos().is_as_defined(), lambda: Writable(plain(), Grid(1.0)))

@@ -34,6 +34,8 @@ class GraphState:
     metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     has_wrappers: bool = False
     returns_trainable_wrapper: bool = False
+    #: How many of the wrappers' own methods are being inlined.
+    wrapper_method_depth: int = 0
     #: How many of the wrappers' own `__torch_function__` are being inlined.
     wrapper_override_depth: int = 0
 

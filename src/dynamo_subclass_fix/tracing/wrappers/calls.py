@@ -104,7 +104,12 @@ def call_method(
 
     def trace() -> VariableTracker:
         record_use("wrapper-subclasses")
-        return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
+        state = state_of(tx.output)
+        state.wrapper_method_depth += 1
+        try:
+            return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
+        finally:
+            state.wrapper_method_depth -= 1
 
     if not is_passed_over and (is_override or not _writes(method)):
         if (not is_override or instances_in(args, kwargs)) and (result := attempt(tx, method, trace)):
@@ -125,7 +130,9 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     if not metadata.is_wrapper(tensor) or tx.output.export:
         return original(tensor, tx, name)
     fake, member = fake_of(tensor), _own_member(tx, tensor, name)
-    if found := _read_data(tx, tensor, name):
+    if name == "__class__":
+        return pinned(tx, type(fake))
+    if found := _read_inner(tx, tensor, name) or _read_data(tx, tensor, name):
         return found
     if name in vars(fake) and not isinstance(member, property):
         origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
@@ -140,6 +147,15 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
         function = pinned(tx, member.__func__)
         return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
     return original(tensor, tx, name)
+
+
+def _read_inner(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
+    """Dynamo makes a second input of an input's inner tensor, and a write to either is not seen in the other."""
+    fake, state = fake_of(tensor), state_of(tx.output)
+    is_within_own_code = state.wrapper_method_depth or state.wrapper_override_depth
+    if tensor.source is None or not is_within_own_code or name not in fake.__tensor_flatten__()[0]:
+        return None
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", getattr, (tensor.as_proxy(), name), {}))
 
 
 def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
@@ -180,6 +196,8 @@ def call_builtin(
         function = known_value(callee)
         if function is setattr and len(args) == 3:
             result = _set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
+        elif function is type and len(args) == 1:  # Without a source, Dynamo knows nothing of the class's attributes.
+            result = pinned(tx, type(fake_of(args[0].realize())))
         elif function in _CONVERSIONS and len(args) == 1:
             method = _own_member(tx, args[0].realize(), _CONVERSIONS[function])
             result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
