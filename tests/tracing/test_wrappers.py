@@ -408,3 +408,13 @@ def test_methods_and_operations_see_each_others_writes(same_result):
 
 def test_method_of_a_result_knows_its_class(same_result):
     same_result(lambda w: w.cos().is_as_defined(), lambda: Writable(plain(), Grid(1.0)))
+
+
+@pytest.mark.parametrize("through_wrapper", [True, False])
+def test_write_is_seen_in_the_wrapper_and_its_inner_tensor(same_result, through_wrapper):
+    def program(w):
+        inner = w.inner
+        (w if through_wrapper else inner).mul_(2)
+        return inner + 1, w.cos()
+
+    same_result(program, lambda: Writable(plain(), Grid(1.0)), calls=2)

@@ -32,6 +32,8 @@ class GraphState:
     guards_modes: bool = False
     #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
     metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    #: The node of each wrapper whose inner tensor is an input too, by the wrapper's source and that tensor's name.
+    inner_inputs: dict[tuple[Any, str], Any] = dataclasses.field(default_factory=dict)
     has_wrappers: bool = False
     returns_trainable_wrapper: bool = False
     #: How many of the wrappers' own methods are being inlined.

@@ -37,7 +37,7 @@ from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, o
 from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
-from dynamo_subclass_fix.tracing.wrappers import metadata
+from dynamo_subclass_fix.tracing.wrappers import inner_tensors, metadata
 
 Original = Callable[..., VariableTracker]
 _CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
@@ -132,7 +132,7 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     fake, member = fake_of(tensor), _own_member(tx, tensor, name)
     if name == "__class__":
         return pinned(tx, type(fake))
-    if found := _read_inner(tx, tensor, name) or _read_data(tx, tensor, name):
+    if found := inner_tensors.read(tx, tensor, name) or _read_data(tx, tensor, name):
         return found
     if name in vars(fake) and not isinstance(member, property):
         origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
@@ -147,15 +147,6 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
         function = pinned(tx, member.__func__)
         return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
     return original(tensor, tx, name)
-
-
-def _read_inner(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
-    """Dynamo makes a second input of an input's inner tensor, and a write to either is not seen in the other."""
-    fake, state = fake_of(tensor), state_of(tx.output)
-    is_within_own_code = state.wrapper_method_depth or state.wrapper_override_depth
-    if tensor.source is None or not is_within_own_code or name not in fake.__tensor_flatten__()[0]:
-        return None
-    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", getattr, (tensor.as_proxy(), name), {}))
 
 
 def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:

@@ -17,7 +17,7 @@ from dynamo_subclass_fix.compat.trackers import native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.wrappers import calls, metadata
+from dynamo_subclass_fix.tracing.wrappers import calls, inner_tensors, metadata
 from dynamo_subclass_fix.tracing.wrappers.snapshots import defeats_comparison, is_record, objects_within, snapshot
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -76,5 +76,6 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
-    seams.wrap(OutputGraph, "compile_subgraph", metadata.prepare_results, ("self", "tx"))
+    for hook in (metadata.prepare_results, inner_tensors.check_for_writes):
+        seams.wrap(OutputGraph, "compile_subgraph", hook, ("self", "tx"))
     seams.wrap(PyCodegen, "__call__", metadata.generate, ("self", "value"))
