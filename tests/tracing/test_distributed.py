@@ -16,4 +16,5 @@ def test_two_ranks_match_one_process():
     script = Path(__file__).with_name("distributed_training.py")
     done = run_python(*launcher, "--local-addr=127.0.0.1", script, *WAYS, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == sorted(f"{way} matches" for way in WAYS * 2)
+    # Some releases of gloo write to the same stream.
+    assert {way: done.stdout.count(f"{way} matches\n") for way in WAYS} == dict.fromkeys(WAYS, 2)

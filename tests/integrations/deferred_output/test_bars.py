@@ -1,5 +1,6 @@
 import importlib
 import io
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ tqdm = pytest.importorskip("tqdm").tqdm
 
 # These make the text independent of the clock.
 STYLE = {"bar_format": "{desc} {n}/{total}{postfix}", "mininterval": 0, "miniters": 1}
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_bars(monkeypatch):
+    """A bar is drawn below those still open, and those of earlier tests may be collected at any moment."""
+    monkeypatch.setattr(tqdm, "_instances", weakref.WeakSet())
 
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto"])
