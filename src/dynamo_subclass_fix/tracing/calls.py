@@ -49,10 +49,10 @@ def intercept(
     original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
+    if not (args or kwargs):  # One release makes a StopIteration this way, with something else in place of `tx`.
+        return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
     if tx.output.export:
         return original(callee, tx, args, kwargs)
-    if not (args or kwargs):
-        return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
     # Looking at the first instance of a program is what brings the state into being.
     seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):

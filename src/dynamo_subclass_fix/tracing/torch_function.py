@@ -122,7 +122,7 @@ def disable_all_dispatch(tx: Translator, callee: VariableTracker) -> VariableTra
     """`torch._C.DisableTorchFunction()`, where the release lacks it and the program has a subclass."""
     if dispatch_state.TRACES_DISABLING_ALL or vars(callee).get("value") is not torch._C.DisableTorchFunction:
         return None
-    if not has_subclass(tx):
+    if tx.output.export or not has_subclass(tx):
         return None
     _refuse_untraced_modes(tx)
     return TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.
