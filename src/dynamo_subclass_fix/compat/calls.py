@@ -16,7 +16,9 @@ from dynamo_subclass_fix.compat.source_values import value_in
 #: Before this, Dynamo runs a generator to its end as soon as it is called.
 GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
 #: Before this, an f-string shows a symbolic number as its symbol, such as `s0`.
-FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 6)
+FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 5)
+#: Whether Dynamo refuses an attribute that is a bound method of another object.
+REFUSES_BORROWED_METHODS = RELEASE == (2, 5)
 
 
 class Callee(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import types
 import warnings
@@ -20,7 +21,8 @@ from torch._dynamo.variables.misc import StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from dynamo_subclass_fix.compat import calls, instructions
-from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, raise_unsupported
+from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, pending_writes, raise_unsupported
+from dynamo_subclass_fix.compat.trackers import build
 from dynamo_subclass_fix.integrations.deferred_output import bars, messages, recovery, text
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, constant, note_formatting
 from dynamo_subclass_fix.integrations.deferred_output.script import Script
@@ -228,6 +230,12 @@ def operate(tx: Any, function: Callable[..., Any], left: Any, right: Any) -> Any
 def read_attribute(original: Callable[..., Any], variable: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     if bars.is_bar_class(type(variable.value)) and is_deferring(tx):
         bars.note_attribute_read(tx, variable.value, name)
+    if calls.REFUSES_BORROWED_METHODS and variable.source is not None and name not in pending_writes(tx, variable):
+        method = inspect.getattr_static(variable.value, name, None)
+        if type(method) is types.MethodType and _emits(method.__self__) and is_deferring(tx):
+            source = AttrSource(variable.source, name)
+            owner = build(tx, method.__self__, AttrSource(source, "__self__"))
+            return variables.UserMethodVariable(method.__func__, owner, source=source)
     found = original(variable, tx, name, *args, **kwargs)
     if type(found) is variables.UserMethodVariable and found.source is None and variable.source is not None:
         # Some releases forget where a method of another object was found.

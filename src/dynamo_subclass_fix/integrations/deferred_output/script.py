@@ -16,6 +16,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._guards import Source
 from torch.fx import Node
 
+from dynamo_subclass_fix.compat.basics import pending_writes
 from dynamo_subclass_fix.compat.calls import GENERATORS_ARE_LAZY, frames_of
 from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop
 from dynamo_subclass_fix.integrations.deferred_output.capture import (
@@ -161,6 +162,6 @@ def _check_place(tx: Any, once: bool) -> None:
     in_generator = any(isinstance(frame, InliningGeneratorInstructionTranslator) for frame in frames_of(tx))
     if in_generator and not GENERATORS_ARE_LAZY and not once:
         raise Refusal("it is inside a generator, which this torch release runs ahead of its consumer")
-    for variable, changes in tx.output.side_effects.store_attr_mutations.items():
-        if vars(variable).get("value") is sys and not {"stdout", "stderr"}.isdisjoint(changes):
-            raise Refusal("the compiled code redirects sys.stdout or sys.stderr")
+    effects = tx.output.side_effects
+    if sys in effects and not {"stdout", "stderr"}.isdisjoint(pending_writes(tx, effects[sys])):
+        raise Refusal("the compiled code redirects sys.stdout or sys.stderr")
