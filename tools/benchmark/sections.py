@@ -114,11 +114,12 @@ def subclasses(arguments):
     """Many subclass weights, as ratios to as many plain parameters."""
     rows = []
     with _workers_by_weight_class() as workers:
+        for ask in workers.values():
+            ask("compile_seconds", 2, True)  # pays for the imports
         for count, whole in ((20, False), (200, False), (2000, False), (200, True)):
             title, backend = f"subclasses, {count} weights", "`aot_eager`" if whole else "none"
             rounds = max(2, min(arguments.rounds, 600 // count))
-            warm_up = whole or count == 20  # Only a backend's first use pays for imports.
-            compiling = _compare(title, workers, rounds, "compile_seconds", count, whole, warm_up=warm_up)
+            compiling = _compare(title, workers, rounds, "compile_seconds", count, whole, warm_up=False)
             measured = {"compile time": compiling}
             if count == 200:
                 measured["time per call"] = _compare(title, workers, arguments.rounds, "call_seconds")
