@@ -35,6 +35,16 @@ class Recording(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 def of(cls, *shape, **attributes):
     """A factory of random instances."""
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from subclass_zoo import Bare, Recording, Shifting, Weight, of, plain, weight
+from subclass_zoo import Bare, Recording, Reversed, Shifting, Weight, of, plain, weight
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -29,16 +29,6 @@ class Labelled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, first, second):
         return first + second * 3
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
 
 
 def trained(program, cls=Shifting):

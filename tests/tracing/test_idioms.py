@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
+from subclass_zoo import Bare, Reversed, Shifting, Weight, of, plain, weight
 from torch import nn
 
 from harness import needs_torch
@@ -137,20 +137,10 @@ def test_instance_inside_vmap(same_result):
     same_result(lambda w, x: torch.vmap(lambda row: (w @ row).sin())(x), of(Bare), plain)
 
 
-class Reversing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 def test_function_that_returns_its_input_with_an_override(same_as_eager):
     def case(compile):
         x = of(Shifting)().requires_grad_()
-        y = compile(lambda x: Reversing.apply(x * 2).cos())(x)
+        y = compile(lambda x: Reversed.apply(x * 2).cos())(x)
         y.sum().backward()
         return y, x.grad
 
