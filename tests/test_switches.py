@@ -27,6 +27,13 @@ def test_import_is_quiet_and_loads_no_library():
     assert not packages & {"torch", "packaging", "bitsandbytes", "transformers", "peft", "tqdm", "inspect"}
 
 
+@pytest.mark.parametrize("name", ["opaque", "TraceableTensor"])
+def test_patches_go_on_when_a_public_name_is_the_first_to_import_dynamo(name):
+    done = run_python("-c", f"from dynamo_subclass_fix import {name}, status; print(*status(), sep='\\n')")
+    assert "subclass-tracing: applied" in done.stdout, done.stderr
+    assert ": failed" not in done.stdout
+
+
 LATE_IMPORT = """
 import multiprocessing, torch
 

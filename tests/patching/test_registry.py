@@ -1,4 +1,5 @@
 import functools
+import importlib
 import sys
 import threading
 import warnings
@@ -6,6 +7,7 @@ import warnings
 import pytest
 from expecttest import assert_expected_inline
 
+import dynamo_subclass_fix
 from dynamo_subclass_fix.patching.registry import PatchWarning
 
 pytestmark = pytest.mark.filterwarnings("error::dynamo_subclass_fix.patching.registry.PatchWarning")
@@ -245,3 +247,34 @@ def test_two_threads_that_finish_two_targets_at_once_lose_no_patch(toy, monkeypa
     for thread in threads:
         thread.join(60)
     assert (states(registry), registry._refused) == (["applied"], {})
+
+
+@pytest.fixture
+def own_module(toy, monkeypatch):
+    """Writes a module of our own package, and returns its name."""
+    name = f"dynamo_subclass_fix.{toy.name}_own"
+    monkeypatch.setattr(dynamo_subclass_fix, "__path__", [*dynamo_subclass_fix.__path__, str(toy.folder)])
+
+    def write(source):
+        (toy.folder / f"{toy.name}_own.py").write_text(source)
+        return name
+
+    yield write
+    sys.modules.pop(name, None)
+    vars(dynamo_subclass_fix).pop(f"{toy.name}_own", None)
+
+
+def test_patch_waits_for_the_module_of_ours_that_imports_its_target(toy, own_module):
+    name = own_module(f"import {toy.name}\ndef shout(original, name): return original(name).upper()")
+    registry = toy.registry(toy.patch(install=f"from {name} import shout\nseams.wrap(toy, 'greet', shout)"))
+    importlib.import_module(name)
+    assert states(registry) == ["applied"]
+    assert toy.load().greet("you") == "HELLO YOU"
+
+
+def test_patch_goes_on_though_the_module_of_ours_that_imports_its_target_raises(toy, own_module):
+    name = own_module(f"import {toy.name}\nraise KeyError")
+    registry = toy.registry()
+    with pytest.raises(KeyError):
+        importlib.import_module(name)
+    assert states(registry) == ["applied"]

@@ -9,14 +9,26 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_OWN_PREFIX = f"{__name__.partition('.')[0]}."
+
+
+class _ThreadState(threading.local):
+    is_in_own_module = False
+    owes_a_call = False
+
 
 class ImportHook:
-    """A `sys.meta_path` finder that finds nothing itself."""
+    """A `sys.meta_path` finder that finds nothing itself.
+
+    A module of ours may be the one that imports a watched module. The call then waits until ours has run, since
+    the callback may need what ours has yet to define.
+    """
 
     def __init__(self, modules: Collection[str], on_import: Callable[[], None]) -> None:
         self._modules = frozenset(modules)
         self._on_import = on_import
         self._searching: set[tuple[int, str]] = set()
+        self._thread = _ThreadState()
         self.loading: set[str] = set()
         self.loaded: set[str] = set()
 
@@ -30,7 +42,7 @@ class ImportHook:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         search = (threading.get_ident(), name)
-        if name not in self._modules or search in self._searching:
+        if not (name in self._modules or name.startswith(_OWN_PREFIX)) or search in self._searching:
             return None
         self._searching.add(search)  # Another hook like this one may ask every finder again.
         try:
@@ -43,6 +55,19 @@ class ImportHook:
         return spec
 
     def execute(self, loader: Any, name: str, module: ModuleType) -> None:
+        thread = self._thread
+        was_in_own_module = thread.is_in_own_module
+        thread.is_in_own_module |= name.startswith(_OWN_PREFIX)
+        try:
+            self._load(loader, name, module)
+            thread.owes_a_call |= name in self._modules
+        finally:
+            thread.is_in_own_module = was_in_own_module
+            if thread.owes_a_call and not was_in_own_module:
+                thread.owes_a_call = False
+                self._on_import()
+
+    def _load(self, loader: Any, name: str, module: ModuleType) -> None:
         self.loading.add(name)
         try:
             loader.exec_module(module)
@@ -53,7 +78,6 @@ class ImportHook:
         parent, _, child = name.rpartition(".")
         if parent in sys.modules and name in sys.modules:
             setattr(sys.modules[parent], child, sys.modules[name])
-        self._on_import()
 
 
 class _NotifyingLoader:
