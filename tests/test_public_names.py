@@ -1,11 +1,14 @@
 """What is promised to users is written down, and loads."""
 
 import importlib
+import pydoc
 import re
 
 import pytest
 
-from harness import ROOT, needs_torch
+import dynamo_subclass_fix
+from dynamo_subclass_fix.compat.release import RELEASE
+from harness import ROOT, needs_torch, run_python
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
 
@@ -22,3 +25,16 @@ def test_reference_lists_each_environment_variable():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "src").rglob("*.py"))
     variables = set(re.findall(r'"(DYNAMO_SUBCLASS_FIX\w*)"', source))
     assert variables == set(re.findall(r"`(DYNAMO_SUBCLASS_FIX\w*)=", REFERENCE))
+
+
+def test_help_describes_each_name_that_loads():
+    text = pydoc.plain(pydoc.render_doc(dynamo_subclass_fix))
+    assert "watch(" in text
+    assert ("class TraceableTensor(" in text) == (RELEASE >= (2, 4))
+
+
+def test_help_works_without_torch():
+    program = "import sys; sys.modules['torch'] = None; import dynamo_subclass_fix; help(dynamo_subclass_fix)"
+    done = run_python("-c", program)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "revert(" in done.stdout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,11 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    # help() reads each name listed here, so one that needs a missing or newer torch is left out. Using it says why.
+    for name in _LAZY:
+        with contextlib.suppress(Exception):
+            __getattr__(name)
+    return sorted(globals())
 
 
 apply()
