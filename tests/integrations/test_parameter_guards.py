@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dynamo_subclass_fix import watch
 from harness import Compiler, assert_same, needs_torch
 
 
@@ -31,3 +32,25 @@ def test_changed_attribute_is_noticed(make):
         weight_of(layer).mode = mode
         assert_same(compiled(layer, x), program(layer, x))
     assert len(compiler.graphs) == 2
+
+
+@needs_torch(2, 4, "the compiler cannot be watched")
+@pytest.mark.parametrize("cls", [torch.nn.Parameter, Packed])
+@pytest.mark.parametrize(
+    ("program", "is_needed"),
+    [
+        pytest.param(lambda layer, weight: layer.weight * layer.weight.gain, True, id="read"),
+        pytest.param(lambda layer, weight: layer.pair[0] * layer.pair[0].gain, True, id="read in a tuple"),
+        pytest.param(lambda layer, weight: layer.weight * hasattr(layer.weight, "absent"), True, id="absent"),
+        pytest.param(lambda layer, weight: layer.weight * 2, False, id="not read"),
+        pytest.param(lambda layer, weight: weight * weight.gain, False, id="argument"),
+    ],
+)
+def test_patch_counts_as_used_only_where_torch_would_skip_a_guard(cls, program, is_needed):
+    layer = torch.nn.Module()
+    layer.weight = cls(torch.ones(2))
+    layer.weight.gain, layer.pair = 2, (layer.weight,)
+    with watch() as report:
+        Compiler("eager")(program)(layer, layer.weight)
+    (patch,) = [patch for patch in report.patches if patch.name == "parameter-attribute-guards"]
+    assert patch.used == (is_needed and patch.state == "applied")
