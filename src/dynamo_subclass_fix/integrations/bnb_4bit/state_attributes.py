@@ -11,8 +11,9 @@ from typing import Any
 from bitsandbytes.functional import QuantState
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import UserDefinedObjectVariable
 
+from dynamo_subclass_fix.compat.basics import const
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
@@ -27,4 +28,4 @@ def _call_hasattr(original: Callable[..., Any], self: Any, tx: Any, name: str) -
     record_use("bitsandbytes-state-attributes")
     if self.source:
         install_guard(AttrSource(self.source, name).make_guard(GuardBuilder.HASATTR))
-    return ConstantVariable.create(hasattr(self.value, name))
+    return const(hasattr(self.value, name))
