@@ -2,6 +2,7 @@ import pytest
 import torch
 from subclass_zoo import Bare, Recording, Reversed, Shifting, Weight, of, plain, weight
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from harness import needs_torch
@@ -303,3 +304,34 @@ def test_function_that_saves_a_view_while_an_override_has_side_effects(same_as_e
             return grad * 2 * ctx.saved_tensors[0]
 
     same_as_eager(trained(lambda x, w: Squared.apply(x), cls=Recording), graphs=None)
+
+
+@pytest.mark.parametrize(
+    "first", [lambda x: checkpoint(torch.sin, x, use_reentrant=False), lambda x: Labelled.apply(x)[0]]
+)
+def test_result_of_one_body_keeps_its_history_when_the_next_returns_it(same_as_eager, first):
+    def program(x, w):
+        y = first(x)
+        return Reversed.apply(y) + y * 3
+
+    same_as_eager(trained(program, cls=Bare))
+
+
+def test_forward_mode_tangent_of_an_input_is_kept(same_as_eager):
+    def case(compile):
+        w = plain().requires_grad_()
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(plain(), plain()).as_subclass(Bare)
+            return forward_ad.unpack_dual(compile(lambda x: x.sin() * w)(x)).tangent
+
+    same_as_eager(case, graphs=None)
+
+
+def test_leaf_that_was_sliced_under_no_grad_gets_its_gradient(same_as_eager):
+    def case(compile):
+        with torch.no_grad():
+            leaf = plain()[1:]
+        compile(lambda x: x.t().as_subclass(Bare))(leaf.requires_grad_()).sum().backward()
+        return leaf.grad
+
+    same_as_eager(case, backend="eager")

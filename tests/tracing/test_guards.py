@@ -5,6 +5,7 @@ import pytest
 import torch
 from subclass_zoo import Bare, Shifting, Weight, of, plain
 
+from dynamo_subclass_fix.compat.release import RELEASE
 from harness import Compiler
 
 
@@ -117,3 +118,36 @@ def test_identity_test_guards_on_the_other_operand(same_as_eager):
         return run(x, None), run(x, x)
 
     same_as_eager(case, graphs=2)
+
+
+def test_building_the_guards_runs_no_override(same_as_eager):
+    class Sized(torch.nn.Parameter):
+        def nbytes(self):
+            return 3
+
+    class Counted(torch.nn.Parameter):
+        def numel(self):
+            raise NotImplementedError
+
+    same_as_eager(lambda compile: compile(lambda a, b: a * b * a.nbytes())(Sized(plain()), Counted(plain())))
+
+
+def test_constant_result_may_be_an_instance(same_as_eager):
+    def case(compile):
+        w = of(Shifting, gain=2)()
+
+        @torch._dynamo.assume_constant_result
+        def table():
+            return w
+
+        run = compile(lambda x: (table().cos() * table().gain + x, table()))
+        return run(plain()), run(plain()), w
+
+    same_as_eager(case)
+
+
+@pytest.mark.skipif(RELEASE >= (2, 6), reason="from torch 2.6 all guards run in C++")
+@pytest.mark.parametrize("cls", [Shifting, Measured])
+def test_guards_in_python_leave_an_instance_to_eager(same_result, cls):
+    with torch._dynamo.config.patch(enable_cpp_guard_manager=False):
+        same_result(lambda x: x.cos() * x.gain, of(cls, gain=2), graphs=None)

@@ -94,3 +94,16 @@ def test_frozen_weights(same_as_eager):
             return compile(stack(Folded).eval())(plain())
 
     same_as_eager(case, backend="inductor")
+
+
+def test_weight_that_refuses_new_attributes(same_as_eager):
+    class Frozen(nn.Parameter):
+        def __setattr__(self, name, value):
+            raise AttributeError(name)
+
+    def case(compile):
+        layer = nn.Linear(3, 3)
+        layer.weight = Frozen(plain())
+        return compile(lambda x: layer(x))(plain())
+
+    same_as_eager(case)

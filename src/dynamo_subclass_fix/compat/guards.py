@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, Source
 
+from dynamo_subclass_fix.compat.basics import break_graph
 from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching.seams import Seams
 
@@ -45,13 +46,19 @@ def guarded_value(builder: Any, guard: Any) -> Any:
     return builder.get(guard.name if RELEASE < (2, 10) else guard)
 
 
+def _install_own(source: Source, build: Callable[[Any, Any], None]) -> None:
+    if RELEASE < (2, 6) and not torch._dynamo.config.enable_cpp_guard_manager:
+        break_graph("a tensor subclass needs Dynamo's guard manager", "Leave `enable_cpp_guard_manager` on")
+    install_guard(source.make_guard(build))
+
+
 def guard_with(source: Source, check: Callable[[Any], bool], describe: Callable[[str], str]) -> None:
     """Guard on `check(value)`. `describe` gets the value's name, once tracing is over, for recompilation logs."""
 
     def SUBCLASS_CHECK(builder: Any, guard: Any) -> None:
         add_check(builder, guard, check, describe(guard.name))
 
-    install_guard(source.make_guard(SUBCLASS_CHECK))
+    _install_own(source, SUBCLASS_CHECK)
 
 
 def guard_tensor(source: Source) -> None:
@@ -80,7 +87,7 @@ def guard_tensor_without_python(source: Source, tensor: torch.Tensor, fake: torc
         getattr(builder, f"{prefix}_guard_managers").append(builder.get_guard_manager(guard))
         getattr(builder, f"{prefix}_sources", []).append(guard.originating_source)
 
-    install_guard(source.make_guard(SUBCLASS_TENSOR_MATCH))
+    _install_own(source, SUBCLASS_TENSOR_MATCH)
 
 
 def keep_shape_guards_from_overrides(seams: Seams, has_subclass_inputs: Callable[[Any], bool]) -> None:

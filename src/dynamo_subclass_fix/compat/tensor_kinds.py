@@ -30,3 +30,9 @@ def storages_of(tensor: torch.Tensor) -> set[int]:
     """Numbers that tensors have in common if they share memory. Unlike addresses, fake tensors have them too."""
     with torch._C.DisableTorchFunctionSubclass():
         return {leaf.untyped_storage()._cdata for leaf in leaves_of(tensor) if leaf.layout is torch.strided}
+
+
+def is_no_grad_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view that was made with grad mode off, or a view of such a view."""
+    modes_without_grad = ("NO_GRAD_MODE", "INFERENCE_MODE")
+    return torch.Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from dynamo_subclass_fix.tracing.classes import (
     overridden_names,
 )
 from dynamo_subclass_fix.tracing.inlining import names_used
+from dynamo_subclass_fix.tracing.stand_ins import has_history
 from dynamo_subclass_fix.tracing.state import existing_state
 
 Compiled = Callable[..., Any]
@@ -72,6 +73,8 @@ def call_backend(original: Compiled, output: Any, graph: torch.fx.GraphModule, *
     state = existing_state(output)
     if state is None:
         return original(output, graph, *args, **kwargs)
+    if "specialization" in graph.meta:
+        return _call_backend_late(original, output, graph, *args, **kwargs)
     examples = [argument.example for argument in output.graphargs]
     classes = {i: state.stand_ins[id(value)][1] for i, value in enumerate(examples) if id(value) in state.stand_ins}
     unused = _MOVES - _names_called(graph)
@@ -80,7 +83,7 @@ def call_backend(original: Compiled, output: Any, graph: torch.fx.GraphModule, *
     if not noticed:
         return original(output, graph, *args, **kwargs)
     others = [value for i, value in enumerate(examples) if i not in classes]
-    alias_needs_history = any(examples[i].requires_grad for i in classes) and _enables_grad(graph)
+    alias_needs_history = not torch.is_grad_enabled() and _records_history(graph)
     can_run_quietly = noticed != overriding and not any(map(callable, others)) and _runs_alike_without_dispatch(graph)
     compiled = original(output, graph, *args, **kwargs)
     if has_inlined_modes(output):
@@ -99,13 +102,35 @@ def call_backend(original: Compiled, output: Any, graph: torch.fx.GraphModule, *
     return _first_then(hiding(noticed), quiet)
 
 
+def _call_backend_late(original: Compiled, output: Any, graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+    """For `mark_dynamic(specialize_on=...)` the graph is compiled again during a call, with that call's inputs."""
+    places = [i for i, value in enumerate(example_inputs) if is_traced_class(type(value))]
+    strip = _within(torch.enable_grad, functools.partial(_strip, places))
+    compiled = original(output, graph, strip(example_inputs))
+    return lambda *inputs: compiled(*strip(inputs))
+
+
 def _is_inert_parameter(cls: type) -> bool:
     return issubclass(cls, torch.nn.Parameter) and find_in_mro(cls, "__torch_function__") is NO_DISPATCH
 
 
+def _all_nodes(graph: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    return (node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes)
+
+
+def _tensors_of(node: torch.fx.Node) -> list[Tensor]:
+    return [value for value in tree_leaves(node.meta.get("example_value")) if isinstance(value, Tensor)]
+
+
+def _records_history(graph: torch.fx.GraphModule) -> bool:
+    """Whether a backward pass may follow."""
+    computed = (node for node in _all_nodes(graph) if node.op != "placeholder")
+    return any(has_history(tensor) for node in computed for tensor in _tensors_of(node))
+
+
 def _names_called(graph: torch.fx.GraphModule) -> set[str]:
     """The methods that the graph, its subgraphs and its Python functions call."""
-    targets = [node.target for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes]
+    targets = [node.target for node in _all_nodes(graph)]
     functions = {target for target in targets if isinstance(target, types.FunctionType)}
     return {target for target in targets if isinstance(target, str)}.union(*map(names_used, functions))
 
@@ -115,11 +140,9 @@ def _runs_alike_without_dispatch(graph: torch.fx.GraphModule) -> bool:
     for node in graph.graph.nodes:
         if node.op in ("call_module", "get_attr") or (node.op == "call_function" and not _is_built_in(node.target)):
             return False
-        values = tree_leaves(node.meta.get("example_value"))
-        for tensor in (value for value in values if isinstance(value, Tensor)):
-            if type(tensor) is not FakeTensor or (node.op != "placeholder" and tensor.grad_fn is not None):
-                return False
-    return True
+        if any(type(tensor) is not FakeTensor for tensor in _tensors_of(node)):
+            return False
+    return not _records_history(graph)
 
 
 def _is_built_in(target: Any) -> bool:
@@ -155,10 +178,6 @@ def _within(context: Callable[[], Any], function: Callable[..., Any]) -> Callabl
             return function(*inputs)
 
     return run
-
-
-def _enables_grad(graph: torch.fx.GraphModule) -> bool:
-    return any(node.target is torch._C._set_grad_enabled and node.args == (True,) for node in graph.graph.nodes)
 
 
 def merge_overlapping_inputs(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import install_guard, make_dupe_guard
-from torch._dynamo.source import Source
+from torch._dynamo.source import Source, is_constant_source
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -17,7 +17,7 @@ from torch.overrides import handle_torch_function
 from dynamo_subclass_fix.compat import guards
 from dynamo_subclass_fix.compat.basics import Translator, break_graph
 from dynamo_subclass_fix.compat.sources import unspecialised
-from dynamo_subclass_fix.compat.trackers import build, is_pin
+from dynamo_subclass_fix.compat.trackers import build, is_pin, pin
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
@@ -26,7 +26,7 @@ from dynamo_subclass_fix.tracing.classes import (
     is_traced_class,
     overridden_names,
 )
-from dynamo_subclass_fix.tracing.stand_ins import read, stand_in_for
+from dynamo_subclass_fix.tracing.stand_ins import has_tangent, read, stand_in_for
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.storage import real_entries
 from dynamo_subclass_fix.tracing.trackers import (
@@ -39,11 +39,13 @@ from dynamo_subclass_fix.tracing.trackers import (
 )
 
 _READ_BY_TENSOR_GUARD = ATTRIBUTE_HOOKS | {"dtype", "device", "requires_grad", "size", "stride", "shape", "dim", "ndim"}
+_READ_BY_TENSOR_GUARD |= {"numel", "nbytes"}  # of a parameter, for Dynamo's statistics
 _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
 # Some releases inline these, and then fail within them.
 _BETTER_MODELLED = {id(f) for f in (handle_torch_function, copy.copy, copy.deepcopy, *QUESTIONS_ABOUT_FUNCTIONS)}
 _SCRIPT_FUNCTION = getattr(torch._C, "ScriptFunction", None)
 _STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
+_MARK_PREFIXES = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 
 
 def _is_exporting(tx: Translator) -> bool:
@@ -54,6 +56,8 @@ def _is_exporting(tx: Translator) -> bool:
 def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
     kind = type(value)
     if is_traced_class(kind) and not _is_exporting(builder.tx):
+        if is_constant_source(builder.source):  # A result of `assume_constant_result`, which no guard can reach.
+            builder.source = pin(builder.tx, value)
         known = builder.tx.output.input_source_to_var.get(builder.source)
         if known is not None and id(value) not in state_of(builder.tx.output).inputs:
             return known  # Compiled autograd has made it an input already, of a backward pass that knows no classes.
@@ -83,6 +87,14 @@ def register_attribute(
     return original(output, target, *names, **options)
 
 
+def mark_static(original: Callable[..., None], builder: Any, value: torch.Tensor, guard: bool) -> None:
+    """Dynamo sets an attribute on each weight of a module, which the class's own `__setattr__` must not see."""
+    if not is_traced_class(type(value)) or "__setattr__" not in overridden_names(type(value)):
+        return original(builder, value, guard)
+    real_entries(value)[_STATIC_ADDRESS_MARK] = "guarded" if guard else "unguarded"
+    return None
+
+
 def _wrap_instance(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     state = state_of(tx.output)
     instance = state.inputs.get(id(real))
@@ -102,8 +114,10 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
         break_graph(f"a {cls.__name__} is sparse, nested or quantised by torch", "Use it outside the compiled code")
     is_static = bool(overridden & _READ_BY_SHAPE_GUARDS)
     with temporarily_clear_interpreter_stack():  # A weight may first be met inside `vmap` or `grad`.
+        if has_tangent(real):
+            break_graph(f"a {cls.__name__} has a forward-mode tangent", "Use `torch.func.jvp` in the compiled code")
         plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
-    marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(("_dynamo_", "_has_dynamo_"))}
+    marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(_MARK_PREFIXES)}
     address_mark = marks.pop(_STATIC_ADDRESS_MARK, None)
     if is_static:
         plain._dynamo_static_indices = set(range(plain.dim()))

@@ -12,19 +12,21 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.compat.basics import const
 from dynamo_subclass_fix.compat.codegen import emit_call, emit_pop
 from dynamo_subclass_fix.compat.frames import never_a_root_frame
+from dynamo_subclass_fix.compat.tensor_kinds import is_no_grad_view
 from dynamo_subclass_fix.compat.trackers import is_a, new_tuple, pin
 from dynamo_subclass_fix.tracing.journal import make_writes, pack_write
+from dynamo_subclass_fix.tracing.stand_ins import has_history
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 
 @never_a_root_frame
-def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) -> Tensor:
+def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
     with torch._C.DisableTorchFunction():
         if is_detached and not values.requires_grad:
             return Tensor._make_subclass(cls, values, False)
         was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(has_history)
+        torch._C._set_grad_enabled(keeps_history)
         try:
             # The backward of `view_as` makes a plain tensor of a gradient that has a class, as AOTAutograd needs.
             return Tensor.as_subclass(values.view_as(values) if values.requires_grad else values, cls)
@@ -32,12 +34,10 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool, has_history: bool) ->
             torch._C._set_grad_enabled(was_enabled)
 
 
-def _has_history(instance: Instance) -> bool:
+def _keeps_history(instance: Instance) -> bool:
     """A view that was made under `no_grad()` has none, although it may require grad. Any other view may gain one."""
     fake = fake_of(instance)
-    if not (fake._is_view() and fake.requires_grad):
-        return True
-    return torch._C._autograd._get_creation_meta(fake).name != "NO_GRAD_MODE"
+    return not (fake.requires_grad and is_no_grad_view(fake)) or has_history(fake)
 
 
 def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,7 +46,7 @@ def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any
     if not is_a(instance, Instance) or instance.real is not None:
         return original(codegen, value, *args, **kwargs)
     if codegen.tempvars.get(instance) is None:
-        facts = const(instance.is_detached), const(_has_history(instance))
+        facts = const(instance.is_detached), const(_keeps_history(instance))
         emit_call(codegen, _rebuild, instance.plain(), pin(codegen.tx, instance.class_type), *facts)
         codegen.add_cache(instance)
         state = {**instance.entries, **instance.fields}

@@ -34,6 +34,8 @@ _CALL = ("self", "tx", "args", "kwargs")
 def install(seams: Seams) -> None:
     seams.require(VariableBuilder, "wrap_tensor", ("self", "value"))
     seams.wrap(VariableBuilder, "_wrap", inputs.wrap_value, ("self", "value"))
+    if hasattr(VariableBuilder, "mark_static_input"):
+        seams.wrap(VariableBuilder, "mark_static_input", inputs.mark_static, ("self", "value", "guard"))
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
     keep_shape_guards_from_overrides(seams, _has_met_a_subclass)
     let_tensors_answer_hasattr(seams, _has_met_a_subclass)

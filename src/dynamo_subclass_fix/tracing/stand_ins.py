@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from dynamo_subclass_fix.compat.tensor_kinds import is_no_grad_view
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.state import GraphState
 
@@ -24,6 +26,20 @@ def read(tensor: Tensor, name: str) -> Any:
         return getattr(Tensor, name).__get__(tensor)
 
 
+def has_history(tensor: Tensor) -> bool:
+    """Whether autograd has recorded the operation that made it."""
+    try:
+        return read(tensor, "grad_fn") is not None
+    except RuntimeError:  # Some views cannot say, once their base has changed in place.
+        with torch._C.DisableTorchFunction():
+            return not is_no_grad_view(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tensor:
     """It shares the storage and the place in autograd's view and leaf rules, but no gradient flows through it."""
     if id(real) in state.stand_in_of:
@@ -37,7 +53,7 @@ def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tenso
         plain = Tensor._make_subclass(kind, real, False)
         if base is not None and _is_simple_view(real, plain, base):
             plain = base.as_strided(plain.size(), plain.stride(), plain.storage_offset())
-        elif read(real, "grad_fn") is not None:
+        elif has_history(real):
             plain = _NotALeaf.apply(torch.empty(0, requires_grad=True), [plain.detach()])
         else:
             plain.requires_grad_(requires_grad)
@@ -52,5 +68,5 @@ def _is_simple_view(real: Tensor, plain: Tensor, base: Tensor) -> bool:
         and type(base) in (Tensor, torch.nn.Parameter)
         and (base.dtype, base.is_conj(), base.is_neg()) == (plain.dtype, plain.is_conj(), plain.is_neg())
         and base.untyped_storage()._cdata == plain.untyped_storage()._cdata
-        and base.requires_grad == read(real, "requires_grad") == (read(real, "grad_fn") is not None)
+        and base.requires_grad == read(real, "requires_grad") == has_history(real)
     )

@@ -196,6 +196,7 @@ def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: Varia
     if instance is not outside:
         VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
     instance.hold(tx, outside)
+    instance.home = tx.output.current_tracer  # To the next body, it is an outer object.
     return instance
 
 
