@@ -284,6 +284,32 @@ def test_nested_region_sees_each_weights_attributes(same_as_eager):
     same_as_eager(case)
 
 
+@needs_torch(2, 8, "there is no nested_compile_region")
+def test_override_fires_within_a_nested_region(same_result):
+    block = torch.compiler.nested_compile_region(lambda x: x.cos())
+    same_result(lambda x, y: (block(x), block(y)), plain, of(Shifting))
+
+
+@needs_torch(2, 12, "a nested region is always traced anew")
+@pytest.mark.parametrize("options", [{}, {"reuse_hash_fn": lambda *_: 0}])
+@pytest.mark.parametrize("first", [nn.Parameter, Weight])
+def test_nested_region_is_not_reused_for_a_weight_of_another_class(same_as_eager, options, first):
+    class Doubled(nn.Parameter):
+        def t(self):
+            return super().t() * 2
+
+    class Layer(nn.Module):
+        def __init__(self, cls):
+            super().__init__()
+            self.weight = cls(plain())
+
+        @torch.compiler.nested_compile_region(**options)
+        def forward(self, x):
+            return x @ self.weight.t()
+
+    same_as_eager(lambda compile: compile(nn.Sequential(Layer(first), Layer(Doubled)))(plain().requires_grad_()))
+
+
 @needs_torch(2, 6, "compiled autograd is switched on in another way")
 def test_compiled_autograd_with_a_subclass_weight():
     w, x = weight()(), plain()

@@ -9,8 +9,10 @@ from typing import Any
 from torch._dynamo.variables import higher_order_ops
 
 from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.compat.restarts import has_failed, restart
 from dynamo_subclass_fix.patching.seams import Seams
 
+_REGIONS = "torch._dynamo.variables.invoke_subgraph"
 #: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
 BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
 #: The functions that trace one body. Each takes `(tx, f, sub_args, sub_kwargs, description)`.
@@ -35,12 +37,34 @@ def is_escaped_alias(error: RuntimeError) -> bool:
     return "created inside a higher-order op subgraph aliases an input or output" in str(error)
 
 
+def region_operator() -> type | None:
+    """The tracker of a `nested_compile_region`. Its first argument is the region's function."""
+    module = importlib.import_module(_REGIONS) if RELEASE >= (2, 12) else higher_order_ops
+    return getattr(module, "InvokeSubgraphHigherOrderVariable", None)
+
+
 def trace_regions_anew(seams: Seams, has_met_a_subclass: Callable[[Any], bool]) -> None:
-    """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. Torch cannot run ours."""
+    """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. They miss the class."""
+
+    def is_off(tx: Any) -> bool:
+        return has_met_a_subclass(tx.output) or has_failed(tx, _REGIONS)
 
     def is_reuse_eligible(original: Callable[..., bool], tx: Any, *args: Any, **kwargs: Any) -> bool:
-        return not has_met_a_subclass(tx.output) and original(tx, *args, **kwargs)
+        # Where the user gives a hash function, a refusal is an error.
+        return bool(kwargs.get("has_reuse_hash_fn")) if is_off(tx) else original(tx, *args, **kwargs)
+
+    def unless_off(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if is_off(tx) else original(tx, *args, **kwargs)
+
+    def reuse(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(tx, *args, **kwargs)
+        if has_met_a_subclass(tx.output):
+            restart(tx, [_REGIONS], "a reused nested_compile_region has a tensor subclass among its weights")
+        return result
 
     if RELEASE >= (2, 12):
-        module = importlib.import_module("torch._dynamo.variables.invoke_subgraph")
+        module = importlib.import_module(_REGIONS)
         seams.wrap(module, "is_reuse_eligible", is_reuse_eligible, ("tx",))
+        seams.wrap(module, "stamp_out_subgraph", reuse, ("tx",))
+        for name in ("save_reuse_entry", "find_reuse_match", "find_reuse_entry_by_key"):
+            seams.wrap(module, name, unless_off, ("tx",))

@@ -219,7 +219,18 @@ def _outlives(tx: Translator, tracer: Any) -> bool:
     return current is not None
 
 
+def _call_region(
+    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """In eager a `nested_compile_region` is an ordinary call. Dynamo would offer it to `__torch_function__`."""
+    if claimants_among(tx, instances_in(args, kwargs)):
+        return args[0].call_function(tx, args[1:], kwargs)
+    return original(operator, tx, args, kwargs)
+
+
 def install(seams: Seams) -> None:
+    if region := subgraphs.region_operator():
+        seams.wrap(region, "call_function", _call_region, ("self", "tx", "args", "kwargs"))
     subgraphs.trace_regions_anew(seams, lambda output: existing_state(output) is not None)
     expected = ("sub_args", "tracer", "tx", "set_subgraph_inputs", "description")
     seams.wrap(higher_order_ops, "validate_args_and_maybe_create_graph_inputs", _make_inputs, expected)
