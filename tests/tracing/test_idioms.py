@@ -2,12 +2,14 @@
 
 import copy
 import math
+import types
 
 import pytest
 import torch
 from subclass_zoo import Bare, Reversed, Shifting, Weight, of, plain, weight
 from torch import nn
 
+from dynamo_subclass_fix.compat.release import RELEASE
 from harness import needs_torch
 
 
@@ -202,3 +204,37 @@ def test_idle_dropout_of_an_unwrapped_argument_shares_its_storage(same_as_eager)
         return result.data_ptr() == values.data_ptr()
 
     same_as_eager(case)
+
+
+def test_isinstance_finds_a_marked_parameter_in_nested_tuples(same_result):
+    same_result(lambda x: x * isinstance(x, (int, (str, torch.nn.Parameter))), lambda: torch.nn.Parameter(of(Bare)()))
+
+
+def test_tensors_own_method_is_no_python_method(same_result):
+    same_result(lambda x: x * isinstance(x.add, types.MethodType), of(Bare))
+
+
+@pytest.mark.parametrize("cls", [Bare, Shifting])
+def test_hook_on_a_computed_instance_changes_the_gradient(same_as_eager, cls):
+    def program(w):
+        y = (w * 2).as_subclass(cls)
+        y.register_hook(lambda grad: grad * 5)
+        return (y * 3).as_subclass(torch.Tensor).sum()
+
+    def case(compile):
+        w = torch.ones(3, requires_grad=True)
+        compile(program)(w).backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)
+
+
+@pytest.mark.skipif(RELEASE >= (2, 5), reason="from torch 2.5 Dynamo answers `hasattr` on a plain tensor itself")
+def test_attribute_deleted_from_a_plain_tensor_is_gone(same_result):
+    def program(x, p):
+        y = x * 2
+        p.note = 1
+        del p.note
+        return y * hasattr(p, "note")
+
+    same_result(program, of(Bare), plain, graphs=None)

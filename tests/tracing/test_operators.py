@@ -203,3 +203,43 @@ class Level(enum.IntEnum):
 def test_numbers_of_other_kinds_as_operands(same_result, make):
     numpy = pytest.importorskip("numpy")
     same_result(lambda x: (numpy.sqrt(4.0) * x, x * Level.HIGH, x == Level.HIGH), make)
+
+
+def test_operand_may_be_given_by_keyword(same_result):
+    same_result(lambda x, p: (x.__rsub__(other=p), x.__pow__(exponent=2)), of(Bare), plain)
+
+
+def test_power_with_a_modulus_reaches_the_override(same_result):
+    same_result(lambda x: pow(x, 2, 3), of(Opinionated))
+
+
+class Ranked(torch.Tensor):
+    def __gt__(self, other):
+        return self.rank > other.rank
+
+
+@pytest.mark.parametrize("gather", [list, iter], ids=["list", "iterator"])
+def test_max_of_an_iterable_returns_one_of_its_items(same_result, gather):
+    same_result(lambda x, y: (max(gather([x, y])), x + 1), of(Ranked, 1, rank=1), of(Ranked, 1, rank=2), graphs=None)
+
+
+class Interchangeable(torch.Tensor):
+    def __eq__(self, other):
+        return True
+
+    def __hash__(self):
+        return 1
+
+
+class Unique(Interchangeable):
+    def __hash__(self):
+        return id(self)
+
+
+@pytest.mark.parametrize(("cls", "graphs"), [(Interchangeable, None), (Unique, 1)])
+def test_keys_follow_the_classes_own_hash(same_result, cls, graphs):
+    same_result(lambda x, y: x * {x: 2}.get(y, 3), of(cls), of(cls), graphs=graphs)
+
+
+def test_bound_method_finds_itself_as_a_key(same_result):
+    same_result(lambda x: x * {x.add: 2}.get(x.add, 3), of(Bare), graphs=None)

@@ -418,3 +418,50 @@ def test_write_is_seen_in_the_wrapper_and_its_inner_tensor(same_result, through_
         return inner + 1, w.cos()
 
     same_result(program, lambda: Writable(plain(), Grid(1.0)), calls=2)
+
+
+class Measured(Gridded):
+    """Its constructor puts the size deep into the metadata."""
+
+    def __init__(self, inner, grid, shift=0):
+        super().__init__(inner, grid or {"rows": [len(inner.shape), inner.shape[0]], "of": GridRecord(inner.shape)})
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return Measured(inner["inner"], *context)
+
+
+def test_symbolic_size_deep_in_metadata_comes_out_as_a_number(same_as_eager):
+    def case(compile):
+        run = compile(lambda x: Measured(x * 2, None), dynamic=True)
+        return [run(torch.ones(rows, 2)) for rows in (3, 4, 3)]
+
+    same_as_eager(case, graphs=2)
+
+
+def test_result_has_its_methods_and_lacks_other_attributes(same_result):
+    def program(x):
+        y = x.cos()
+        try:
+            missing = y.nothing
+        except AttributeError:
+            missing = "missing"
+        return y, missing, hasattr(y, "describe"), hasattr(y, "nothing"), getattr(y, "nothing", 1)
+
+    same_result(program, gridded())
+
+
+def test_deleted_attribute_is_gone(same_result):
+    def program(x, p):
+        del x.shift
+        return p * hasattr(x, "shift")
+
+    same_result(program, gridded(), plain, graphs=None)
+
+
+def test_metadata_written_past_setattr_is_seen(same_result):
+    def program(x):
+        object.__setattr__(x, "shift", 4)
+        return x.sin()
+
+    same_result(program, gridded(), graphs=None)

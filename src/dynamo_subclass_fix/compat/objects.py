@@ -113,8 +113,10 @@ def let_tensors_answer_hasattr(seams: Seams, is_wanted: Callable[[Any], bool]) -
     def call_hasattr(original: Callable[..., Any], tensor: Any, tx: Translator, name: str) -> VariableTracker:
         if not is_wanted(tx.output):
             return original(tensor, tx, name)
-        if hasattr(tensor.python_type(), name) or name in pending_writes(tx, tensor):
+        if hasattr(tensor.python_type(), name):
             return const(True)
+        if name in (writes := pending_writes(tx, tensor)):
+            return const(not is_a(writes[name], variables.DeletedVariable))
         if tensor.source is None:
             fake = tensor.as_proxy().node.meta["example_value"]
             return const(hasattr(fake, "__tensor_flatten__") and name in vars(fake))

@@ -61,16 +61,21 @@ _CALLABLES = {
 _DESCRIPTORS = "MethodWrapperVariable MethodDescriptorVariable WrapperDescriptorVariable BoundBuiltinMethodVariable"
 
 
-def native_callable_trackers(builtins_only: bool = False) -> list[type]:
+def native_callable_trackers() -> list[type]:
     """The trackers whose `call_function` handles a callable that Dynamo does not inline."""
     found = []
-    for module in ["builtin"] if builtins_only else [*_CALLABLES, "descriptors"]:
+    for module in (*_CALLABLES, "descriptors"):
         namespace = sys.modules.get(f"{variables.__name__}.{module}")
         for name in f"{_CALLABLES.get(module, '')} {_DESCRIPTORS}".split():
             kind = getattr(namespace, name, None)
             if kind is not None and "call_function" in vars(kind) and kind not in found:
                 found.append(kind)
     return found
+
+
+def key_wrapper() -> type:
+    """The class in which Dynamo wraps each key of a dict or a set."""
+    return variables.ConstDictVariable._HashableTracker if RELEASE < (2, 12) else variables.hashable.HashableTracker
 
 
 def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,6 +39,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     NativeFunction,
     instances_in,
     is_tensor,
+    look_at,
 )
 
 _SPECIAL_METHODS: dict[Callable[..., Any], str] = {
@@ -50,6 +51,7 @@ _SPECIAL_METHODS: dict[Callable[..., Any], str] = {
     iter: "__iter__",
     len: "__len__",
     next: "__next__",
+    pow: "__pow__",
     reversed: "__reversed__",
     round: "__round__",
     setattr: "__setattr__",
@@ -90,8 +92,6 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
             return const(function(*args))
         if function in BINARY_OPERATORS and len(args) == 2:
             return apply_operator(tx, function, first.realize(), args[1].realize())
-        if function in (min, max):
-            _refuse_custom_ordering(tx, function, args)
         if is_a(first, Instance):
             return _on_instance(tx, function, first, args[1:])
         if function is setattr and args[1].as_python_constant() == "data" and is_tensor(first):
@@ -176,7 +176,7 @@ def _calls_made_by(container: Callable[[Any], object]) -> list[str]:
 
 def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:
     """`nn.Parameter(x)` and `nn.Buffer(x)` keep the class of x and mark it. Stock does the rest."""
-    alternatives = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
+    alternatives = _alternatives(kinds)
     for kind in alternatives:
         check = find_in_mro(type(kind), "__instancecheck__")
         if isinstance(check, types.FunctionType) and check.__module__ not in _KNOWN_INSTANCE_CHECKS:
@@ -189,13 +189,20 @@ def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTrac
     return None
 
 
-def _refuse_custom_ordering(tx: Translator, function: Any, args: Arguments) -> None:
-    """Stock turns `max(a, b)` into `torch.maximum`, where eager compares and returns one of the two."""
-    for cls in {arg.class_type for arg in args if is_a(arg, Instance)}:
+def _alternatives(kinds: Any) -> list[Any]:
+    """The classes in the second argument of `isinstance`, where tuples and unions may nest."""
+    parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
+    return [kinds] if parts is None else [kind for part in parts for kind in _alternatives(part)]
+
+
+def refuse_custom_ordering(original: Callable[..., Any], callee: Any, tx: Translator, a: Any, b: Any) -> Any:
+    """Stock turns each step of `max()` into `torch.maximum`, where eager compares and returns one of the two."""
+    for cls in {instance.class_type for instance in map(look_at, (a, b)) if is_a(instance, Instance)}:
         if has_own_torch_function(cls) or any(
             is_overridden(tx, cls, name) for name in ("__lt__", "__gt__", "__bool__")
         ):
-            break_graph(f"{function.__name__}() branches on a {cls.__name__}", f"Use torch.{function.__name__}imum")
+            break_graph(f"{callee.fn.__name__}() branches on a {cls.__name__}", f"Use torch.{callee.fn.__name__}imum")
+    return original(callee, tx, a, b)
 
 
 def _on_class(tx: Translator, function: Any, cls: type, rest: Arguments) -> VariableTracker | None:

@@ -16,6 +16,7 @@ DEFAULT_DISPATCH = vars(Tensor)["__torch_function__"]
 TORCH_BASES = frozenset((*Tensor.__mro__, torch.nn.Parameter))
 ATTRIBUTE_HOOKS = frozenset(("__getattr__", "__getattribute__"))
 QUESTIONS_ABOUT_FUNCTIONS = (torch.overrides.resolve_name, torch.overrides.is_tensor_method_or_property)
+_IDENTITY_HASH_NAMES = frozenset(("id", "hash", "__hash__", "super", "object", "torch", "nn", "Tensor", "Parameter"))
 # Every class has its own of these, or they play no part in computing with an instance.
 _BOOKKEEPING = frozenset(
     (
@@ -82,6 +83,15 @@ def has_own_torch_function(cls: type) -> bool:
 def computes_like_tensor(cls: type) -> bool:
     """Whether torch's operations treat an instance exactly as they treat a plain tensor."""
     return find_in_mro(cls, "__torch_function__") is NO_DISPATCH and not overridden_names(cls)
+
+
+def hashes_by_identity(cls: type) -> bool:
+    """A class that defines `__eq__` must define `__hash__` again, and mostly as `id(self)` or through its base."""
+    method = find_in_mro(cls, "__hash__")
+    if not isinstance(method, types.FunctionType):
+        return method is not None
+    names = set(method.__code__.co_names)
+    return is_torch_code(method) or (not names.isdisjoint(("id", "__hash__")) and names <= _IDENTITY_HASH_NAMES)
 
 
 def is_native(member: object) -> bool:

@@ -43,11 +43,16 @@ def is_binary_operator(name: str | None) -> bool:
 
 
 def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    if not args:
+        break_graph(f"Tensor.{name} is given no tensor by position", "Call it as a method")
     receiver = args[0].realize()
     if not is_a(receiver, variables.TensorVariable):
         break_graph(f"Tensor.{name} is called on something else than a tensor", "This raises TypeError in eager too")
     if is_binary_operator(name):
-        return _apply_operator(tx, name, receiver, args[1].realize())
+        operands = [*args[1:], *kwargs.values()]
+        if len(operands) != 1:
+            break_graph(f"Tensor.{name} is given {len(operands)} operands", "Check the call in eager")
+        return _apply_operator(tx, name, receiver, operands[0].realize())
     if name in _BUILTINS:
         return run_plain(tx, lambda tx, args, _: call_builtin(tx, _BUILTINS[name], *args), args, {})
     if name in _NEED_THE_VALUES:
@@ -63,8 +68,8 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             )
         if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
             return _storage_offset(receiver)
-        if name in _HOOKS:
-            return _register_hook(tx, receiver, name, args[1:], kwargs)
+    if is_a(receiver, Instance) and name in _HOOKS:
+        return _register_hook(tx, receiver, name, args[1:], kwargs)
     if name == "backward":  # It reports each of its defaults as a keyword, and Dynamo takes `inputs=None` for `[]`.
         kwargs = {key: value for key, value in kwargs.items() if value.python_type() is not type(None)}
     return run_plain(tx, lambda tx, args, kwargs: args[0].call_method(tx, name, args[1:], kwargs), args, kwargs)
@@ -108,15 +113,18 @@ def _set_requires_grad(
 
 
 def _register_hook(tx: Translator, instance: Instance, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    # Dynamo registers the hook after the graph, by calling the method on the real object.
-    if has_own_torch_function(instance.class_type) or name in overridden_names(instance.class_type):
+    # Dynamo registers an input's hook after the graph, by calling the method on the real object.
+    is_noticed = has_own_torch_function(instance.class_type) or name in overridden_names(instance.class_type)
+    if is_noticed and instance.real is not None:
         break_graph(
             f"`{name}` is called on a {instance.class_type.__name__} input", "Register the hook before the call"
         )
     plain = instance.plain()
-    plain.source = instance.source
+    plain.source = None if instance.real is None else instance.source
     with working_on_plain(tx):
-        return plain.call_method(tx, name, args, kwargs)
+        handle = plain.call_method(tx, name, args, kwargs)
+    instance.hold(tx, plain)  # On any other tensor the hook is a new node, which later uses must go through.
+    return handle
 
 
 def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -> VariableTracker:

@@ -16,15 +16,16 @@ from dynamo_subclass_fix.compat.trackers import (
     SLOT_HOOKS,
     call_builtin,
     is_a,
-    new_dict,
-    new_tuple,
+    key_wrapper,
     pinned,
     unbroken,
     unpack,
 )
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import attributes, calls
+from dynamo_subclass_fix.tracing.builtin_calls import refuse_custom_ordering
 from dynamo_subclass_fix.tracing.class_lookup import find_member
+from dynamo_subclass_fix.tracing.classes import hashes_by_identity
 from dynamo_subclass_fix.tracing.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.plain import run_plain
 from dynamo_subclass_fix.tracing.trackers import (
@@ -37,7 +38,9 @@ from dynamo_subclass_fix.tracing.trackers import (
     ScriptedFunction,
     instances_in,
     is_class,
+    leaves,
     look_at,
+    override_arguments,
 )
 
 Hook = Callable[..., Any]
@@ -53,16 +56,8 @@ def _call_method(instance: Instance, tx: Translator, name: str, args: Arguments,
     return attributes.get_attribute(tx, instance, name).call_function(tx, list(args), kwargs)
 
 
-def _call_torch_function(
-    instance: Instance,
-    tx: Translator,
-    function: VariableTracker,
-    kinds: VariableTracker,
-    args: Arguments,
-    kwargs: Keywords | None,
-) -> VariableTracker:
-    arguments = [function, kinds, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
-    return attributes.call_special(tx, instance, "__torch_function__", arguments)
+def _call_torch_function(instance: Instance, tx: Translator, *call: Any) -> VariableTracker:
+    return attributes.call_special(tx, instance, "__torch_function__", override_arguments(tx, *call))
 
 
 def _real_value(instance: Instance) -> object:
@@ -161,6 +156,14 @@ def _realize_all(original: Hook, cls: type, value: object, *args: Any, **kwargs:
     return value if is_a(value, Instance) else original(cls, value, *args, **kwargs)
 
 
+def _wrap_key(original: Hook, key: object, vt: VariableTracker, *args: Any, **kwargs: Any) -> None:
+    """Dynamo tells tensors, and trackers that it does not know, apart by identity alone."""
+    for part in leaves([vt]):
+        if is_a(part, BoundMethod) or (is_a(part, Instance) and not hashes_by_identity(part.class_type)):
+            break_graph(f"a {part.python_type().__name__} with its own __hash__ is a key", "Use a name or a number")
+    original(key, vt, *args, **kwargs)
+
+
 def install(seams: Seams) -> None:
     hooks: dict[type, dict[str, Any]] = {
         Instance: {
@@ -201,3 +204,5 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.UserDefinedObjectVariable, "call_method", _look_up_function, ("self", "tx", "name", "args"))
     seams.wrap(variables.LazyVariableTracker, "realize_all", _realize_all, ("value",))
+    seams.wrap(variables.BuiltinVariable, "_call_min_max_binary", refuse_custom_ordering, ("self", "tx", "a", "b"))
+    seams.wrap(key_wrapper(), "__init__", _wrap_key, ("self", "vt"))

@@ -18,6 +18,8 @@ from dynamo_subclass_fix.compat.trackers import (
     MUTATION_FIELD,
     is_a,
     is_unrealised,
+    new_dict,
+    new_tuple,
     pin,
     sequence_items,
     unrealised_value,
@@ -28,6 +30,11 @@ from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
 Arguments = list[VariableTracker]
 Keywords = dict[str, VariableTracker]
+
+_BOUND_TYPES: dict[type | None, type] = {
+    types.MethodDescriptorType: types.BuiltinMethodType,
+    types.WrapperDescriptorType: types.MethodWrapperType,
+}
 
 
 class Instance(TensorWithTFOverrideVariable):
@@ -118,7 +125,8 @@ class BoundMethod(VariableTracker):
         self.function, self.receiver = function, receiver
 
     def python_type(self) -> type:
-        return types.MethodType
+        unbound = self.function.python_type() if is_a(self.function, NativeFunction) else None
+        return _BOUND_TYPES.get(unbound, types.MethodType)
 
     def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
         return self.function.call_function(tx, [self.receiver, *args], kwargs)
@@ -141,6 +149,13 @@ class ScriptedFunction(VariableTracker):
 @never_a_root_frame
 def _bind(function: Any, receiver: object) -> object:
     return function.__get__(receiver) if hasattr(function, "__get__") else types.MethodType(function, receiver)
+
+
+def override_arguments(
+    tx: Translator, function: VariableTracker, kinds: VariableTracker, args: Arguments, kwargs: Keywords | None
+) -> Arguments:
+    """What `__torch_function__` is called with. Eager leaves the last out where a call has no keywords."""
+    return [function, kinds, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
 
 
 def is_tensor(tracker: VariableTracker) -> bool:

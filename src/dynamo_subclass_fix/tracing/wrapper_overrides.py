@@ -11,10 +11,10 @@ from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.dispatch_state import subclass_dispatch_enabled
-from dynamo_subclass_fix.compat.trackers import new_dict, new_tuple, pinned
+from dynamo_subclass_fix.compat.trackers import pinned
 from dynamo_subclass_fix.tracing.classes import find_in_mro, has_own_torch_function, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
-from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords
+from dynamo_subclass_fix.tracing.trackers import override_arguments
 
 
 def _overrides(cls: type) -> bool:
@@ -26,16 +26,9 @@ def is_wrapper_with_override(tracker: VariableTracker) -> bool:
     return type(tracker) is variables.TensorVariable and _overrides(tracker.python_type())
 
 
-def inline_override(
-    tx: Translator,
-    wrapper: VariableTracker,
-    function: VariableTracker,
-    kinds: VariableTracker,
-    args: Arguments,
-    kwargs: Keywords | None,
-) -> VariableTracker:
+def inline_override(tx: Translator, wrapper: VariableTracker, *call: Any) -> VariableTracker:
     cls, state = wrapper.python_type(), state_of(tx.output)
-    arguments = [pinned(tx, cls), function, kinds, new_tuple(args), *([] if kwargs is None else [new_dict(tx, kwargs)])]
+    arguments = [pinned(tx, cls), *override_arguments(tx, *call)]
     state.wrapper_override_depth += 1
     try:
         return pinned(tx, find_in_mro(cls, "__torch_function__").__func__).call_function(tx, arguments, {})

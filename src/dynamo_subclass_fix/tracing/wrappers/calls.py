@@ -33,7 +33,14 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.patching.usage import record_use
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_descriptor
-from dynamo_subclass_fix.tracing.classes import find_in_mro, is_users_wrapper, overridden_names, own_names
+from dynamo_subclass_fix.tracing.classes import (
+    ATTRIBUTE_HOOKS,
+    find_in_mro,
+    is_users_wrapper,
+    overridden_names,
+    own_names,
+)
+from dynamo_subclass_fix.tracing.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
@@ -146,7 +153,26 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     if isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType):
         function = pinned(tx, member.__func__)
         return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
+    if _is_missing_from_result(tx, tensor, name):
+        raise_traced(tx, AttributeError, f"'{type(fake).__name__}' object has no attribute '{name}'")
     return original(tensor, tx, name)
+
+
+def has_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo finds no method on a result, and would not expect the traced error for a name that it lacks."""
+    if metadata.is_wrapper(tensor) and not tx.output.export:
+        if inspect.isfunction(_own_member(tx, tensor, name)):
+            return const(True)
+        if _is_missing_from_result(tx, tensor, name):
+            return const(False)
+    return original(tensor, tx, name)
+
+
+def _is_missing_from_result(tx: Translator, tensor: VariableTracker, name: str) -> bool:
+    fake = fake_of(tensor)
+    if tensor.source is not None or name in vars(fake) or name in pending_writes(tx, tensor):
+        return False
+    return ATTRIBUTE_HOOKS.isdisjoint(own_names(type(fake))) and find_member(tx, type(fake), name) is None
 
 
 def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
@@ -187,12 +213,22 @@ def call_builtin(
         function = known_value(callee)
         if function is setattr and len(args) == 3:
             result = _set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
+        elif function in (delattr, object.__delattr__, object.__setattr__) and len(args) > 1:
+            _refuse_unseen_write(args[0].realize(), args[1].as_python_constant())
         elif function is type and len(args) == 1:  # Without a source, Dynamo knows nothing of the class's attributes.
             result = pinned(tx, type(fake_of(args[0].realize())))
         elif function in _CONVERSIONS and len(args) == 1:
             method = _own_member(tx, args[0].realize(), _CONVERSIONS[function])
             result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
     return result or original(callee, tx, args, kwargs)
+
+
+def _refuse_unseen_write(tensor: VariableTracker, name: str) -> None:
+    """The fake would keep its old metadata."""
+    if name in vars(fake := fake_of(tensor)):
+        break_graph(
+            f"`{name}` of a {type(fake).__name__} is deleted, or set past `setattr`", "Assign to it in the usual way"
+        )
 
 
 def _set_attribute(

@@ -25,13 +25,20 @@ from dynamo_subclass_fix.compat.trackers import (
     known_value,
     lazy,
     new_tuple,
+    pin,
     sequence_items,
 )
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper
 from dynamo_subclass_fix.tracing.journal import keep_for_codegen
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
-from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, objects_within, snapshot
+from dynamo_subclass_fix.tracing.wrappers.snapshots import (
+    is_mutable,
+    is_record,
+    objects_within,
+    snapshot,
+    without_symbols,
+)
 
 
 def is_wrapper(tracker: VariableTracker) -> bool:
@@ -170,18 +177,14 @@ def _origins_on(tx: Translator, tracker: VariableTracker) -> dict[str, VariableT
     state = existing_state(tx.output)
     if state is None or not state.has_wrappers or not is_wrapper(tracker) or tracker.source is not None:
         return {}
-    found = {name: origin_of(tx, value) or _without_symbols(value) for name, value in vars(fake_of(tracker)).items()}
+    found = {name: origin_of(tx, value) or _specialised(tx, value) for name, value in vars(fake_of(tracker)).items()}
     return {name: origin for name, origin in found.items() if origin is not None}
 
 
-def _without_symbols(value: Any) -> VariableTracker | None:
+def _specialised(tx: Translator, value: object) -> VariableTracker | None:
     """A symbolic size in a result's metadata would reach the caller as a symbol. Compile for each value of it."""
-    if isinstance(value, torch.SymInt):
-        return const(int(value)) if value.node.has_hint() else None
-    if type(value) not in (tuple, list, torch.Size) or not any(isinstance(item, torch.SymInt) for item in value):
-        return None
-    items = [const(item) if type(item) is int else _without_symbols(item) for item in value]
-    return None if None in items else variables.BaseListVariable.cls_for(type(value))(items)
+    concrete = without_symbols(value)
+    return None if concrete is value else lazy(concrete, pin(tx, concrete))
 
 
 def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:

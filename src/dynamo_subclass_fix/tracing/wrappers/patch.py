@@ -13,7 +13,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.compat import wrappers
 from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, break_graph
-from dynamo_subclass_fix.compat.trackers import native_callable_trackers
+from dynamo_subclass_fix.compat.trackers import HASATTR_HOOK, native_callable_trackers
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
@@ -70,10 +70,11 @@ def install(seams: Seams) -> None:
     wrappers.skip_frames_within_dispatch(seams)
     wrappers.keep_nested_wrappers_from_kernels(seams)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", calls.construct, _CALL)
-    for tracker in native_callable_trackers(builtins_only=True):
+    for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.call_builtin, _CALL)
     seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.TensorVariable, HASATTR_HOOK, calls.has_attribute, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
     for hook in (metadata.prepare_results, inner_tensors.check_for_writes):

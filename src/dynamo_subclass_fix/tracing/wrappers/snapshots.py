@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dynamo_subclass_fix.compat.objects import fields_of
 
 _LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
-_ATOMS = (type, enum.Enum, types.FunctionType, types.ModuleType, torch.Tensor, torch.nn.Module)
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ATOMS = (type, enum.Enum, types.FunctionType, types.ModuleType, torch.Tensor, torch.nn.Module, *_SYMBOLS)
 
 
 def is_record(value: object) -> bool:
@@ -43,6 +45,13 @@ def objects_within(value: object) -> Iterator[Any]:
             seen.add(id(current))
             yield current
             waiting.extend(part for part in _parts(current) or () if type(part) not in _LITERALS)
+
+
+def without_symbols(value: object) -> object:
+    """A copy with numbers for its symbols, which installs guards on them. The value itself if it holds none."""
+    atoms = [part for part in objects_within(value) if _parts(part) is None]
+    numbers = {id(atom): guard_scalar(atom) for atom in atoms if isinstance(atom, _SYMBOLS) and atom.node.has_hint()}
+    return copy.deepcopy(value, {**{id(atom): atom for atom in atoms}, **numbers}) if numbers else value
 
 
 def is_mutable(value: Any) -> bool:
