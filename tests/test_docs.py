@@ -13,11 +13,21 @@ def test_list_of_patches_is_current():
     assert (ROOT / "docs" / "patches.md").read_text(encoding="utf-8") == page, "run python tools/patch_list.py"
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def exists(link, page):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
-    targets = [target.partition("#")[0] for target in re.findall(r"\]\((?!http)([^)]+)\)", prose)]
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [link for link in re.findall(r"\]\((?!http)([^)]+)\)", prose) if not exists(link, page)] == []
 
 
 def test_readme_lists_every_page():
