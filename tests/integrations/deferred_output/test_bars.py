@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 
+from dynamo_subclass_fix.compat.release import RELEASE
 from harness import Compiler
 
 tqdm = pytest.importorskip("tqdm").tqdm
@@ -69,6 +70,31 @@ def test_bar_closes_when_eager_drops_it(same_output):
         return x
 
     same_output(program)
+
+
+def test_several_bars_close_in_eagers_order(same_output):
+    def unclosed(x):
+        first, second = tqdm(total=1, desc="first", **STYLE), tqdm(total=1, desc="second", **STYLE)
+        first.update()
+        second.update()
+        return x + 1
+
+    def left_early(x):
+        for _ in tqdm(range(2), "outer", **STYLE):
+            for _ in tqdm(range(2), "inner", **STYLE):
+                return x + 1
+        return x
+
+    for last in (unclosed, left_early):
+
+        def program(x, last=last):
+            x = unclosed(x)
+            print("between")
+            x = left_early(x)
+            print("between")
+            return last(x)
+
+        same_output(program)
 
 
 def test_with_block(same_output):
@@ -153,6 +179,16 @@ def test_count_of_a_bar_made_inside_is_refused(refused):
             return x + bar.n
 
     refused(program, "`n` of a progress bar is not known")
+
+
+def test_setting_an_attribute_of_a_bar_made_inside_is_refused(refused):
+    def program(x):
+        bar = tqdm(total=2, **STYLE)
+        bar.total = 5
+        bar.close()
+        return x + 1
+
+    refused(program, "cannot be set" if RELEASE >= (2, 16) else "setattr")
 
 
 def test_bar_that_is_returned_is_real(switched_on):

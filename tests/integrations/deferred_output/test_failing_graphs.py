@@ -1,4 +1,5 @@
 import logging
+import random
 import warnings
 
 import pytest
@@ -6,10 +7,12 @@ import torch
 import torch.distributed
 from torch.utils.checkpoint import checkpoint
 
+from dynamo_subclass_fix.integrations.deferred_output import generators
 from harness import Compiler, assert_same
 
 log = logging.getLogger("tests.failing")
 INDUCTOR = pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GOOD, BAD = torch.tensor([0]), torch.tensor([100])
 
 
@@ -21,6 +24,7 @@ def same_until_failure(transcript):
         texts = []
         for run in (program, Compiler(backend, fullgraph)(program, **settings)):
             torch.manual_seed(0)
+            random.seed(0)
             with transcript() as stream:
                 for arguments in calls():
                     try:
@@ -76,6 +80,104 @@ def test_bar_is_drawn_as_far_as_eager_gets(same_until_failure):
     text = same_until_failure(program, lambda: [(torch.ones(2), [GOOD, BAD, GOOD.clone()])])
     assert "1/3" in text
     assert "2/3" not in text
+
+
+def test_nested_bars_are_closed_from_the_innermost(same_until_failure):
+    tqdm = pytest.importorskip("tqdm").tqdm
+
+    def program(x, index):
+        with tqdm(total=1, bar_format="first"), tqdm(total=1, bar_format="second"):
+            for _ in tqdm(range(2), bar_format="third"):
+                x = x[index]
+        return x
+
+    same_until_failure(program, lambda: [(torch.ones(2), BAD)])
+
+
+def test_pythons_random_numbers_are_shown(same_until_failure):
+    def program(x, index):
+        print(random.randint(0, 999))
+        y = x + 1
+        print(random.uniform(0, 1), y)
+        return y[index]
+
+    same_until_failure(program, lambda: [(torch.ones(2), index.clone()) for index in (GOOD, BAD)])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [torch.rand_like, torch.Tensor.bernoulli, lambda x: x.clone().normal_(), torch.nn.functional.gumbel_softmax],
+    ids=["function", "method", "in place", "python"],
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_generator_is_rewound_for_the_output_and_then_left_as_it_was(transcript, draw, device):
+    def program(x, factor):
+        y = draw(x)
+        print(y)
+        return y, torch.linalg.cholesky(factor)
+
+    seen = []
+    for run in (program, Compiler("eager")(program)):
+        torch.manual_seed(0)
+        with transcript() as stream, pytest.raises(torch.linalg.LinAlgError):
+            run(torch.full((32,), 0.5, device=device), -torch.eye(2, device=device))
+        seen.append((stream.getvalue(), torch.rand(2, device=device).tolist()))
+    assert seen[1] == seen[0]
+
+
+def test_graph_that_draws_nothing_reads_no_generator(same_output, monkeypatch):
+    def program(x):
+        y = torch.sin(x).sum() * 2
+        print(y)
+        return y + torch.rand(()) * 0
+
+    reads = []
+    monkeypatch.setattr(generators, "states_now", reads.append)
+    same_output(program)
+    assert reads == []
+
+
+def test_default_device_is_eagers(same_until_failure):
+    def program(x, index):
+        print(torch.ones(2))
+        return x[index]
+
+    x = torch.ones(2)
+    with torch.device("meta"):
+        same_until_failure(program, lambda: [(x, BAD)], "eager")
+
+
+def test_parameters_made_in_inference_mode_are_shown(same_until_failure):
+    def program(x, index):
+        y = layer(x)
+        print(layer.bias, y)
+        return y[index]
+
+    with torch.inference_mode():
+        layer = torch.nn.Linear(2, 2)
+        same_until_failure(program, lambda: [(torch.ones(2), index.clone()) for index in (GOOD, BAD)], "eager")
+
+
+def test_output_that_there_is_no_memory_for_is_listed(transcript):
+    room = [True]
+
+    @torch.library.custom_op("tests_deferred::large", mutates_args=())
+    def large(x: torch.Tensor) -> torch.Tensor:
+        if not room:
+            raise torch.cuda.OutOfMemoryError
+        room.pop()
+        return x.clone()
+
+    large.register_fake(torch.empty_like)
+
+    def program(x):
+        y = large(x)
+        print("reached", y)
+        return torch.linalg.cholesky(y)
+
+    with transcript() as stream, pytest.raises(torch.linalg.LinAlgError):
+        Compiler("eager")(program)(-torch.eye(2))
+    assert stream.getvalue().endswith('print("reached", y)\n')
 
 
 def test_frame_resumed_after_a_break_keeps_its_output(same_until_failure, switched_on):

@@ -234,6 +234,28 @@ def test_generator_prints_between_its_consumers_prints_or_is_refused(same_output
         same_output(program)
 
 
+def test_returned_generator_prints_when_it_is_consumed(switched_on, transcript):
+    def produce(x):
+        print("made")
+        yield x
+
+    with transcript() as stream:
+        _, items = Compiler(fullgraph=False)(lambda x: (x + 1, produce(x)))(torch.ones(2))
+        assert not stream.getvalue()
+        next(items)
+        assert stream.getvalue() == "made\n"
+
+
+def test_identity_of_a_converted_value_is_eagers(same_output, switched_on):
+    def program(x):
+        y = x + 1
+        print("before", y)
+        print((y.sum() > 0).item() is True)
+        return y
+
+    same_output(program, fullgraph=False)
+
+
 def test_cached_function_prints_once(same_output):
     @functools.cache
     def say_once(message):
@@ -273,6 +295,22 @@ def test_with_breaks_allowed_the_graphs_are_stock(same_output):
 
 def test_switch_defers_where_breaks_are_allowed(same_output, switched_on):
     assert len(same_output(_between_operations, fullgraph=False)) == 1
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo.config, "nested_graph_breaks"), reason="no such setting")
+def test_output_survives_a_break_that_is_resumed_in_a_called_function(same_output, switched_on):
+    def inner(x):
+        print("inner", x + 1)
+        torch._dynamo.graph_break()
+        print("resumed", x + 2)
+        return x * 2
+
+    def program(x):
+        print("outer", x + 1)
+        return inner(x + 3) + 1
+
+    with torch._dynamo.config.patch(nested_graph_breaks=True):
+        same_output(program, fullgraph=False)
 
 
 def test_misspelt_switch_is_an_error(monkeypatch):

@@ -1,5 +1,7 @@
 import contextlib
 import logging
+import os
+import sys
 import warnings
 
 import pytest
@@ -32,6 +34,32 @@ def test_warning_is_blamed_on_eagers_line(same_output, stacklevel):
         return deprecated(x * 2)
 
     same_output(program)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="`skip_file_prefixes` is new in Python 3.12")
+def test_warning_is_blamed_on_the_first_file_that_is_not_skipped(same_output):
+    prefix = os.path.splitext(__file__)[0]
+
+    def program(x):
+        warnings.warn("careful", RuntimeWarning, stacklevel=1, skip_file_prefixes=(prefix,))
+        return x + 1
+
+    same_output(program)
+
+
+@pytest.mark.inductor
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_record_outlives_the_next_replay_of_a_cuda_graph(caplog):
+    def program(x):
+        log.info("%s", x + 1)
+        return x * 2
+
+    run = torch.compile(program, fullgraph=True, mode="reduce-overhead")
+    for step in range(5):
+        run(torch.full((2,), step, device="cuda"))
+    assert [record.args[0].tolist() for record in caplog.records if record.name == log.name] == [
+        [step + 1] * 2 for step in range(5)
+    ]
 
 
 def test_frame_resumed_after_a_break_keeps_its_name_and_caller(same_output, switched_on):

@@ -127,6 +127,14 @@ def _start(key: object, bar_key: object, scratch: Scratch, nothing: None) -> Cal
     return lambda: scratch.update({key: iter(scratch[bar_key])})
 
 
+def _open_block(key: object, bar_key: object, scratch: Scratch, nothing: None) -> Callable[[], Any]:
+    def block(bar: Any) -> Iterator[None]:
+        with bar:
+            yield
+
+    return functools.partial(next, scratch.setdefault(key, block(scratch[bar_key])))
+
+
 def _advance(key: object, scratch: Scratch, nothing: None) -> Callable[[], Any]:
     return functools.partial(next, scratch[key], None)
 
@@ -150,6 +158,11 @@ class _Confined(OwnVariable):
     def read_attribute(self, tx: Any, name: str) -> Any:
         raise_unsupported(f"`{name}` of a progress bar is not known until the graph has run.")
 
+    def tp_setattro_impl(self, tx: Any, *name_and_value: Any) -> NoReturn:
+        raise_unsupported(
+            "An attribute of a progress bar made in compiled code cannot be set. Make it outside the compiled function."
+        )
+
     def reconstruct(self, codegen: Any) -> NoReturn:
         raise_unsupported(
             "A progress bar made in compiled code outlives its graph. Make it outside the compiled function."
@@ -168,6 +181,7 @@ class BarVariable(_Confined, ContextWrappingVariable):
         super().__init__(())
         self.cls, self.iterable, self.taken, self.was_iterated = cls, iterable, [0], False
         self.is_sized = iterable is not None and _has_length(tx, iterable)
+        self._blocks: list[object] = []
 
     def python_type(self) -> type:
         return self.cls
@@ -203,10 +217,13 @@ class BarVariable(_Confined, ContextWrappingVariable):
         return iterator
 
     def enter(self, tx: Any) -> Any:
+        self._blocks.append(object())
+        self.file(tx, functools.partial(_open_block, self._blocks[-1], self.key))
         return self
 
     def exit(self, tx: Any, *exception: Any) -> Any:
-        return self.call_method(tx, "close", [], {})
+        self.file(tx, functools.partial(_advance, self._blocks.pop()))
+        return _NONE
 
 
 def _has_length(tx: Any, iterable: Any) -> bool:

@@ -22,6 +22,7 @@ from torch._dynamo.variables.tensor import NumpyNdarrayVariable, SymNodeVariable
 from dynamo_subclass_fix.compat.calls import OwnVariable, object_of
 from dynamo_subclass_fix.compat.codegen import emit_call
 from dynamo_subclass_fix.compat.trackers import is_unrealised
+from dynamo_subclass_fix.compat.writes import times_written
 from dynamo_subclass_fix.integrations.deferred_output.replay import Builder, Look
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -147,7 +148,7 @@ class Camera:
         if not self._copy_tensors:
             return as_it_will_be(source or variable)
         copy = self._copy(variable, torch.detach, torch.clone)  # Detached, it adds nothing to the backward graph.
-        if source is not None and fake.requires_grad and fake._version == 0:
+        if source is not None and fake.requires_grad and not times_written(variable.as_proxy().node):
             # A fake input does not know its history, which may also differ from call to call.
             parts = [copy, as_it_will_be(source)]
             return combine(lambda values, given: Look.of(given, type(given)).put_on(values), parts)
@@ -205,8 +206,7 @@ def _changes(fields: Iterable[Any]) -> Iterator[Any]:
         if not field.is_realized():
             yield 0
         elif isinstance(field, variables.TensorVariable):
-            fake = field.as_proxy().node.meta.get("example_value")
-            yield fake._version if isinstance(fake, torch.Tensor) and not fake.is_inference() else 0
+            yield times_written(field.as_proxy().node) or 0
         elif isinstance(field, (variables.BaseListVariable, variables.ConstDictVariable)):
             items = list(field.items.values() if isinstance(field.items, dict) else field.items)
             yield [*map(id, items), sum(mark for mark in _changes(items) if type(mark) is int)]

@@ -8,7 +8,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
+from torch._dynamo.source import GetItemSource, LocalSource, RandomValueSource
 from torch._guards import Source
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
@@ -28,7 +30,7 @@ def call_user_compiler(original: Callable[..., Any], output: Any, module: Any, *
     script = Script.if_started(output)
     if script is None or not script.calls:
         return original(output, module, *args, **kwargs)
-    recovery = _Recovery(script, module)
+    recovery = _Recovery(script, module, output)
     # Dynamo does this to a backend's result, but cannot see through `run`. A lazy module prints when it raises.
     _LazyGraphModule.force_recompile(module)
     graph = original(output, module, *args, **kwargs)
@@ -44,10 +46,16 @@ def call_user_compiler(original: Callable[..., Any], output: Any, module: Any, *
     return run
 
 
+def _address(leaf: Any, output: Any) -> Source | str:
+    if isinstance(leaf, RandomValueSource):  # Its own name is none that the frame knows.
+        return GetItemSource(LocalSource(output.random_values_var), leaf.random_call_index)
+    return leaf if isinstance(leaf, Source) else name_of(leaf.as_proxy().node)
+
+
 class _Recovery:
-    def __init__(self, script: Script, module: fx.GraphModule) -> None:
+    def __init__(self, script: Script, module: fx.GraphModule, output: Any) -> None:
         self._entries = [
-            _Entry(call, [leaf if isinstance(leaf, Source) else name_of(leaf.as_proxy().node) for leaf in leaves])
+            _Entry(call, [_address(leaf, output) for leaf in leaves])
             for call, leaves in zip(script.calls, script.leaves_by_call)
         ]
         #: For each call, how many nodes precede it.
@@ -61,13 +69,16 @@ class _Recovery:
 
     def make_calls(self, start: Start, error: Exception) -> None:
         """A call is left out only if the rerun fails before it, as the graph did."""
-        entries, calls, values, trouble = self._entries, [], [], None
+        entries, calls, values = self._entries, [], []
+        trouble: Exception | None = None
         try:
             outcome = self.rerun.run(start)
             # Inductor's kernels raise RuntimeError whatever eager's do.
             if outcome.error is not None and isinstance(error, (type(outcome.error), RuntimeError)):
                 entries = entries[: bisect.bisect_right(self._places, outcome.nodes_run)]
             known = outcome.values
+            if isinstance(outcome.error, torch.cuda.OutOfMemoryError):  # The graph may have got further.
+                trouble = outcome.error
         except Exception as failure:  # noqa: BLE001 - no memory for the copies, say; text can still be emitted
             known, trouble = {}, failure
         frame = compiled_frame(self._entries[0].call)
@@ -82,7 +93,8 @@ class _Recovery:
                 break
             calls.append(call)
         replay(calls, *values)
-        _report(entries[len(calls) :], trouble)
+        is_short_of_memory = isinstance(trouble, torch.cuda.OutOfMemoryError)
+        _report((self._entries if is_short_of_memory else entries)[len(calls) :], trouble)
 
 
 def _report(entries: Sequence[_Entry], trouble: Exception | None) -> None:

@@ -13,13 +13,14 @@ from torch._dynamo.variables.misc import DebuggingVariable
 
 from dynamo_subclass_fix.compat.basics import raise_unsupported
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, as_it_will_be
-from dynamo_subclass_fix.integrations.deferred_output.script import Script
+from dynamo_subclass_fix.integrations.deferred_output.script import Script, watch_for_the_end
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
 
 
 def install(seams: Seams) -> None:
     seams.wrap(DebuggingVariable, "call_function", call_function, expects=("self", "tx", "args", "kwargs"))
+    watch_for_the_end(seams)
 
 
 def call_function(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -53,18 +53,29 @@ def replay(calls: Sequence[Call], *values: Any) -> None:
     scratch: Scratch = {}
     for call in calls:
         action = call.prepare(scratch, call.arguments(remaining))
-        above = itertools.islice(_callers(call), max(_stacklevel(action) - len(call.stack), 0))
+        above = itertools.islice(_callers(call), _callers_needed(action, len(call.stack)))
         for location in (*call.stack, *above):
             action = functools.partial(types.FunctionType(_frame_at(*location[:3]), location.globals), action)
         action()
+    _leave_blocks(scratch)
 
 
-def _stacklevel(action: Callable[[], Any]) -> int:
+def _leave_blocks(scratch: Scratch) -> None:
+    """End the bars' loops and `with` blocks that a `return` or an error has left, from the innermost outwards."""
+    for block in reversed(scratch.values()):
+        if isinstance(block, types.GeneratorType):
+            block.close()
+
+
+def _callers_needed(action: Callable[[], Any], depth: int) -> int | None:
+    """How many frames above the traced ones the call may be blamed on. None is any number."""
     if not isinstance(action, functools.partial):
-        return 1
+        return 0
+    if action.keywords.get("skip_file_prefixes"):
+        return None
     is_positional = action.func is warnings.warn and len(action.args) > 2
     level = action.args[2] if is_positional else action.keywords.get("stacklevel")
-    return level if isinstance(level, int) else 1
+    return max(level - depth, 0) if isinstance(level, int) else 0
 
 
 # `warnings` and `logging` ask the interpreter who called them. Each call is made from frames that answer as eager's do.
@@ -107,6 +118,8 @@ class Look(NamedTuple):
         return cls(python_type is torch.nn.Parameter, tensor.requires_grad, grad_fn)
 
     def put_on(self, values: torch.Tensor) -> torch.Tensor:
+        if values.is_cuda:  # A log record may keep it beyond the next replay of a CUDA graph, which overwrites it.
+            values = values.clone()
         if self.is_parameter:
             return torch.nn.Parameter(values, self.requires_grad)
         if not self.requires_grad:

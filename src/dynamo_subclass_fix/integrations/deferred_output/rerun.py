@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from dynamo_subclass_fix.compat.writes import times_written
+from dynamo_subclass_fix.integrations.deferred_output import generators
+
 #: An input that the graph changes in place is copied before every call if it has no more elements than this.
 _SMALL = 2**14
 
@@ -26,7 +29,7 @@ class Start(NamedTuple):
     """What a call of the graph began with."""
 
     inputs: list[Any]
-    random_state: torch.Tensor
+    random_states: generators.States
 
 
 class Outcome(NamedTuple):
@@ -57,8 +60,9 @@ class Rerun:
         for index, node in enumerate([*roots, *held]):
             if node in copies and (node.op == "call_module" or copies[node].users or copies[node].meta):
                 copies[node].meta["input"] = index
-                self._versions[index] = _version(node)
+                self._versions[index] = None if node.op == "call_module" else times_written(node)
         self._changed = [index for index, version in self._versions.items() if version]
+        self._gpus, self._may_draw = generators.gpus_of(copies), any(map(generators.may_draw, copies))
         self._grad_mode = torch.is_grad_enabled()
         self._autocast = {
             kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
@@ -67,23 +71,28 @@ class Rerun:
     def start(self, inputs: Sequence[Any]) -> Start:
         """Call this before the compiled graph, which may change its inputs and then raise."""
         values = [*inputs, *self._held]
-        with torch._C.DisableTorchFunction():
-            for index in self._changed:
+        for index in self._changed:
+            with torch._C.DisableTorchFunction():
                 if values[index].numel() <= _SMALL:
                     values[index] = values[index].detach().clone().requires_grad_(values[index].requires_grad)
-        return Start(values, torch.get_rng_state())
+        return Start(values, generators.states_now(self._gpus) if self._may_draw else {})
 
     def run(self, start: Start) -> Outcome:
+        # Setting a stream also selects its GPU, so the current GPU's comes last.
+        streams = [torch.cuda.current_stream(gpu) for gpu in (*self._gpus, None)] if self._gpus else []
         # A graph that stops halfway leaves grad mode, autocast and the like switched. They end with the thread.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._run, start).result()
+            return thread.submit(self._run, start, torch.empty(0).device, streams).result()
 
-    def _run(self, start: Start) -> Outcome:
+    def _run(self, start: Start, default_device: torch.device, streams: Sequence[Any]) -> Outcome:
+        for stream in streams:
+            torch.cuda.set_stream(stream)
         with contextlib.ExitStack() as modes:
             modes.enter_context(torch._C.DisableTorchFunctionSubclass())
             inputs = {index: _copy(start.inputs[index], version) for index, version in self._versions.items()}
-            modes.enter_context(torch.random.fork_rng(devices=[]))
-            torch.set_rng_state(start.random_state)
+            modes.enter_context(generators.rewound_to(start.random_states))
+            if default_device.type != "cpu":
+                modes.enter_context(default_device)
             torch.set_grad_enabled(self._grad_mode)
             for kind, dtype in self._autocast.items():
                 modes.enter_context(torch.autocast(kind, dtype))
@@ -115,20 +124,13 @@ class _Interpreter(fx.Interpreter):
         return value
 
 
-def _version(node: fx.Node) -> int | None:
-    """How often the graph changes an input in place, if that is known."""
-    example = node.meta.get("example_value")
-    is_counted = node.op != "call_module" and isinstance(example, torch.Tensor) and not example.is_inference()
-    return example._version if is_counted else None  # type: ignore[union-attr]
-
-
 def _copy(value: Any, version: int | None) -> Any:
     """Batch norm changes its statistics without counting it, so only parameters are trusted to stay as they are."""
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value)
     if not isinstance(value, torch.Tensor):
         return value
-    alias = value.detach().requires_grad_(value.requires_grad)
+    alias = value.detach().requires_grad_(value.requires_grad and not value.is_inference())
     return alias if version == 0 and isinstance(value, torch.nn.Parameter) else alias.clone()
 
 

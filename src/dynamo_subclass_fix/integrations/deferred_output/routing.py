@@ -25,7 +25,7 @@ from dynamo_subclass_fix.compat.basics import GETATTR_HOOK, pending_writes, rais
 from dynamo_subclass_fix.compat.trackers import build
 from dynamo_subclass_fix.integrations.deferred_output import bars, messages, recovery, text
 from dynamo_subclass_fix.integrations.deferred_output.capture import Refusal, constant, note_formatting
-from dynamo_subclass_fix.integrations.deferred_output.script import Script
+from dynamo_subclass_fix.integrations.deferred_output.script import Script, watch_for_the_end
 from dynamo_subclass_fix.integrations.deferred_output.switch import is_deferring
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.usage import record_use
@@ -55,6 +55,8 @@ def install(seams: Seams) -> None:
     seams.wrap(StringFormatVariable, "__init__", note_formatting, expects=("self", "format_string"))
     seams.wrap(OutputGraph, "call_user_compiler", recovery.call_user_compiler, expects=("self", "gm"))
     seams.require(OutputGraph, "install_global", expects=("self", "prefix", "value"))
+    watch_for_the_end(seams)
+    instructions.precede_instruction(seams, "IS_OP", text.refuse_identity_test)
     instructions.wrap_formatting(seams, format_field)
     instructions.wrap_arithmetic(seams, operate)
 

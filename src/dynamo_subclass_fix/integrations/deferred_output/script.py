@@ -9,10 +9,12 @@ from typing import Any
 
 import torch._dynamo
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.source import GlobalSource
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import GlobalSource, RandomValueSource
 from torch._dynamo.symbolic_convert import InliningGeneratorInstructionTranslator
 from torch._dynamo.utils import count_calls
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.iter import IteratorVariable
 from torch._guards import Source
 from torch.fx import Node
 
@@ -27,6 +29,7 @@ from dynamo_subclass_fix.integrations.deferred_output.capture import (
     constant,
 )
 from dynamo_subclass_fix.integrations.deferred_output.replay import Call, Location, Scratch, replay
+from dynamo_subclass_fix.patching.seams import Seams
 
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
@@ -50,6 +53,8 @@ class Script:
         self.bar_calls: dict[int, set[str]] = {}
         #: Iterators that Dynamo has turned into sequences.
         self.unsized: list[Any] = []
+        #: Set when the trace has ended. Dynamo may still run generators then, to close or return them.
+        self.has_ended = False
 
     @staticmethod
     def of(tx: Any) -> Script:
@@ -78,7 +83,8 @@ class Script:
         if (needs_graph or camera.saw_tensor) and _regions(tx):
             raise Refusal("it shows values of a checkpointed region")
         is_first = (once and not camera.saw_tensor) or count_calls(tx.output.graph) == 0
-        if is_first and not needs_graph and not self.calls:
+        is_drawn_later = any(isinstance(leaf, RandomValueSource) for leaf in uncopied.leaves)
+        if is_first and not (needs_graph or is_drawn_later or self.calls):
             self._call_before_graph(tx, Call(_bind, uncopied.build, _stack(tx)), uncopied.leaves)
         else:
             self._add(tx, _bind, capture(self.camera(tx)))
@@ -127,9 +133,24 @@ class Script:
         ):
             if unseen:
                 VariableTracker.visit(lambda variable: unseen.pop(id(variable), None), roots)
-        for variable in reversed(unseen.values()):
+        # Python leaves loops from the innermost outwards, and then releases local variables from the first.
+        bars = [variable for variable in unseen.values() if not isinstance(variable, IteratorVariable)]
+        loops = [variable for variable in reversed(unseen.values()) if isinstance(variable, IteratorVariable)]
+        for variable in (*loops, *bars):
             self.finalised_when_dropped.remove(variable)
             self._append(tx, _drop, constant(variable.key))
+
+
+def watch_for_the_end(seams: Seams) -> None:
+    seams.wrap(OutputGraph, "compile_subgraph", _end, expects=("self", "tx"))
+
+
+def _end(original: Callable[..., Any], output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    script = Script.of(tx)
+    script.has_ended = True
+    if script.calls:  # With `nested_graph_breaks`, Dynamo makes only the calls of the frame that breaks.
+        tx.debug_locals = output.root_tx.debug_locals
+    return original(output, tx, *args, **kwargs)
 
 
 def _bind(scratch: Scratch, call: Any) -> Callable[[], Any]:
@@ -162,6 +183,8 @@ def _check_place(tx: Any, once: bool) -> None:
     in_generator = any(isinstance(frame, InliningGeneratorInstructionTranslator) for frame in frames_of(tx))
     if in_generator and not GENERATORS_ARE_LAZY and not once:
         raise Refusal("it is inside a generator, which this torch release runs ahead of its consumer")
+    if in_generator and Script.of(tx).has_ended:
+        raise Refusal("it is inside a generator that is returned or left unfinished")
     effects = tx.output.side_effects
     if sys in effects and not {"stdout", "stderr"}.isdisjoint(pending_writes(tx, effects[sys])):
         raise Refusal("the compiled code redirects sys.stdout or sys.stderr")

@@ -15,6 +15,7 @@ from torch._dynamo import variables
 from torch._dynamo.variables.misc import NullVariable, StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
+from dynamo_subclass_fix.compat.basics import raise_unsupported
 from dynamo_subclass_fix.compat.calls import Callee, callee_of
 from dynamo_subclass_fix.compat.trackers import call_builtin, is_a, is_unrealised, unrealised_value
 from dynamo_subclass_fix.integrations.deferred_output.capture import Postponed, Refusal, combine, is_unread_scalar
@@ -83,6 +84,13 @@ def operation_needs_values(function: Callable[..., Any], left: Any, right: Any) 
 def postpone_operation(tx: Any, function: Callable[..., Any], left: Any, right: Any) -> Any:
     result = _postpone(tx, function, [left, right])
     return StringFormatVariable("{}", [result], {}) if result and _is_text(left) else result
+
+
+def refuse_identity_test(tx: Any, instruction: Any) -> bool:
+    """Dynamo would take `flag.item() is True` for false, since the two are variables of different kinds."""
+    if any(is_a(operand, Postponed) for operand in tx.stack[-2:]):
+        raise_unsupported("A number that is only worked out after the graph cannot be tested with `is`.")
+    return False
 
 
 def postpone_field(tx: Any, value: Any, spec: Any, conversion: int) -> Any:

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.restarts import has_failed, restart
+from dynamo_subclass_fix.compat.writes import times_written
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
@@ -37,20 +37,13 @@ def check_for_writes(original: Callable[..., Any], output: Any, tx: Translator, 
     stale = [
         key
         for key, node in reads.items()
-        if node.users and (_is_written(node) or _is_written(_node_of(output, AttrSource(*key))))
+        if node.users and (times_written(node) or _is_input_written(output, AttrSource(*key)))
     ]
     if stale:
         restart(tx, stale, "a wrapper subclass is written to, and its inner tensor is read")
     return original(output, tx, *args, **kwargs)
 
 
-def _node_of(output: Any, source: Any) -> Any:
+def _is_input_written(output: Any, source: Any) -> bool:
     tracker = output.input_source_to_var.get(source)
-    return None if tracker is None else tracker.as_proxy().node
-
-
-def _is_written(node: Any) -> bool:
-    """A tensor that was made in inference mode counts no writes."""
-    fake = None if node is None else node.meta.get("example_value")
-    with torch._C.DisableTorchFunction():
-        return fake is not None and not fake.is_inference() and fake._version > 0
+    return tracker is not None and bool(times_written(tracker.as_proxy().node))
