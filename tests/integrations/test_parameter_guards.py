@@ -34,7 +34,7 @@ def test_changed_attribute_is_noticed(make):
     assert len(compiler.graphs) == 2
 
 
-@needs_torch(2, 4, "the compiler cannot be watched")
+@needs_torch(2, 5, "modules are not guarded")
 @pytest.mark.parametrize("cls", [torch.nn.Parameter, Packed])
 @pytest.mark.parametrize(
     ("program", "is_needed"),
