@@ -223,6 +223,15 @@ def test_max_of_an_iterable_returns_one_of_its_items(same_result, gather):
     same_result(lambda x, y: (max(gather([x, y])), x + 1), of(Ranked, 1, rank=1), of(Ranked, 1, rank=2), graphs=None)
 
 
+@pytest.mark.parametrize("choose", [min, max])
+def test_min_and_max_return_the_very_operand(same_result, choose):
+    def program(x, y):
+        chosen = choose(x, y)
+        return chosen is x, chosen is y, x + 1
+
+    same_result(program, of(Bare, 1, rank=1), of(Bare, 1, rank=2), graphs=None)
+
+
 class Interchangeable(torch.Tensor):
     def __eq__(self, other):
         return True

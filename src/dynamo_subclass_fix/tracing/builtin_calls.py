@@ -26,7 +26,7 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.tracing import attributes
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
-from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, has_own_torch_function
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.construction import change_class
 from dynamo_subclass_fix.tracing.operators import BINARY_OPERATORS, apply_operator
 from dynamo_subclass_fix.tracing.plain import run_plain
@@ -195,13 +195,12 @@ def _alternatives(kinds: Any) -> list[Any]:
     return [kinds] if parts is None else [kind for part in parts for kind in _alternatives(part)]
 
 
-def refuse_custom_ordering(original: Callable[..., Any], callee: Any, tx: Translator, a: Any, b: Any) -> Any:
+def refuse_ordering(original: Callable[..., Any], callee: Any, tx: Translator, a: Any, b: Any) -> Any:
     """Stock turns each step of `max()` into `torch.maximum`, where eager compares and returns one of the two."""
-    for cls in {instance.class_type for instance in map(look_at, (a, b)) if is_a(instance, Instance)}:
-        if has_own_torch_function(cls) or any(
-            is_overridden(tx, cls, name) for name in ("__lt__", "__gt__", "__bool__")
-        ):
-            break_graph(f"{callee.fn.__name__}() branches on a {cls.__name__}", f"Use torch.{callee.fn.__name__}imum")
+    for operand in map(look_at, (a, b)):
+        if is_a(operand, Instance):
+            name = callee.fn.__name__
+            break_graph(f"{name}() branches on a {operand.class_type.__name__}", f"Use torch.{name}imum")
     return original(callee, tx, a, b)
 
 

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing import attributes, calls
-from dynamo_subclass_fix.tracing.builtin_calls import refuse_custom_ordering
+from dynamo_subclass_fix.tracing.builtin_calls import refuse_ordering
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import hashes_by_identity
 from dynamo_subclass_fix.tracing.exceptions import raise_traced
@@ -204,5 +204,5 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.SuperVariable, "call_method", _super_call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.UserDefinedObjectVariable, "call_method", _look_up_function, ("self", "tx", "name", "args"))
     seams.wrap(variables.LazyVariableTracker, "realize_all", _realize_all, ("value",))
-    seams.wrap(variables.BuiltinVariable, "_call_min_max_binary", refuse_custom_ordering, ("self", "tx", "a", "b"))
+    seams.wrap(variables.BuiltinVariable, "_call_min_max_binary", refuse_ordering, ("self", "tx", "a", "b"))
     seams.wrap(key_wrapper(), "__init__", _wrap_key, ("self", "vt"))
