@@ -465,3 +465,19 @@ def test_metadata_written_past_setattr_is_seen(same_result):
         return x.sin()
 
     same_result(program, gridded(), graphs=None)
+
+
+def test_metadata_written_through_the_dict_is_seen(same_result):
+    def program(x):
+        x.__dict__["shift"] = 4
+        return x.sin()
+
+    same_result(program, gridded(), graphs=None)
+
+
+def test_metadata_written_through_vars_is_seen(same_result):
+    def program(x):
+        vars(x)["shift"] = 4
+        return x.sin()
+
+    same_result(program, gridded(), graphs=None)

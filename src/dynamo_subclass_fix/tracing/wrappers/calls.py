@@ -7,11 +7,11 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.exc import Unsupported
+from torch._dynamo.exc import SkipFrame, Unsupported
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -139,6 +139,8 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     fake, member = fake_of(tensor), _own_member(tx, tensor, name)
     if name == "__class__":
         return pinned(tx, type(fake))
+    if name == "__dict__":
+        _refuse_namespace(tensor)
     if found := inner_tensors.read(tx, tensor, name) or _read_data(tx, tensor, name):
         return found
     if name in vars(fake) and not isinstance(member, property):
@@ -215,12 +217,21 @@ def call_builtin(
             result = _set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
         elif function in (delattr, object.__delattr__, object.__setattr__) and len(args) > 1:
             _refuse_unseen_write(args[0].realize(), args[1].as_python_constant())
+        elif function is vars and len(args) == 1:
+            if tx is tx.output.root_tx and not tx.one_graph:
+                # Resumed after the call, Dynamo would take the result for any dict, and put off writes to it.
+                raise SkipFrame("dynamo_subclass_fix: vars() of a wrapper subclass")
+            _refuse_namespace(args[0].realize())
         elif function is type and len(args) == 1:  # Without a source, Dynamo knows nothing of the class's attributes.
             result = pinned(tx, type(fake_of(args[0].realize())))
         elif function in _CONVERSIONS and len(args) == 1:
             method = _own_member(tx, args[0].realize(), _CONVERSIONS[function])
             result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
     return result or original(callee, tx, args, kwargs)
+
+
+def _refuse_namespace(tensor: VariableTracker) -> NoReturn:
+    break_graph(f"the `__dict__` of a {type(fake_of(tensor)).__name__} is used", "Read and assign its attributes")
 
 
 def _refuse_unseen_write(tensor: VariableTracker, name: str) -> None:
