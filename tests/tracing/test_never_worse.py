@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
-from harness import Compiler, assert_same
+from harness import Compiler, assert_same, needs_torch
 
 
 class Cubed(torch.autograd.Function):
@@ -123,3 +123,16 @@ def test_export_is_left_to_torch(strict, weight_class):
                 return type(error)
 
     assert exported(contextlib.nullcontext()) == exported(dynamo_subclass_fix.disabled())
+
+
+@needs_torch(2, 12, "aot_compile may be absent, or refuse the eager backend")
+def test_first_call_of_a_four_bit_layer_compiles_ahead_of_time():
+    bitsandbytes = pytest.importorskip("bitsandbytes", minversion="0.46")
+    layer, x = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu").eval(), torch.randn(2, 64)
+    with torch.no_grad(), torch._dynamo.config.patch(enable_aot_compile=True):
+        compiled = torch.compile(call_layer, fullgraph=True, backend="eager").aot_compile(((layer, x), {}))
+        assert_same(compiled(layer, x), layer(x))
+
+
+def call_layer(layer, x):
+    return layer(x)

@@ -69,7 +69,8 @@ class TracedCall:
 
     def notes(self, topic: str) -> set[Any]:
         """A set that all compilations of the outermost function share, until Dynamo is reset."""
-        return self._output.frame_state.setdefault(f"_dynamo_subclass_fix.{topic}", set())
+        shared = self._output.frame_state  # None where there is only one compilation, as in `aot_compile`.
+        return set() if shared is None else shared.setdefault(f"_dynamo_subclass_fix.{topic}", set())
 
 
 def _is_attribute(source: Any, owner: Any, attribute: str) -> bool:
