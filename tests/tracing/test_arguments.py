@@ -6,6 +6,7 @@ from functorch.compile import make_boxed_func
 from subclass_zoo import Bare, Recording, Shifting, Weight, of, plain, weight
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.overrides import has_torch_function, has_torch_function_unary, has_torch_function_variadic
 from torch.utils.checkpoint import checkpoint
 
 from harness import needs_torch
@@ -143,3 +144,21 @@ def test_weights_are_static_inputs_which_cuda_graphs_do_not_copy():
 
     torch.compile(Layer(), backend=aot_autograd(fw_compiler=note), fullgraph=True)(plain())
     assert static == {(3, 4), (4,), (1, 4)}
+
+
+def test_questions_about_overrides_do_not_open_nested_lists(same_result):
+    def program(x):
+        direct = has_torch_function([1, x]), has_torch_function_unary(x), has_torch_function_variadic(1, x)
+        nested = has_torch_function(([x],)), has_torch_function_unary([x]), has_torch_function_variadic(1, (x,))
+        return x + 1, direct, nested
+
+    same_result(program, of(Bare))
+
+
+@pytest.mark.parametrize("write", [lambda x: object.__setattr__(x, "tag"), lambda x: object.__delattr__(x, "tag", 2)])
+def test_attribute_write_with_wrong_arguments_raises(write):
+    x = of(Bare)()
+    x.tag = 1
+    with pytest.raises(TypeError, match="argument"):
+        torch.compile(lambda x: (x + 1, write(x)), backend="eager")(x)
+    assert x.tag == 1

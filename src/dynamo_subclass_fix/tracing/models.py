@@ -19,6 +19,7 @@ from dynamo_subclass_fix.compat.trackers import (
     known_value,
     new_tuple,
     pinned,
+    sequence_items,
 )
 from dynamo_subclass_fix.tracing import attributes, construction, copying, torch_function
 from dynamo_subclass_fix.tracing.classes import (
@@ -36,17 +37,33 @@ from dynamo_subclass_fix.tracing.trackers import (
     instances_in,
     is_class,
     is_tensor,
+    look_at,
 )
 
 
-def _object_getattribute(tx: Translator, instance: Instance, name: VariableTracker) -> VariableTracker:
+def _object_getattribute(tx: Translator, instance: Instance, name: VariableTracker, /) -> VariableTracker:
     key = name.as_python_constant()
     return attributes.object_getattribute(tx, instance, key) or attributes.raise_missing(tx, instance, key)
 
 
-def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, value: Any = None) -> VariableTracker:
+def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, value: Any, /) -> VariableTracker:
     attributes.object_setattr(tx, instance, name.as_python_constant(), value)
     return const(None)
+
+
+def _object_delattr(tx: Translator, instance: Instance, name: VariableTracker, /) -> VariableTracker:
+    return _object_setattr(tx, instance, name, None)
+
+
+def _any_argument_overrides(tx: Translator, *arguments: VariableTracker) -> VariableTracker:
+    """Unlike an operation, these questions do not look inside a list among the arguments."""
+    single = [argument for argument in arguments if sequence_items(look_at(argument, containers=True)) is None]
+    return torch_function.has_torch_function(tx, *single)
+
+
+def _any_item_overrides(tx: Translator, arguments: VariableTracker, /) -> VariableTracker:
+    items = sequence_items(look_at(arguments, containers=True))
+    return _any_argument_overrides(tx, *([arguments] if items is None else items))
 
 
 def _parameter_new(
@@ -91,7 +108,7 @@ def _by_id(*pairs: tuple[object, Callable[..., VariableTracker]]) -> dict[int, C
 _OBJECT_METHODS = _by_id(
     (object.__getattribute__, _object_getattribute),
     (object.__setattr__, _object_setattr),
-    (object.__delattr__, _object_setattr),
+    (object.__delattr__, _object_delattr),
     (Tensor.__init__, lambda tx, instance: const(None)),
     (object.__init__, lambda tx, instance: const(None)),
 )
@@ -103,9 +120,9 @@ _INTRINSICS = _by_id(
     (torch.nn.Parameter.__new__, _parameter_new),
     (DEFAULT_DISPATCH.__func__, torch_function.default_torch_function),
     (NO_DISPATCH, torch_function.call_without_dispatch),
-    (torch.overrides.has_torch_function, torch_function.has_torch_function),
-    (torch.overrides.has_torch_function_unary, torch_function.has_torch_function),
-    (torch.overrides.has_torch_function_variadic, torch_function.has_torch_function),
+    (torch.overrides.has_torch_function, _any_item_overrides),
+    (torch.overrides.has_torch_function_unary, _any_argument_overrides),
+    (torch.overrides.has_torch_function_variadic, _any_argument_overrides),
     (torch.overrides.handle_torch_function, torch_function.handle_torch_function),
     *((question, functools.partial(_answer_now, question)) for question in QUESTIONS_ABOUT_FUNCTIONS),
 )
