@@ -7,6 +7,8 @@ from dynamo_subclass_fix.patching.versions import release_of
 _version = release_of(bitsandbytes.__version__)
 _release = (_version.major, _version.minor) if _version else (999, 0)
 
+#: Whether the kernels are launched on the current stream, and not on the default one.
+KERNELS_TAKE_STREAM = _release >= (0, 44)
 #: Whether a `Linear4bit` casts its bias to its compute dtype, and not to its input's.
 BIAS_FOLLOWS_COMPUTE_DTYPE = _release >= (0, 50)
 #: Whether `matmul_4bit` stores the input's dtype in the `QuantState` on a CPU.

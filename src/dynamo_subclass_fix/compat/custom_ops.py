@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,18 @@ COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 6)
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def define_operator(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def tagged(tags: Sequence[Any]) -> dict[str, Any]:
+    """The keywords for `Library.define`, which takes no tags on old releases."""
+    return {"tags": list(tags)} if tags else {}
+
+
+def define_operator(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[Any] = ()
+) -> Any:
     """Register an operator for every device, and return its overload."""
     qualified = f"{NAMESPACE}::{name}"
     layout_tags = [tag for tag in ("needs_exact_strides", "needs_fixed_stride_order") if hasattr(torch.Tag, tag)]
-    _library.define(name + signature, **({"tags": [getattr(torch.Tag, layout_tags[0])]} if layout_tags else {}))
+    _library.define(name + signature, **tagged([*(getattr(torch.Tag, tag) for tag in layout_tags[:1]), *tags]))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     if RELEASE >= (2, 2):
         register_fake = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract

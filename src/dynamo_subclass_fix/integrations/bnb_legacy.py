@@ -16,6 +16,7 @@ from bitsandbytes.autograd import _functions
 from bitsandbytes.functional import QuantState
 from torch import Tensor
 
+from dynamo_subclass_fix.compat.bnb_releases import KERNELS_TAKE_STREAM
 from dynamo_subclass_fix.compat.frames import is_tracing
 from dynamo_subclass_fix.integrations.bnb_4bit.states import require_known_fields
 from dynamo_subclass_fix.opaque_ops import opaque
@@ -91,7 +92,7 @@ def _like_4bit(A: Tensor, fields: Fields, absmax: Any, out: Tensor | None, *sett
     return result.t() if A.shape[0] == 1 else result
 
 
-@opaque(like=_like_4bit, mutates=("out",))
+@opaque(like=_like_4bit, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
 def dequantize_4bit(A: Tensor, fields: Fields, absmax: Any, out: Any, blocksize: int, quant_type: str) -> Tensor:
     record_use("bitsandbytes-legacy-kernels")
     return functional.dequantize_4bit(A, _state_from(fields), absmax, out, blocksize, quant_type)
@@ -115,7 +116,7 @@ def _like_blockwise(A: Tensor, fields: Fields, absmax: Any, code: Any, out: Tens
     return torch.empty(A.shape, dtype=dtype, device=A.device) if out is None else out
 
 
-@opaque(like=_like_blockwise, mutates=("out",))
+@opaque(like=_like_blockwise, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
 def dequantize_blockwise(
     A: Tensor, fields: Fields, absmax: Any, code: Any, out: Any, blocksize: int, nested: bool
 ) -> Tensor:
@@ -143,7 +144,7 @@ def _like_gemv(
     return A.new_empty((*rows, fields[1][0])) if out is None else out
 
 
-@opaque(like=_like_gemv, mutates=("out",))
+@opaque(like=_like_gemv, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
 def gemv_4bit(A: Tensor, B: Tensor, out: Any, transposed_A: bool, transposed_B: bool, fields: Fields) -> Tensor:
     record_use("bitsandbytes-legacy-kernels")
     return functional.gemv_4bit(A, B, out, transposed_A, transposed_B, _state_from(fields))

@@ -21,12 +21,15 @@ class Declaration:
         like: Callable[..., Any] | None,
         mutates: str | Iterable[str],
         backward: Callable[..., Any] | None,
+        capturable: bool,
     ) -> None:
-        self.function, self.like, self.backward = function, like, backward
+        self.function, self.like, self.backward, self.capturable = function, like, backward, capturable
         self.title = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         for role, value in (("like", like), ("backward", backward)):
             if value is not None and not callable(value):
                 raise TypeError(self.says(f"`{role}` must be a function, not {type(value).__name__}."))
+        if not isinstance(capturable, bool):
+            raise TypeError(self.says(f"`capturable` must be True or False, not {capturable!r}."))
 
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()

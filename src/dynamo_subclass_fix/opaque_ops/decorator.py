@@ -36,6 +36,7 @@ def opaque(
     like: Callable[..., Any] | None = None,
     mutates: str | Iterable[str] = (),
     backward: Callable[..., Any] | None = None,
+    capturable: bool = False,
 ) -> Function: ...
 
 
@@ -45,6 +46,7 @@ def opaque(
     like: Callable[..., Any] | None = None,
     mutates: str | Iterable[str] = (),
     backward: Callable[..., Any] | None = None,
+    capturable: bool = False,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -55,6 +57,7 @@ def opaque(
     like: Callable[..., Any] | None = None,
     mutates: str | Iterable[str] = (),
     backward: Callable[..., Any] | None = None,
+    capturable: bool = False,
 ) -> Any:
     """Make a function that uses `data_ptr()`, ctypes or Triton one operator in compiled graphs.
 
@@ -64,14 +67,17 @@ def opaque(
         mutates: the names of the parameters whose tensors the function writes to.
         backward: `backward(grads, outputs, *args)` returns a gradient or None for each tensor argument.
             `grads` and `outputs` are tuples with an entry for each tensor result.
+        capturable: whether a CUDA graph may stand in for the function and for `backward`. They must only launch
+            kernels on the current stream, and never wait for the GPU.
     """
+    decorate = functools.partial(opaque, like=like, mutates=mutates, backward=backward, capturable=capturable)
     if function is None:
-        return functools.partial(opaque, like=like, mutates=mutates, backward=backward)
+        return decorate
     if isinstance(function, (staticmethod, classmethod)):
-        return type(function)(opaque(function.__func__, like=like, mutates=mutates, backward=backward))
+        return type(function)(decorate(function.__func__))
     if not callable(function):
         raise TypeError(f"opaque decorates a function, not {type(function).__name__}. Its options are keywords.")
-    name = Declaration(function, like, mutates, backward).name
+    name = Declaration(function, like, mutates, backward, capturable).name
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         return _call(name, args, kwargs)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dynamo_subclass_fix.compat.cuda_graphs import UNCAPTURABLE, host_operand
 from dynamo_subclass_fix.compat.custom_ops import (
     COMPILES_MUTATING_OPERATORS,
     active_autocasts,
@@ -90,7 +91,10 @@ def call_operator(
     writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
     if tensors and all(map(is_traced_as_constant, tensors)):
         reads.append(torch.empty(0, device=tensors[0].device))  # Or the function would run while compiling.
-    operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs))
+    capturable = declaration_of(name).capturable
+    if not capturable and any(tensor.is_cuda for tensor in (*tensors, *empties)):
+        reads.append(host_operand())
+    operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs), capturable)
     returned = operator(key, integers, reads, *writes)
     results = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
     for tensor, new in zip(writes, results[len(outputs) :]):
@@ -108,7 +112,7 @@ def _sharing_memory(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
     return [tuple(group) for group in by_storage.values() if len(group) > 1]
 
 
-def _operator_for(name: str, write_count: int, output_count: int) -> Any:
+def _operator_for(name: str, write_count: int, output_count: int, capturable: bool) -> Any:
     """Compilers take a mutating operator only if its schema spells out each result, so each arity has its own."""
     name = f"{name}_w{write_count}_r{output_count}"
     with _defining:
@@ -120,7 +124,7 @@ def _operator_for(name: str, write_count: int, output_count: int) -> Any:
                 output_count += write_count
             results = ", ".join(["Tensor"] * output_count)
             signature = f"(str key, SymInt[] integers, Tensor[] reads{''.join(writes)}) -> ({results})"
-            _operators[name] = define_operator(name, signature, _run, _run_fake)
+            _operators[name] = define_operator(name, signature, _run, _run_fake, () if capturable else UNCAPTURABLE)
             if not write_count and not output_count:
                 torch.fx.node._side_effectful_functions.add(_operators[name])
     return _operators[name]

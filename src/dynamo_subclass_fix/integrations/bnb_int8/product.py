@@ -39,7 +39,8 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(codes, scales)
         ctx.input_dtype, ctx.has_bias = x.dtype, bias is not None
-        return int8_linear(x, codes, scales, bias, threshold, training, dtype)
+        product = _with_outliers if threshold > 0 else _without_outliers
+        return product(x, codes, scales, bias, threshold, training, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -60,7 +61,6 @@ def _like_result(
     return x.new_empty((*x.shape[:-1], codes.shape[0]), dtype=dtype)
 
 
-@opaque(like=_like_result)
 def int8_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Any, threshold: float, training: bool, dtype: torch.dtype
 ) -> Tensor:
@@ -70,7 +70,15 @@ def int8_linear(
     return bitsandbytes.matmul(x, codes, bias=bias, state=state).to(dtype).contiguous()
 
 
-@opaque(like=lambda grad, codes, scales, dtype: grad.new_empty((*grad.shape[:-1], codes.shape[1]), dtype=dtype))
+_with_outliers = opaque(int8_linear, like=_like_result)  # Counting them waits for the GPU.
+_without_outliers = opaque(int8_linear, like=_like_result, capturable=True)
+
+
+def _like_gradient(grad: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], codes.shape[1]), dtype=dtype)
+
+
+@opaque(like=_like_gradient, capturable=True)
 def int8_input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     context = SimpleNamespace(
         is_empty=False,

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.ao.quantization import FakeQuantize
 
+from dynamo_subclass_fix.compat.cuda_graphs import UNCAPTURABLE
+from dynamo_subclass_fix.compat.custom_ops import tagged
 from dynamo_subclass_fix.integrations.qat.buffers import is_only_sized
 
 #: The state that `fake_quantize` takes starts with these, and goes on with the observer's buffers.
@@ -41,7 +43,7 @@ def _module(cls: Any, attributes: dict[str, Any]) -> Any:
     return module
 
 
-def _fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str) -> list[torch.Tensor]:
+def _fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> list[torch.Tensor]:
     """Gives the result, the mask of its gradient, and the new state without the switches."""
     recipe, settings = _recipes[key], dict(_recipes[key].observer_settings)
     observing, quantising = state[:2]
@@ -66,27 +68,28 @@ def _fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str) -> list
     return [result, mask, *new_state]
 
 
-def _describe_fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str) -> list[torch.Tensor]:
+def _describe_fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> list[torch.Tensor]:
     return [torch.empty_like(x), torch.empty_like(x, dtype=torch.bool), *map(torch.empty_like, state[2:])]
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, state: list[torch.Tensor], key: str) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> tuple[torch.Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
-            outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key)
+            outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key, host)
         ctx.save_for_backward(outputs[1])
         ctx.mark_non_differentiable(*outputs[1:])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor, *unused: Any) -> tuple[torch.Tensor | None, ...]:
-        return gradient * ctx.saved_tensors[0], None, None
+        return gradient * ctx.saved_tensors[0], None, None, None
 
 
 _library = torch.library.Library("dynamo_subclass_fix_qat", "FRAGMENT")
 
-_library.define("fake_quantize(Tensor x, Tensor[] state, str recipe) -> Tensor[]")
+# Reading the switches waits for the GPU.
+_library.define("fake_quantize(Tensor x, Tensor[] state, str recipe, Tensor? host) -> Tensor[]", **tagged(UNCAPTURABLE))
 _library.impl("fake_quantize", _fake_quantize, "CompositeExplicitAutograd")
 _library.impl("fake_quantize", _describe_fake_quantize, "Meta")
 _library.impl("fake_quantize", lambda *arguments: list(_StraightThrough.apply(*arguments)), "Autograd")

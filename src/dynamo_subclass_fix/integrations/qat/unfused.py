@@ -8,6 +8,7 @@ import torch
 from torch.ao import quantization
 from torch.ao.quantization import FakeQuantize, FixedQParamsFakeQuantize
 
+from dynamo_subclass_fix.compat.cuda_graphs import host_operand
 from dynamo_subclass_fix.integrations.qat.operators import PARAMETERS, SWITCHES, Recipe
 
 #: These keep all their state in buffers whose sizes are known. A subclass may not.
@@ -53,7 +54,7 @@ def forward(quantiser: Any, x: torch.Tensor, key: str, observer_buffers: tuple[s
     """Traced in place of `FakeQuantize.forward`."""
     state = [getattr(quantiser, name) for name in (*SWITCHES, *PARAMETERS)]
     state += [getattr(quantiser.activation_post_process, name) for name in observer_buffers]
-    outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key)
+    outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key, host_operand() if x.is_cuda else None)
     if observer_buffers:
         for index in range(len(SWITCHES), len(state)):
             state[index].copy_(outputs[index])
