@@ -17,7 +17,7 @@ import dynamo_subclass_fix  # noqa: F401
 
 def prepared_model(images):
     torch.manual_seed(0)
-    model = torchvision.models.resnet18(num_classes=10).train()
+    model = torchvision.models.resnet18(num_classes=10).to(images.device).train()
     return prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (images,))
 
 
@@ -25,12 +25,13 @@ def trainer(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step(images, labels):
-        start = time.process_time()
+        clock = time.perf_counter if images.is_cuda else time.process_time
+        start = clock()
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
-        return loss.item(), time.process_time() - start
+        return loss.item(), clock() - start
 
     return step
 
@@ -38,15 +39,19 @@ def trainer(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="inductor")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="where to train")
     parser.add_argument("--steps", type=int, default=10, help="the first one compiles, and is not timed")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, default=64, help="height and width of the images")
     args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
     if args.steps < 2:
         parser.error("--steps must be at least 2")
 
     torch.manual_seed(0)
     images, labels = torch.randn(args.batch, 3, args.size, args.size), torch.randint(10, (args.batch,))
+    images, labels = images.to(args.device), labels.to(args.device)
     model = prepared_model(images)
     eager_step = trainer(prepared_model(images))
     compiled_step = trainer(torch.compile(model, backend=args.backend, fullgraph=True))
@@ -58,9 +63,9 @@ def main():
         times.append((compiled_time, eager_time))
 
     ratios = sorted(compiled / eager for compiled, eager in times[1:])
-    print(f"eager step: {statistics.median(eager for _, eager in times[1:]) * 1000:.0f} ms of CPU time")
+    print(f"eager step: {statistics.median(eager for _, eager in times[1:]) * 1000:.0f} ms")
     print(f"step time, compiled / eager: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    print("int8 model predicts", convert_fx(model.eval())(images).argmax(1).tolist())
+    print("int8 model predicts", convert_fx(model.eval().cpu())(images.cpu()).argmax(1).tolist())
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
 """Small random language models with quantised layers and LoRA adapters, for tests and benchmarks."""
 
+import tempfile
+
 import torch
 
 SIZES = {
     "tiny": {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4},
     # The layer sizes of SmolLM2-135M.
     "small": {"vocab_size": 1024, "hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9},
+    # Those of Llama 3 8B.
+    "large": {"vocab_size": 1024, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
 }
-_KEY_VALUE_HEADS = {"tiny": 2, "small": 3}
+_KEY_VALUE_HEADS = {"tiny": 2, "small": 3, "large": 8}
 
 
 def four_bit(linear, quant_type="nf4", double_quant=False, compute_dtype=None):
@@ -44,6 +48,18 @@ def base_model(convert=four_bit, architecture="llama", size="tiny", layers=1, **
     kinds = {type(module).__name__ for module in model.modules()}
     model.is_loaded_in_4bit, model.is_loaded_in_8bit = "Linear4bit" in kinds, "Linear8bitLt" in kinds
     return model
+
+
+def loaded_on_gpu(quantisation, dtype=torch.float32, **settings):
+    """`base_model`, saved and then loaded with these arguments of `BitsAndBytesConfig`."""
+    import transformers
+
+    config = transformers.BitsAndBytesConfig(**quantisation)
+    with tempfile.TemporaryDirectory() as folder:
+        with torch.device("cuda"):
+            base_model(None, **settings).to(dtype).save_pretrained(folder)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load(folder, quantization_config=config, device_map={"": 0}, torch_dtype=dtype)
 
 
 def with_adapters(model, checkpointing=False, **lora):

@@ -1,6 +1,7 @@
 """Measure speed, memory and overhead beside eager and stock torch, on the installed torch release.
 
-Every variant runs in a process of its own, on one thread. They take turns, and times are CPU times.
+Every variant runs in a process of its own, on one thread. They take turns, and times are CPU times,
+or wall times on a GPU.
 """
 
 import argparse
@@ -26,7 +27,7 @@ def parse_arguments():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help="what to measure (default: everything)")
+    add("sections", nargs="*", metavar="SECTION", help="what to measure (default: all but gpu)")
     add("--rounds", type=int, default=21, help="turns that each variant takes (default: %(default)s)")
     add("--layers", type=int, default=30, help="depth of the model in the peak sections (default: %(default)s)")
     add("--write", action="store_true", help="put the tables and the chart in docs/performance.md")
@@ -44,7 +45,7 @@ def parse_arguments():
 def main():
     arguments = parse_arguments()
     release = ".".join(importlib.metadata.version("torch").split(".")[:2])
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections or [name for name in SECTIONS if name != "gpu"]:
         table = SECTIONS[name](arguments)
         print(f"\n{SECTIONS[name].__doc__}\n\n{table.markdown()}\n", flush=True)
         if arguments.write:

@@ -16,6 +16,8 @@ class Table(NamedTuple):
     #: Title to bars, for a chart.
     panels: Optional[dict] = None
     highlight: Optional[str] = None
+    #: What the figures depend on besides torch, bitsandbytes and the processor.
+    setting: Optional[str] = None
 
     def markdown(self):
         cells = [[f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in self.rows]
@@ -26,11 +28,12 @@ class Table(NamedTuple):
 
 def write(page, section, release, table):
     """Replace this release's table of the section, or add it at the end of the section's place."""
-    start, end = f"<!-- {section}, torch {release} -->", f"<!-- end of {section} -->"
+    setting = f", {table.setting}" if table.setting else ""
+    start, end = f"<!-- {section}, torch {release}{setting} -->", f"<!-- end of {section} -->"
     text = page.read_text(encoding="utf-8")
     if end not in text:
         raise SystemExit(f"{page} has no line {end} to mark where the table goes")
-    parts = [start, _conditions(), table.markdown()]
+    parts = [start, _conditions(setting), table.markdown()]
     if table.panels:
         picture = page.with_name(f"{page.stem}-{release}.svg")
         picture.write_text(chart.draw(table.panels, table.highlight, f"torch {release}"), encoding="utf-8")
@@ -40,10 +43,10 @@ def write(page, section, release, table):
     page.write_text(re.sub(place, lambda _: block, text, count=1, flags=re.DOTALL), encoding="utf-8")
 
 
-def _conditions():
+def _conditions(setting):
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "bitsandbytes"))
     load = f", load average {os.getloadavg()[1]:.1f}" if hasattr(os, "getloadavg") else ""
-    return f"{versions}; {_processor()}, {os.cpu_count()} cores{load}:"
+    return f"{versions}{setting}; {_processor()}, {os.cpu_count()} cores{load}:"
 
 
 def _processor():

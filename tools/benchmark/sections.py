@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 from report import Table
 from workers import Spread, show_progress, take_turns, worker
@@ -52,6 +54,37 @@ def qlora(arguments):
     rows = [[EAGER, "", _milliseconds(steps[EAGER]), f"{saved[EAGER] / MIB:.1f} MiB", _milliseconds(tokens[EAGER])]]
     rows += [[name, graphs[name], *(panel[name] for panel in panels.values())] for name in (STOCK, PATCHED, FLOOR)]
     return Table(["", "graphs in step 1", *panels], rows, panels, highlight=PATCHED)
+
+
+def gpu(arguments):
+    """A training step and a one-token forward pass on a GPU, as ratios to eager."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("the section gpu needs a CUDA device")
+    variants = {EAGER: (None, False), STOCK: ("default", False), PATCHED: ("default", True)}
+    variants |= {f"{name}, CUDA graphs": ("reduce-overhead", name == PATCHED) for name in (STOCK, PATCHED)}
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(variants)) as pool:
+
+        def at_once(function):  # Only for loading and compiling, which are not timed.
+            return dict(zip(variants, pool.map(function, variants)))
+
+        show_progress("gpu: building and compiling the models")
+        starting = {name: worker("QloraOnGpu", mode, patched=patched) for name, (mode, patched) in variants.items()}
+        workers = at_once(lambda name: stack.enter_context(starting[name]))
+        graphs = at_once(lambda name: workers[name]("first_step_graphs"))
+        at_once(lambda name: workers[name]("step_seconds"))
+        steps = _compare("gpu, step", workers, arguments.rounds, "step_seconds")
+        # A CUDA graph's memory is set aside when it is recorded, so a step allocates none.
+        peaks = {name: workers[name]("peak_bytes") for name in (EAGER, STOCK, PATCHED)}
+        at_once(lambda name: workers[name]("token_seconds"))
+        tokens = _compare("gpu, one token", workers, arguments.rounds, "token_seconds")
+    rows = [[EAGER, "", _milliseconds(steps[EAGER]), f"{peaks[EAGER] / MIB:.0f} MiB", _milliseconds(tokens[EAGER])]]
+    for name in list(variants)[1:]:
+        peak_ratio = peaks[name] / peaks[EAGER] if name in peaks else ""
+        rows.append([name, graphs[name], _ratios(steps)[name], peak_ratio, _ratios(tokens)[name]])
+    setting = f"transformers {importlib.metadata.version('transformers')}, {torch.cuda.get_device_name()}"
+    return Table(["", "graphs in step 1", "step time", "peak memory", "one-token time"], rows, setting=setting)
 
 
 def _peak(layers, checkpointing):
@@ -154,5 +187,5 @@ def caches(arguments):
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (qlora, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing)
+    for section in (qlora, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
 }

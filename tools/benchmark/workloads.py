@@ -2,11 +2,12 @@
 
 import gc
 import itertools
+import time
 import tracemalloc
 import weakref
 
 import torch
-from qlora_models import base_model, batch, four_bit, saved_for_backward, with_adapters
+from qlora_models import base_model, batch, four_bit, loaded_on_gpu, saved_for_backward, with_adapters
 from workers import cpu_seconds
 
 import dynamo_subclass_fix  # noqa: F401
@@ -56,6 +57,59 @@ class Qlora:
         self.step()
         counters = torch._dynamo.utils.counters["inductor"]
         return counters["fxgraph_cache_hit"], counters["fxgraph_cache_miss"] + counters["fxgraph_cache_bypass"]
+
+
+class QloraOnGpu:
+    """`mode` is that of `torch.compile`, or None for eager."""
+
+    def __init__(self, mode):
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        model = loaded_on_gpu({**nf4, "bnb_4bit_compute_dtype": torch.bfloat16}, torch.bfloat16, size="large", layers=4)
+        self.model = with_adapters(model)
+        self.forward = torch.compile(self.model, mode=mode, dynamic=False) if mode else self.model
+        self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=0.01)
+        self.batch = {name: value.cuda() for name, value in batch(tokens=512).items()}
+
+    def step(self):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = self.forward(**self.batch).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def first_step_graphs(self):
+        self.step()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    def step_seconds(self):
+        return _gpu_seconds(self.step, repeats=5)
+
+    def peak_bytes(self):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.step()
+        return torch.cuda.max_memory_allocated() - before
+
+    @torch.no_grad()
+    def token_seconds(self):
+        def run():
+            torch.compiler.cudagraph_mark_step_begin()
+            with torch.autocast("cuda", torch.bfloat16):
+                self.forward(input_ids=token)
+
+        self.model.eval()
+        token = torch.ones(1, 1, dtype=torch.long, device="cuda")
+        return _gpu_seconds(run, repeats=10)
+
+
+def _gpu_seconds(run, repeats):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
 class Kernels:
