@@ -151,3 +151,9 @@ def test_constant_result_may_be_an_instance(same_as_eager):
 def test_guards_in_python_leave_an_instance_to_eager(same_result, cls):
     with torch._dynamo.config.patch(enable_cpp_guard_manager=False):
         same_result(lambda x: x.cos() * x.gain, of(cls, gain=2), graphs=None)
+
+
+@pytest.mark.parametrize("program", [lambda x: x + x.is_leaf, lambda x: x + (x.grad_fn is None)])
+def test_leaf_differs_from_a_tensor_with_history(same_as_eager, program):
+    factories = (lambda: of(Bare)().requires_grad_(), lambda: plain().requires_grad_().as_subclass(Bare))
+    same_as_eager(calls_with(program, *factories), graphs=None)

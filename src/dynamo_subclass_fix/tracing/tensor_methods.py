@@ -20,6 +20,7 @@ from dynamo_subclass_fix.tracing.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.operators import ARITHMETIC, COMPARISONS, IN_PLACE
 from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain, to_plain, working_on_plain
+from dynamo_subclass_fix.tracing.stand_ins import has_history
 from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, fake_of
 
 # Dynamo knows these as operators and built-ins better than as methods.
@@ -83,6 +84,15 @@ def _storage_offset(instance: Instance) -> VariableTracker:
         lambda place: f"{place}.storage_offset() == {offset}",
     )
     return const(offset)
+
+
+def _guard_history(instance: Instance) -> None:
+    expected = has_history(instance.real)
+    guard_with(
+        instance.source,
+        lambda real: has_history(real) == expected,
+        lambda place: f"{place}.is_leaf == {not expected}",
+    )
 
 
 def _apply_operator(tx: Translator, name: str, receiver: VariableTracker, other: VariableTracker) -> VariableTracker:
@@ -152,6 +162,8 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
 def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker:
     if is_a(tensor, Instance) and name == "grad":
         return storage.read_grad(tx, tensor)
+    if is_a(tensor, Instance) and tensor.real is not None and name in ("is_leaf", "grad_fn"):
+        _guard_history(tensor)
     if not (is_a(tensor, Instance) and name == "_base"):
         # A backward may not ask such things of its gradient, which is a guess while tracing. An input is no guess.
         is_known = name == "data" or (is_a(tensor, Instance) and tensor.real is not None)
