@@ -44,7 +44,7 @@ RELEASES = {
 TRACED_RELEASES = list(RELEASES)[4:]
 CI_RELEASES = ["2.4", "2.6", "2.16"]
 LEGACY_BITSANDBYTES = ["0.43.3", "0.44.1", "0.45.5"]
-TEST_TOOLS = ["pytest-xdist", "numpy", "setuptools", "tqdm"]
+TEST_TOOLS = ["pytest-xdist", "numpy", "setuptools", "tqdm", "hatchling"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "packaging"]
 
 

@@ -1,4 +1,4 @@
-"""Torch 2.5 and 2.6 stop checking the attributes of a module's parameter once the guards have passed."""
+"""Torch stops checking the attributes of a module's parameter once the guards have passed."""
 
 import torch
 
@@ -10,9 +10,10 @@ class Layer(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(2))
         self.weight.is_packed = True
+        self.pair = (self.weight,)  # 2.5 and 2.6 are wrong without the tuple too.
 
     def forward(self, x):
-        return x + 1 if self.weight.is_packed else x - 1
+        return x + 1 if self.pair[0].is_packed else x - 1
 
 
 def main():

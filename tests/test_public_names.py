@@ -38,3 +38,15 @@ def test_help_works_without_torch():
     done = run_python("-c", program)
     assert (done.returncode, done.stderr) == (0, "")
     assert "revert(" in done.stdout
+
+
+def test_help_on_the_test_kit_works_without_its_extra():
+    program = "import sys; sys.modules['hypothesis'] = None; import dynamo_subclass_fix.testing as kit; help(kit)"
+    done = run_python("-c", program)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(RELEASE >= (2, 1), reason="it loads from torch 2.1 on")
+def test_opaque_names_the_release_that_it_needs():
+    with pytest.raises(RuntimeError, match="torch 2.1 or later"):
+        dynamo_subclass_fix.opaque

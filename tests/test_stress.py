@@ -1,16 +1,19 @@
 """Awkward subclasses and neighbours. Each case ends in eager's result or in a clear error."""
 
 import concurrent.futures
+import dis
 import functools
 import threading
 
 import pytest
 import torch
 from subclass_zoo import Bare, Shifting, of, plain, weight
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable
 from torch.utils._pytree import tree_map_only
 
 import dynamo_subclass_fix
+from dynamo_subclass_fix.patching.seams import Seams
 from harness import Compiler, assert_same, needs_torch
 
 pytestmark = needs_torch(2, 4, "subclasses are not traced")
@@ -233,3 +236,18 @@ def test_another_librarys_wrapper_in_dynamo_works_beside_ours(they_come_first):
             theirs.undo()
     check()
     assert TensorVariable.call_method is ours
+
+
+def test_another_librarys_instruction_handler_outlasts_ours(monkeypatch):
+    from dynamo_subclass_fix.compat.instructions import precede_instruction
+
+    table, opcode, seams, offered = [*InstructionTranslator.dispatch_table], dis.opmap["NOP"], Seams(), []
+    table[opcode] = lambda tx, instruction: offered.append("stock")
+    monkeypatch.setattr(InstructionTranslator, "dispatch_table", table)
+    precede_instruction(seams, "NOP", lambda tx, instruction: offered.append("ours"))
+    seams.commit()
+    theirs = table[opcode] = functools.partial(table[opcode])
+    seams.revert()
+    assert table[opcode] is theirs
+    theirs(None, None)
+    assert offered == ["stock"]

@@ -75,7 +75,7 @@ def test_the_missing_extra_gives_status_2(monkeypatch, capsys):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     assert main(["check", EXAMPLE]) == 2
-    assert "pip install 'dynamo-subclass-fix[testing]'" in capsys.readouterr().err
+    assert "pip install hypothesis" in capsys.readouterr().err
 
 
 @pytest.mark.slow

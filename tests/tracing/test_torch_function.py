@@ -263,3 +263,18 @@ def test_class_that_turns_dispatch_off(same_result):
         __torch_function__ = torch._C._disabled_torch_function_impl
 
     same_result(lambda x: (x.t() @ x, x.add_(1)), of(Silent))
+
+
+def test_handle_torch_function_does_not_look_into_lists(same_result):
+    class Naming(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return cls.__name__, [kind.__name__ for kind in types]
+
+    class Listed(Naming):
+        pass
+
+    def program(x, y, z):
+        return handle_torch_function(overridable, ([y], x), x), z + 1
+
+    same_result(program, of(Naming), of(Listed), plain)

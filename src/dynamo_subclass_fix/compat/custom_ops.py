@@ -9,6 +9,9 @@ import torch
 
 from dynamo_subclass_fix.compat.release import RELEASE
 
+if RELEASE < (2, 1):
+    raise RuntimeError(f"opaque needs torch 2.1 or later, and this is torch {torch.__version__}")
+
 NAMESPACE = "dynamo_subclass_fix"
 #: Whether an operator may write to its arguments. Older compilers refuse one, or lose some of its writes.
 COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 6)

@@ -26,13 +26,19 @@ def precede_instruction(seams: Seams, opname: str, handle: Callable[[Any, Any], 
     """Leave to Dynamo only the instructions that `handle` declines. Each translator class has its own table."""
 
     def precede(table: list[Any], opcode: int = dis.opmap[opname]) -> None:
-        stock = table[opcode]
+        stock, is_on = table[opcode], True
 
         def handler(tx: Any, instruction: Any) -> None:
-            if not handle(tx, instruction):
+            if not (is_on and handle(tx, instruction)):
                 stock(tx, instruction)
 
-        seams.change(lambda: table.__setitem__(opcode, handler), lambda: table.__setitem__(opcode, stock))
+        def undo() -> None:
+            nonlocal is_on
+            is_on = False
+            if table[opcode] is handler:  # Otherwise another library has wrapped it, and must stay.
+                table[opcode] = stock
+
+        seams.change(lambda: table.__setitem__(opcode, handler), undo)
 
     for name in ("InstructionTranslator", "InliningInstructionTranslator", "InliningGeneratorInstructionTranslator"):
         precede(seams.require(seams.require(symbolic_convert, name), "dispatch_table"))

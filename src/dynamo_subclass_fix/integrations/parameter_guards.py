@@ -1,7 +1,8 @@
 """Check the guards on the attributes of a tensor that is held in a dict, such as a module's `_parameters`.
 
 While a dict is unchanged, torch skips the guards on its immutable values. 2.5 and 2.6 count tensors as such, and so
-skip the guards on their attributes too. They judge by an example value, which here is swapped for a mutable one.
+skip the guards on their attributes too. 2.9 to 2.11 do so for a tensor in a tuple.
+They judge by an example value, which here is swapped for a mutable one.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +36,15 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_PACKAGES:
             raise
-        message = f"{error.name} is missing; install it with `pip install 'dynamo-subclass-fix[testing]'`"
+        message = f"{error.name} is missing; install it with `pip install {error.name}`"
         raise ModuleNotFoundError(message, name=error.name) from None
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    # help() reads each name listed here, so one whose dependency is missing is left out. Using it says why.
+    names = set(globals())
+    for name in __all__:
+        with contextlib.suppress(ImportError, RuntimeError):
+            __getattr__(name)
+            names.add(name)
+    return sorted(names)

@@ -26,7 +26,7 @@ from dynamo_subclass_fix.tracing import (
     tracker_hooks,
 )
 from dynamo_subclass_fix.tracing.state import clean_up, existing_state
-from dynamo_subclass_fix.tracing.wrapper_overrides import keep_dispatch_disabled
+from dynamo_subclass_fix.tracing.wrappers.overrides import keep_dispatch_disabled
 
 _CALL = ("self", "tx", "args", "kwargs")
 
