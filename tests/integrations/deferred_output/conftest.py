@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.utils.cpp_extension  # Its import may print a line, which Inductor would cause inside a transcript.
 
 from dynamo_subclass_fix.compat.release import RELEASE
 from harness import Compiler, assert_same
