@@ -232,6 +232,14 @@ def test_min_and_max_return_the_very_operand(same_result, choose):
     same_result(program, of(Bare, 1, rank=1), of(Bare, 1, rank=2), graphs=None)
 
 
+def test_max_of_results_without_attributes_stays_in_the_graph(same_result):
+    same_result(lambda x, y: max(x.sum(), y.sum()) + min(x.abs().max(), 100.0), of(Bare), of(Bare))
+
+
+def test_max_of_an_instance_and_a_plain_tensor_has_the_class_of_the_greater(same_result):
+    same_result(lambda x, y: (max(x.sum(), y.sum() + 100), x + 1), of(Bare), plain, graphs=None)
+
+
 class Interchangeable(torch.Tensor):
     def __eq__(self, other):
         return True

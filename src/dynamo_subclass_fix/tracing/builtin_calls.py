@@ -26,7 +26,7 @@ from dynamo_subclass_fix.compat.trackers import (
 )
 from dynamo_subclass_fix.tracing import attributes
 from dynamo_subclass_fix.tracing.class_lookup import find_member, is_overridden
-from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro
+from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.construction import change_class
 from dynamo_subclass_fix.tracing.operators import BINARY_OPERATORS, apply_operator
 from dynamo_subclass_fix.tracing.plain import run_plain
@@ -197,11 +197,24 @@ def _alternatives(kinds: Any) -> list[Any]:
 
 def refuse_ordering(original: Callable[..., Any], callee: Any, tx: Translator, a: Any, b: Any) -> Any:
     """Stock turns each step of `max()` into `torch.maximum`, where eager compares and returns one of the two."""
-    for operand in map(look_at, (a, b)):
-        if is_a(operand, Instance):
+    operands = [look_at(a), look_at(b)]
+    for instance in (operand for operand in operands if is_a(operand, Instance)):
+        kinds = {operand.python_type() for operand in operands if is_tensor(operand)}
+        if len(kinds) > 1 or not _is_only_a_value(tx, instance):
             name = callee.fn.__name__
-            break_graph(f"{name}() branches on a {operand.class_type.__name__}", f"Use torch.{name}imum")
+            break_graph(f"{name}() branches on a {instance.class_type.__name__}", f"Use torch.{name}imum")
     return original(callee, tx, a, b)
+
+
+def _is_only_a_value(tx: Translator, instance: Instance) -> bool:
+    """Whether it compares as a tensor does, and an operation's result of the same value could stand in for it."""
+    cls, has_state = instance.class_type, instance.entries or instance.fields or instance.namespace is not None
+    return (
+        instance.real is None
+        and not has_state
+        and find_in_mro(cls, "__torch_function__") is DEFAULT_DISPATCH
+        and not any(is_overridden(tx, cls, name) for name in ("__lt__", "__gt__", "__bool__"))
+    )
 
 
 def _on_class(tx: Translator, function: Any, cls: type, rest: Arguments) -> VariableTracker | None:

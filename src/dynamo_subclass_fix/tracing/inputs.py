@@ -27,7 +27,7 @@ from dynamo_subclass_fix.tracing.classes import (
     overridden_names,
 )
 from dynamo_subclass_fix.tracing.stand_ins import has_tangent, read, stand_in_for
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.storage import real_entries
 from dynamo_subclass_fix.tracing.trackers import (
     Class,
@@ -68,7 +68,7 @@ def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: An
         state_of(builder.tx.output)
         guards.guard_class_identity(builder.source)
         return Class(value, source=builder.source)
-    if id(value) in _BETTER_MODELLED and existing_state(builder.tx.output) and not is_pin(builder.source):
+    if id(value) in _BETTER_MODELLED and has_subclass(builder.tx) and not is_pin(builder.source):
         return NativeFunction(value, source=original(builder, value).source)
     if kind is _SCRIPT_FUNCTION and has_subclass(builder.tx) and not _is_exporting(builder.tx):
         return ScriptedFunction(original(builder, value), source=builder.source)
