@@ -192,12 +192,17 @@ def test_threads_share_one_compiled_function():
         start.wait(60)
         return [compiled(*inputs) for _ in range(20)]
 
-    compiled, start = Compiler()(program), threading.Barrier(4)
+    # On stock 2.11, overlapping calls with fullgraph=True stop the whole process from resuming after a graph break.
+    compiler, start = Compiler(fullgraph=False), threading.Barrier(4)
+    compiled = compiler(program)
     inputs = [(of(cls)(), weight(requires_grad=False, scale=plain())()) for cls in (Shifting, Bare) * 2]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for results, arguments in zip(pool.map(work, inputs), inputs):
             for result in results:
                 assert_same(result, program(*arguments))
+    counters = torch._dynamo.utils.counters
+    assert compiler.graphs
+    assert not counters["graph_break"] + counters["unimplemented"]
 
 
 @pytest.mark.parametrize("they_come_first", [True, False])
