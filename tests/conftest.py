@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 import torch._dynamo
+from torch._subclasses import FakeTensorMode
 
 import dynamo_subclass_fix  # noqa: F401
 
@@ -14,6 +15,12 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--backend", default="aot_eager", help="the backend for the programs in tests/tracing")
+
+
+def pytest_sessionstart():
+    # Without a GPU, torch keeps a stand-in for CUDA in the first thread that fakes tensors, and crashes once that ends.
+    with FakeTensorMode():
+        pass
 
 
 def pytest_collection_modifyitems(config, items):
