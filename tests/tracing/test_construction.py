@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -125,3 +126,24 @@ def test_new_leaf_is_refused_with_advice(same_result):
         """a new Weight requires grad, and a graph cannot hold a new leaf. Pass requires_grad=False, or make it outside the compiled code.""",  # noqa: E501
     )
     same_result(program, plain, graphs=None)
+
+
+def test_size_is_not_taken_for_data(same_result):
+    same_result(lambda x: Bare(x.shape).zero_(), plain)
+
+
+def test_tensor_passed_by_keyword_is_viewed(same_as_eager):
+    same_as_eager(lambda compile: compile(lambda x: Bare(other=x))(of(Shifting)())._base is None, backend="eager")
+
+
+@pytest.mark.parametrize(("dtype", "graphs"), [("float32", 1), ("float64", None)])
+def test_array_gets_the_default_dtype(same_as_eager, dtype, graphs):
+    same_as_eager(lambda compile: compile(lambda array: Bare(array) + 1)(numpy.ones(3, dtype)), graphs)
+
+
+def test_made_from_a_list_of_tensors(same_result):
+    same_result(lambda x, rows: (Bare([x[0, 0], x[1, 1]]), Bare(rows)), plain, lambda: [[plain().sum()]], graphs=None)
+
+
+def test_made_from_a_list_of_instances(same_result):
+    same_result(lambda x: Bare([x[0, 0], x[1, 1]]), of(Shifting), graphs=None)

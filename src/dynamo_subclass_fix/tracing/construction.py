@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.lists import SizeVariable
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynamo_subclass_fix.compat.basics import Translator, break_graph
-from dynamo_subclass_fix.compat.trackers import is_a, pinned
+from dynamo_subclass_fix.compat.trackers import is_a, pinned, sequence_items
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.storage import note_write
@@ -65,10 +67,30 @@ def tensor_new(
     tx: Translator, cls: VariableTracker, *args: VariableTracker, **kwargs: VariableTracker
 ) -> VariableTracker:
     """`Tensor.__new__`: a view of a tensor, or else a new tensor from data or sizes."""
-    if len(args) == 1 and not kwargs and is_tensor(args[0]):
-        return as_subclass(tx, args[0].realize(), cls)
+    kind, given = cls.as_python_constant(), [*args, *kwargs.values()]
+    if len(given) == 1 and kwargs.keys() <= {"other"} and is_tensor(given[0]):
+        return view_as_class(tx, given[0].realize(), kind)
+    if any(map(_needs_real_values, given)):
+        break_graph(
+            f"a {kind.__name__} is made by converting an array, or a list that holds tensors",
+            "Make a tensor first, with `torch.as_tensor` or `torch.stack`",
+        )
+    if len(args) == 1 and isinstance(args[0], SizeVariable):  # A graph would turn it into a tuple, which means data.
+        kwargs = {"size": args[0], **kwargs}
+        args = ()
     made = run_plain(tx, pinned(tx, Tensor).call_function, list(args), kwargs)
-    return adopt(tx, made, cls.as_python_constant(), is_detached=True)
+    return adopt(tx, made, kind, is_detached=True)
+
+
+def _needs_real_values(data: VariableTracker) -> bool:
+    """A graph holds an array as a tensor, whose dtype the constructor would keep, and cannot read a list's tensors."""
+    if isinstance(data, variables.NumpyNdarrayVariable):
+        return fake_of(data).dtype != torch.get_default_dtype()
+    return _holds_tensor(data)
+
+
+def _holds_tensor(data: VariableTracker) -> bool:
+    return isinstance(data, variables.TensorVariable) or any(map(_holds_tensor, sequence_items(data.realize()) or ()))
 
 
 def change_class(tx: Translator, tensor: VariableTracker, cls: type) -> None:

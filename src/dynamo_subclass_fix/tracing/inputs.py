@@ -96,6 +96,11 @@ def mark_static(original: Callable[..., None], builder: Any, value: torch.Tensor
 
 
 def _wrap_instance(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):  # Fake tensors need that key.
+        break_graph(
+            f"torch calls a {type(real).__name__}'s code with dispatch turned off, as when it converts a list of them",
+            "Use `torch.stack`, or make that call outside the compiled code",
+        )
     state = state_of(tx.output)
     instance = state.inputs.get(id(real))
     if instance is None:
