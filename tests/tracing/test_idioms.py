@@ -62,6 +62,17 @@ def test_override_of_to_parses_its_arguments(same_result):
     same_result(lambda x, y: (x.to("cpu", torch.float64), x.to(y), x.to(dtype=torch.half)), of(Movable), plain)
 
 
+class Narrowing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return (result[0], torch.half, *result[2:]) if func is torch._C._nn._parse_to else result
+
+
+def test_parsing_the_arguments_of_to_reaches_an_override(same_result):
+    same_result(lambda x, y: x.to(y), of(Movable), of(Narrowing))
+
+
 def test_own_deepcopy(same_result):
     same_result(lambda x: copy.deepcopy(x), of(Movable))
 

@@ -29,6 +29,7 @@ from dynamo_subclass_fix.tracing.classes import (
     QUESTIONS_ABOUT_FUNCTIONS,
 )
 from dynamo_subclass_fix.tracing.inlining import inline
+from dynamo_subclass_fix.tracing.probe import Report
 from dynamo_subclass_fix.tracing.trackers import (
     Arguments,
     Instance,
@@ -87,7 +88,7 @@ def _answer_now(question: Callable[[Any], Any], tx: Translator, function: Variab
     return const(question(value))
 
 
-def _parse_to(args: Arguments, kwargs: Keywords) -> VariableTracker:
+def _parse_to(tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Overrides of `to` ask torch what their arguments mean."""
 
     def value(tracker: VariableTracker) -> object:
@@ -97,6 +98,12 @@ def _parse_to(args: Arguments, kwargs: Keywords) -> VariableTracker:
         parsed = torch._C._nn._parse_to(*map(value, args), **{name: value(arg) for name, arg in kwargs.items()})
     except (TypeError, RuntimeError) as error:
         break_graph(f"torch refuses these arguments of `to`: {str(error).splitlines()[0]}", "Check the call in eager")
+    arguments = (*args, *kwargs.values())
+    if torch_function.has_torch_function(tx, *arguments).as_python_constant():
+        claimants = torch_function.claimants_among(tx, arguments)
+        report = Report(torch._C._nn._parse_to, list(claimants), args, kwargs or None)
+        if result := torch_function.dispatch(tx, report, claimants):
+            return result
     return new_tuple(map(const, parsed))
 
 
@@ -134,7 +141,7 @@ def call_modelled(
     tx: Translator, function: Any, args: Arguments, kwargs: Keywords, always: bool = False
 ) -> VariableTracker | None:
     if function is torch._C._nn._parse_to:
-        return _parse_to(args, kwargs)
+        return _parse_to(tx, args, kwargs)
     key = id(function)
     if key in _OBJECT_METHODS and args and is_a(args[0], Instance):
         model = _OBJECT_METHODS[key]
