@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from subclass_zoo import Bare, of, plain, weight
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from dynamo_subclass_fix import TraceableTensor
 
 
 class Grid:
@@ -481,3 +484,65 @@ def test_metadata_written_through_vars_is_seen(same_result):
         return x.sin()
 
     same_result(program, gridded(), graphs=None)
+
+
+def test_changed_metadata_of_a_wrapper_that_a_subgraph_transposes(same_result):
+    def program(x, y):
+        x.grid.step = 5.0
+        return checkpoint(lambda y: x.T.sin().inner + y, y, use_reentrant=False)
+
+    same_result(program, gridded(), plain)
+
+
+class Parent(Gridded):
+    factors = []
+
+    @classmethod
+    def name(cls):
+        return cls.__name__
+
+    @property
+    def offset(self):
+        return None
+
+
+class Child(Parent):
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return Child(inner["inner"], *context)
+
+    def by_class_method(self):
+        return self.inner * len(super().name())
+
+    def by_property(self):
+        return self.inner * (2 if super().offset is None else 3)
+
+    def by_class_data(self):
+        return self.inner * (2 if super().factors else 3)
+
+    def by_torchs_property(self):
+        return self.inner * (2 if super().requires_grad else 3)
+
+    def by_lookup(self):
+        return self.inner * super().__getattribute__("shift")
+
+
+@pytest.mark.parametrize("method", [name for name in vars(Child) if name.startswith("by_")])
+def test_super_in_a_method(same_result, method):
+    same_result(lambda x: getattr(x, method)(), lambda: Child(plain(), Grid(2.0), 2))
+
+
+class Doubled(TraceableTensor):
+    halves: torch.Tensor
+
+    def dense(self):
+        return self.halves * 2
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 3, 5)])
+def test_result_with_dynamic_sizes_has_its_strides(same_as_eager, shape):
+    def case(compile):
+        result = compile(lambda x: Doubled(x + 1), dynamic=True)(torch.randn(shape))
+        return result.stride(), result.dense()
+
+    same_as_eager(case)

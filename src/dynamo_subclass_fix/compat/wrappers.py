@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -57,6 +58,21 @@ def _compare_with_copy(builder: Any, guard: Any) -> None:
 def _add(builder: Any, guard: Any, check: Check) -> None:
     kind = type(guarded_value(builder, guard))
     add_check(builder, guard, lambda value: type(value) is kind and check(value), f"{guard.name} has the same metadata")
+
+
+def mend_dynamic_strides(seams: Seams, is_ours: Callable[[type], bool]) -> None:
+    """A graph returns a wrapper's symbolic sizes and then its strides. 2.6 to 2.11 read both from the sizes."""
+
+    def compute(original: Callable[..., Any], meta: Any, all_args: Any, *, curr_start_idx: int) -> Any:
+        size, stride = original(meta, all_args, curr_start_idx=curr_start_idx)
+        symbols = sum(length is None for length in meta.outer_size)
+        if symbols and is_ours(meta.original_subclass_type):
+            # The sizes are read again, and there may be fewer strides than sizes.
+            _, stride = original(meta, [*all_args[curr_start_idx + symbols :], *size], curr_start_idx=0)
+        return size, stride
+
+    if (2, 6) <= RELEASE < (2, 12):
+        seams.wrap(SubclassCreationMeta, "compute_outer_size_and_stride", compute, ("self", "all_args"))
 
 
 def skip_frames_within_dispatch(seams: Seams) -> None:

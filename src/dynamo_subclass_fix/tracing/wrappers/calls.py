@@ -32,10 +32,11 @@ from dynamo_subclass_fix.compat.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.tracing.class_lookup import find_member, is_descriptor
+from dynamo_subclass_fix.tracing.class_lookup import Member, find_member, is_descriptor
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
     find_in_mro,
+    is_native,
     is_users_wrapper,
     overridden_names,
     own_names,
@@ -152,12 +153,40 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
             return trace()
         if not hasattr(torch.Tensor, name) and (result := attempt(tx, member.fget, trace)):
             return result
-    if isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType):
-        function = pinned(tx, member.__func__)
-        return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, type(fake)))
+    if method := _bind_to_class(tx, member, type(fake)):
+        return method
     if _is_missing_from_result(tx, tensor, name):
         raise_traced(tx, AttributeError, f"'{type(fake).__name__}' object has no attribute '{name}'")
     return original(tensor, tx, name)
+
+
+def _bind_to_class(tx: Translator, member: object, cls: type) -> VariableTracker | None:
+    if not (isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType)):
+        return None
+    function = pinned(tx, member.__func__)
+    return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, cls))
+
+
+def _is_method(member: object) -> bool:
+    return inspect.isfunction(member) or is_native(member)
+
+
+def get_inherited(original: Original, proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo takes all that `super()` finds for a method of the instance: always true, and never None."""
+    if proxy.objvar is None or tx.output.export or not _is_wrapper_lazily(proxy.objvar):
+        return original(proxy, tx, name)
+    tensor, after = proxy.objvar.realize(), proxy.typevar.as_python_constant()
+    cls = type(fake_of(tensor))
+    member = find_member(tx, cls, name, after) if after in cls.__mro__ else None
+    # Dynamo's `object.__getattribute__` finds nothing on a tensor.
+    if member is None or (member.raw is not object.__getattribute__ and _is_method(member.raw)):
+        return original(proxy, tx, name)
+    if not member.is_torchs:
+        if isinstance(member.raw, property) and inspect.isfunction(member.raw.fget):
+            return pinned(tx, member.raw.fget).call_function(tx, [tensor], {})
+        if found := member.assigned or _bind_to_class(tx, member.raw, cls) or _class_data(tx, member):
+            return found
+    break_graph(f"a {cls.__name__} reads `{name}` through super()", "Read it outside the compiled code")
 
 
 def has_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
@@ -193,8 +222,12 @@ def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTr
     if member is None:
         is_traceable = inspect.isfunction(fallback)
         return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {}) if is_traceable else None
+    return _class_data(tx, member)
+
+
+def _class_data(tx: Translator, member: Member) -> VariableTracker | None:
     is_data = not member.is_torchs and not is_descriptor(type(member.raw))
-    return build(tx, member.raw, AttrSource(pin(tx, member.owner), name)) if is_data else None
+    return build(tx, member.raw, AttrSource(pin(tx, member.owner), member.name)) if is_data else None
 
 
 def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionType) -> bool:
@@ -258,7 +291,8 @@ def _set_attribute(
     if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
         break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
     record_use("wrapper-subclasses")
-    tensor.proxy = metadata.relabelled(tx, tensor.as_proxy(), {name: metadata.materialise(tx, value)}).as_proxy()
+    changes = {name: metadata.materialise(tx, value)}
+    tensor.proxy = metadata.relabelled(tx, tx.output.current_tracer, tensor.as_proxy(), changes).as_proxy()
     if is_tracked(tx, tensor):
         return None
     record_write(tx, tensor, tensor, name, value)  # `__tensor_flatten__` may leave it out

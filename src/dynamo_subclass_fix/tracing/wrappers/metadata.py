@@ -120,7 +120,7 @@ class _Relabel(torch.autograd.Function):
         return grad, None
 
 
-def relabelled(tx: Translator, wrapper: torch.fx.Proxy, changes: dict[str, Any]) -> VariableTracker:
+def relabelled(tx: Translator, tracer: Any, wrapper: torch.fx.Proxy, changes: dict[str, Any]) -> VariableTracker:
     """A wrapper over the same inner tensors with other metadata. The real one changes only after the graph."""
 
     def with_metadata(wrapper: Any) -> Any:
@@ -130,7 +130,7 @@ def relabelled(tx: Translator, wrapper: torch.fx.Proxy, changes: dict[str, Any])
             return _Relabel.apply(wrapper, changes)
 
     with_metadata.sets_metadata = True  # type: ignore[attr-defined]
-    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", with_metadata, (wrapper,), {}))
+    return wrap_fx_proxy(tx, tracer.create_proxy("call_function", with_metadata, (wrapper,), {}))
 
 
 def _changes_to(tx: Translator, fake: Any) -> dict[str, Any]:
@@ -167,7 +167,8 @@ def refresh_arguments(
         def refresh(argument: Any) -> Any:
             fake = argument.node.meta.get("example_value")
             changes = _changes_to(tx, fake) if is_users_wrapper(type(fake)) else None
-            return relabelled(tx, argument, changes).as_proxy() if changes else argument
+            # Not the current tracer: within a subgraph, `x.T` of an outer `x` becomes a node of the outer graph.
+            return relabelled(tx, tracer, argument, changes).as_proxy() if changes else argument
 
         args, kwargs = tree_map_only(torch.fx.Proxy, refresh, (args, kwargs))
     return original(tracer, kind, target, args, kwargs, *rest, **options)

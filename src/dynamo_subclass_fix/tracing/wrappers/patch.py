@@ -67,6 +67,7 @@ def _metadata_check(output: Any, wrapper: Any) -> Callable[[Any], bool] | None:
 def install(seams: Seams) -> None:
     seams.wrap(VariableBuilder, "wrap_tensor", _wrap_tensor, ("self", "value"))
     wrappers.guard_metadata(seams, _metadata_check, is_users_wrapper)
+    wrappers.mend_dynamic_strides(seams, is_users_wrapper)
     wrappers.skip_frames_within_dispatch(seams)
     wrappers.keep_nested_wrappers_from_kernels(seams)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", calls.construct, _CALL)
@@ -75,6 +76,7 @@ def install(seams: Seams) -> None:
     seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, HASATTR_HOOK, calls.has_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.SuperVariable, GETATTR_HOOK, calls.get_inherited, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
     for hook in (metadata.prepare_results, inner_tensors.check_for_writes):
