@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -157,3 +158,20 @@ def test_guards_in_python_leave_an_instance_to_eager(same_result, cls):
 def test_leaf_differs_from_a_tensor_with_history(same_as_eager, program):
     factories = (lambda: of(Bare)().requires_grad_(), lambda: plain().requires_grad_().as_subclass(Bare))
     same_as_eager(calls_with(program, *factories), graphs=None)
+
+
+def test_guards_compute_no_cached_property(same_as_eager):
+    class Lazy(torch.Tensor):
+        @functools.cached_property
+        def level(self):
+            return self.gain * 2
+
+    def program(x):
+        x.gain = 5
+        return x + x.level
+
+    def case(compile):
+        compiled, used, fresh = compile(program), of(Lazy, gain=1)(), of(Lazy, gain=1)()
+        return [compiled(x) for x in (used, used, fresh)]
+
+    same_as_eager(case, graphs=2)

@@ -12,8 +12,8 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.compat.trackers import build, lazy, new_dict
-from dynamo_subclass_fix.tracing.class_lookup import is_overridden
-from dynamo_subclass_fix.tracing.classes import MISSING
+from dynamo_subclass_fix.tracing.class_lookup import is_descriptor, is_overridden
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
@@ -28,13 +28,20 @@ def read_entry(tx: Translator, instance: Instance, name: str) -> VariableTracker
         if name in instance.entries or instance.real is None:
             return instance.entries.get(name)
         value = real_entries(instance.real).get(name, MISSING)
-        if value is MISSING or (name.isidentifier() and not _is_hooked(tx, instance)):
+        if value is MISSING or (name.isidentifier() and not _getattr_may_run_code(tx, instance, name)):
             guard_instance_entry(instance.source, name, present=value is not MISSING)
             return None if value is MISSING else lazy(value, AttrSource(instance.source, name))
     namespace = namespace_of(tx, instance)
     if namespace.call_method(tx, "__contains__", [const(name)], {}).as_python_constant():
         return namespace.call_method(tx, "__getitem__", [const(name)], {})
     return None
+
+
+def _getattr_may_run_code(tx: Translator, instance: Instance, name: str) -> bool:
+    """Guards fetch the name from other objects too, where a `cached_property` would be computed."""
+    member = find_in_mro(instance.class_type, name)
+    is_computed = is_descriptor(type(member)) and not (is_native(member) or isinstance(member, types.FunctionType))
+    return is_computed or _is_hooked(tx, instance)
 
 
 def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
