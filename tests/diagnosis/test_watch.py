@@ -283,6 +283,7 @@ def test_a_switched_off_compiler_is_named():
     assert [fallback.cause for fallback in report.fallbacks] == ["compiler-disabled"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="calling a generator runs no frame, so Dynamo never meets it")
 def test_a_generator_is_named():
     def numbers(x):
         yield x + 1

@@ -80,8 +80,9 @@ def frames_of(tx: Any) -> Iterator[Any]:
 
 def has_except_clause(tx: Any) -> bool:
     """Whether an `except` of this frame covers its current instruction."""
-    if sys.version_info < (3, 11):  # There `finally` looks like `except`.
-        return any(block.inst.opname == "SETUP_FINALLY" for block in tx.block_stack)
+    if sys.version_info < (3, 11):  # An `except` starts by copying the exception, or by dropping it.
+        handlers = [block.target for block in tx.block_stack if block.inst.opname == "SETUP_FINALLY"]
+        return any(handler.opname in ("DUP_TOP", "POP_TOP") for handler in handlers)
     entry = tx.current_instruction.exn_tab_entry
     while entry is not None:
         handler = entry.target
