@@ -124,3 +124,20 @@ def test_inductor():
     inputs = X.clone().requires_grad_(), int8(), doubled(2, 3).requires_grad_()
     got, want = (torch.autograd.grad(f(*inputs), inputs[::2]) for f in (Compiler("inductor")(loss), loss))
     assert_close(got, want)
+
+
+def test_result_with_a_fixed_size_and_a_dynamic_stride():
+    class Boxed(TraceableTensor):
+        content: torch.Tensor
+
+        def dense(self):
+            return self.content
+
+    def program(x):
+        return Boxed((x + 1)[:, :2])
+
+    x = torch.randn(3, 5)
+    torch._dynamo.mark_dynamic(x, 1)
+    result = Compiler()(program)(x)
+    assert_same(result, program(x))
+    assert all(type(step) is int for step in result.stride())

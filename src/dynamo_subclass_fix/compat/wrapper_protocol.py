@@ -64,9 +64,9 @@ def tell_parameter_classes_apart(cls: Any) -> None:
     cls._is_param = property(is_parameter, lambda tensor, value: vars(tensor).update(_is_param=value))
 
 
-def is_cut_off_from_inner(size: Sequence[Any]) -> bool:
-    """Up to 2.5, a symbolic outer size is no input of the graph, and stays a symbol beside real inner tensors."""
-    return RELEASE < (2, 6) and any(isinstance(length, torch.SymInt) for length in size)
+def is_cut_off_from_inner(size: Sequence[Any], stride: Sequence[Any] | None) -> bool:
+    """Up to 2.5, a symbolic outer size or stride is no graph input, and stays a symbol beside real inner tensors."""
+    return RELEASE < (2, 6) and any(isinstance(length, torch.SymInt) for length in (*size, *(stride or ())))
 
 
 def as_plain_tangent(values: torch.Tensor) -> torch.Tensor:

@@ -47,14 +47,14 @@ def _flatten(self: Any) -> tuple[list[str], _Context]:
     )
     outer = Geometry.of(self)
     context = _Context((cls, outer.dtype, tuple(names), metadata))
-    if wrapper_protocol.is_cut_off_from_inner(outer.shape):
+    if wrapper_protocol.is_cut_off_from_inner(outer.shape, outer.stride):
         context.traced = [Geometry.of(state[name]) for name in names]
     return wrapper_protocol.flattened_names(names), context
 
 
 def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> Any:
     cls, dtype, names, metadata = context
-    if not is_outer_size_usable(size, inner.values()):
+    if not is_outer_size_usable(size, stride, inner.values()):
         size, stride = _from_inner(size, stride, [inner[name] for name in names], context)
     state = {**dict.fromkeys(cls._not_flattened), **dict(metadata), **inner}
     return assemble(cls, state, Geometry(size, stride, dtype))

@@ -150,7 +150,7 @@ class TraceableTensor(Wrapper):
         dtype, metadata = context
         given = {**dict(metadata), **inner}
         fields = {name: given[name] for name in cls._declaration.fields}
-        if is_outer_size_usable(outer_size, inner.values()):
+        if is_outer_size_usable(outer_size, outer_stride, inner.values()):
             return assemble(cls, fields, Geometry(outer_size, outer_stride, dtype))
         return build(cls, fields, dtype)
 

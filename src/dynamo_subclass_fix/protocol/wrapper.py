@@ -62,9 +62,9 @@ def is_real(tensor: torch.Tensor) -> bool:
     return not any(is_wrapper_class(type(leaf)) for leaf in leaves_of(tensor))
 
 
-def is_outer_size_usable(size: Sequence[Any] | None, inner: Iterable[torch.Tensor]) -> bool:
+def is_outer_size_usable(size: Sequence[Any] | None, stride: Any, inner: Iterable[torch.Tensor]) -> bool:
     """Whether `__tensor_unflatten__` can take the size that torch gives it. One caller gives none."""
-    if size is None or not is_cut_off_from_inner(size):
+    if size is None or not is_cut_off_from_inner(size, stride):
         return size is not None
     is_recording_a_graph = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     return not is_recording_a_graph and not all(map(is_real, inner))
