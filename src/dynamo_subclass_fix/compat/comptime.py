@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch._dynamo import guards, variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import Unsupported
+from torch._dynamo.source import is_constant_source
 
 from dynamo_subclass_fix.compat.frames import is_dynamo_tracing
 from dynamo_subclass_fix.compat.source_values import value_of
@@ -55,8 +56,6 @@ class _TracedSubject(Subject):
         source = self._source()
         if source is None:
             return self._tracker.as_python_constant() if self._tracker.is_python_constant() else NOT_YET_MADE
-        if hasattr(self._output, "resolve_source_value"):
-            return self._output.resolve_source_value(source)
         return value_of(source, self._output.local_scope, self._output.global_scope)
 
     def pin(self) -> None:
@@ -71,6 +70,8 @@ class _TracedSubject(Subject):
 
     def _source(self) -> Any:
         source = self._tracker.source
+        if source is None or is_constant_source(source):  # What `assume_constant_result` gave is not in the frame.
+            return None
         return source.base if type(source).__name__ == "NumpyTensorSource" else source
 
 
