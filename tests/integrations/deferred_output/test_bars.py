@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dynamo_subclass_fix.compat.release import RELEASE
-from harness import Compiler
+from harness import Compiler, needs_torch
 
 tqdm = pytest.importorskip("tqdm").tqdm
 
@@ -49,6 +49,31 @@ def test_enumerate_and_zip_advance_with_the_body(same_output):
         for index, step in tqdm(enumerate(range(2)), **STYLE):
             x = x + index * step
         return [x + step for step in tqdm(range(2), **STYLE)], list(tqdm([x], **STYLE))
+
+    same_output(program)
+
+
+def test_bars_are_zipped_together(same_output):
+    def program(x):
+        for left, right in zip(tqdm(range(2), "left", **STYLE), tqdm(range(3), "right", **STYLE)):
+            x = x + left * right
+        print("after the loop")
+        return x
+
+    same_output(program)
+
+
+@needs_torch(2, 7, "a generator may emit nothing")
+def test_bar_runs_over_a_generator_that_prints(same_output):
+    def program(x):
+        def rows():
+            for step in range(2):
+                print("making", step)
+                yield x * step
+
+        for row in tqdm(rows(), **STYLE):
+            print(row)
+        return x + 1
 
     same_output(program)
 

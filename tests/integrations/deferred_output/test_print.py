@@ -95,6 +95,14 @@ def test_dynamic_sizes_are_shown_by_value(same_output):
     assert len(same_output(program, lambda: [(torch.ones(size),) for size in (3, 4, 5)], dynamic=True)) == 1
 
 
+def test_fraction_of_a_dynamic_size_keeps_every_digit(same_output):
+    def program(x):
+        print(x.shape[0] / 3, f"{x.shape[0] / 7}")
+        return x * 2
+
+    assert len(same_output(program, lambda: [(torch.ones(size),) for size in (4, 5)], dynamic=True)) == 1
+
+
 def test_dynamic_size_formatted_beforehand_is_right_or_refused(same_output):
     def program(x):
         message = f"{x.shape[0]} rows"

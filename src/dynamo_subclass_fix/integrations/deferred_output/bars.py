@@ -248,7 +248,8 @@ class _BarIterator(_Steps):
 
     def advance(self, tx: Any) -> Any:
         self.file(tx, functools.partial(_advance, self.key))
-        item = self.items.next_variable(tx)
+        with Script.of(tx).using(self):
+            item = self.items.next_variable(tx)
         self.bar.taken[0] += 1
         return item
 
@@ -261,7 +262,8 @@ class _InStep(_Steps):
         self.iterators, self.count = iterators, count_from
 
     def advance(self, tx: Any) -> Any:
-        items = [iterator.next_variable(tx) for iterator in self.iterators]
+        with Script.of(tx).using(self):
+            items = [iterator.next_variable(tx) for iterator in self.iterators]
         if self.count is not None:
             items.insert(0, variables.ConstantVariable.create(self.count))
             self.count += 1
@@ -289,5 +291,9 @@ def apply_builtin(function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> 
         start = [*args[1:], *kwargs.values(), variables.ConstantVariable.create(0)][0]
         return _InStep([first.iterate(tx)], start.guard_as_python_constant())
     if function is zip and not kwargs:
-        return _InStep([part.iterate(tx) if is_stand_in(part) else call_builtin(tx, iter, part) for part in args])
+        zipped = _InStep([])
+        with Script.of(tx).using([zipped, *args]):
+            for part in args:
+                zipped.iterators.append(part.iterate(tx) if is_stand_in(part) else call_builtin(tx, iter, part))
+        return zipped
     return None

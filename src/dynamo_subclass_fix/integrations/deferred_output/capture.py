@@ -95,6 +95,9 @@ class Camera:
         variable = variable.realize()
         if isinstance(variable, Postponed):
             return variable.captured
+        if isinstance(variable, SymNodeVariable) and variable.source is None and variable.python_type() is float:
+            # Old releases would pass it out of the graph in single precision.
+            return combine(float, [self._copy(variable, torch.scalar_tensor, dtype=torch.float64)])
         if isinstance(variable, (SymNodeVariable, UnspecializedPythonVariable)):
             return as_it_will_be(variable.source or variable)
         if isinstance(variable, NumpyNdarrayVariable):
@@ -154,9 +157,9 @@ class Camera:
             return combine(lambda values, given: Look.of(given, type(given)).put_on(values), parts)
         return combine(Look.of(fake, kind).put_on, [copy])
 
-    def _copy(self, variable: Any, *operations: Callable[..., Any]) -> Captured:
+    def _copy(self, variable: Any, *operations: Callable[..., Any], **options: Any) -> Captured:
         for operation in operations if self._copy_tensors else ():
-            proxy = self._tx.output.create_proxy("call_function", operation, (variable.as_proxy(),), {})
+            proxy = self._tx.output.create_proxy("call_function", operation, (variable.as_proxy(),), options)
             variable = wrap_fx_proxy(self._tx, proxy)
         return as_it_will_be(variable)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch._dynamo
@@ -48,6 +49,7 @@ class Script:
         self.withheld: int | None = None
         #: Progress bars and their iterators, which print when they are dropped.
         self.finalised_when_dropped: list[Any] = []
+        self._in_use: list[Any] = []
         #: By the id of a bar from outside: the attributes that were read, and the methods that were deferred.
         self.bar_reads: dict[int, set[str]] = {}
         self.bar_calls: dict[int, set[str]] = {}
@@ -102,6 +104,15 @@ class Script:
         else:
             self.withheld += 1
 
+    @contextlib.contextmanager
+    def using(self, operands: Any) -> Iterator[None]:
+        """Dynamo takes an instruction's operands off the stack, where they would be taken for dropped."""
+        self._in_use.append(operands)
+        try:
+            yield
+        finally:
+            self._in_use.pop()
+
     def _append(self, tx: Any, prepare: Callable[..., Any], arguments: Captured) -> None:
         if not self.calls:
             function = torch._dynamo.disable(functools.partial(replay, self.calls))
@@ -127,7 +138,7 @@ class Script:
         effects, frames = tx.output.side_effects, list(frames_of(tx))
         unseen = {id(variable): variable for variable in self.finalised_when_dropped}
         for roots in (
-            [subject, *(frame.stack for frame in frames)],
+            [subject, self._in_use, *(frame.stack for frame in frames)],
             [frame.symbolic_locals for frame in frames],
             [effects.store_attr_mutations, effects.id_to_variable],
         ):
