@@ -1,5 +1,6 @@
 """Models that transformers quantises as it loads them, on bitsandbytes' CUDA kernels."""
 
+import functools
 import os
 
 import pytest
@@ -73,7 +74,7 @@ def test_training_is_one_graph(settings, quantisation, checkpointing, tolerance,
 @pytest.mark.parametrize(
     ("quantisation", "tolerance"), [pytest.param(NF4, 1e-3, id="nf4"), pytest.param(INT8, 5e-2, id="int8")]
 )
-def test_generation_has_a_graph_for_the_prompt_and_one_for_all_tokens(settings, quantisation, tolerance):
+def test_generated_tokens_share_one_graph(settings, quantisation, tolerance):
     def logits(model):
         options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
         prompt = batch()["input_ids"][:1].cuda()
@@ -81,9 +82,16 @@ def test_generation_has_a_graph_for_the_prompt_and_one_for_all_tokens(settings, 
 
     skip_if_unpatched(quantisation)
     reference, model = (loaded_on_gpu(quantisation, use_cache=True) for _ in range(2))
-    model.forward = torch.compile(model.forward, fullgraph=True, **settings)
+    reference.generation_config.disable_compile = model.generation_config.disable_compile = True
+    eager, compiled = model.forward, torch.compile(model.forward, fullgraph=True, **settings)
+
+    @functools.wraps(eager)
+    def forward(**inputs):  # The prompt's pass may allocate the cache, which must not be a CUDA graph's memory.
+        return (compiled if inputs["input_ids"].shape[1] == 1 else eager)(**inputs)
+
+    model.forward = forward
     assert_near(logits(model), logits(reference), tolerance)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 def test_dora(settings):
@@ -111,7 +119,13 @@ def test_trainer_with_bfloat16_and_an_8_bit_optimiser(tmp_path, monkeypatch):
 
     def loss(**settings):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        recipe = {"optim": "adamw_bnb_8bit", "learning_rate": 0.01, "bf16": True, "gradient_checkpointing": True}
+        recipe = {
+            "optim": "adamw_bnb_8bit",
+            "learning_rate": 0.01,
+            "bf16": True,
+            "tf32": False,
+            "gradient_checkpointing": True,
+        }
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
         arguments = transformers.TrainingArguments(
             tmp_path, per_device_train_batch_size=2, max_steps=4, **recipe, **quiet, **settings

@@ -263,3 +263,20 @@ def test_model_with_compiled_parts_is_prepared_like_a_plain_one():
         return train(prepared, prepared)
 
     assert not check(scenario)
+
+
+@needs_torch(2, 4, "a fake CUDA tensor needs a driver")
+def test_unfused_quantiser_on_a_gpu_is_kept_out_of_cuda_graphs():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from dynamo_subclass_fix.integrations.qat import unfused
+
+    quantiser = quantization.FakeQuantize()
+    recipe = unfused.recipe_of(quantiser)
+    with torch._subclasses.FakeTensorMode():
+        quantiser._apply(lambda buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device="cuda"))
+        trace = make_fx(lambda x: unfused.forward(quantiser, x, recipe.register(), ()))
+        nodes = trace(torch.empty(3, device="cuda")).graph.nodes
+    (call,) = [node for node in nodes if "fake_quantize" in str(node.target)]
+    assert call.args[-1].meta["val"].device.type == "cpu"
+    assert ("cudagraph_unsafe" in {tag.name for tag in call.target.tags}) == hasattr(torch.Tag, "cudagraph_unsafe")

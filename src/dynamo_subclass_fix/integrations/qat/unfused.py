@@ -54,7 +54,8 @@ def forward(quantiser: Any, x: torch.Tensor, key: str, observer_buffers: tuple[s
     """Traced in place of `FakeQuantize.forward`."""
     state = [getattr(quantiser, name) for name in (*SWITCHES, *PARAMETERS)]
     state += [getattr(quantiser.activation_post_process, name) for name in observer_buffers]
-    outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key, host_operand() if x.is_cuda else None)
+    host = host_operand()[0] if x.is_cuda else None  # Only a scalar may be on another device.
+    outputs = torch.ops.dynamo_subclass_fix_qat.fake_quantize(x, state, key, host)
     if observer_buffers:
         for index in range(len(SWITCHES), len(state)):
             state[index].copy_(outputs[index])
