@@ -59,6 +59,8 @@ def wrap_formatting(seams: Seams, format_field: Callable[[Any, Any, Any, int], A
         if not offer(tx, spec, flags, depth=1):
             original(tx, spec, flags)
 
+    if "CONVERT_VALUE" in dis.opmap:  # From Python 3.13, the `!r` of a field is an instruction of its own.
+        precede_instruction(seams, "CONVERT_VALUE", lambda tx, step: offer(tx, const(""), step.arg, depth=1))
     if hasattr(translator, "_format_value"):
         seams.wrap(translator, "_format_value", format_value, expects=("self", "fmt_spec", "flags"))
         return

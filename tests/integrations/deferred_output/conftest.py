@@ -28,7 +28,8 @@ def _transcript():
     stream = io.StringIO()
 
     def show(message, category, filename, lineno, file=None, line=None):
-        if category is RuntimeWarning:  # The programs' category. Others are the compiler's own.
+        # The programs' category. Others are the compiler's own, as is one about its guards on Python 3.13.0.
+        if category is RuntimeWarning and filename != torch._dynamo.guards.__file__:
             stream.write(f"{filename}:{lineno}: {message}\n")
 
     handler = logging.StreamHandler(stream)
