@@ -1,4 +1,4 @@
-"""Patches for faults of Dynamo that any program can meet."""
+"""Patches for faults of the compiler that any program can meet."""
 
 from dynamo_subclass_fix.catalogue.releases import TRACEABLE_TORCH, UP_TO_NEWEST_TORCH
 from dynamo_subclass_fix.patching.patch import Patch
@@ -32,5 +32,14 @@ PATCHES: tuple[Patch, ...] = (
         implementation=f"{_INTEGRATIONS}.parameter_guards",
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.5,<2.12,!=2.7.*,!=2.8.*"},
+    ),
+    Patch(
+        name="inductor-removed-operations",
+        cures="Inductor compiles a backward pass that has a dead operation, as that of quantisation-aware training.",
+        symptom="InductorError: KeyError: 'op19', in `get_fused_node`",
+        targets=("torch._inductor.scheduler",),
+        implementation=f"{_INTEGRATIONS}.removed_operations",
+        supported={"torch": UP_TO_NEWEST_TORCH},
+        needed={"torch": "==2.7.*"},
     ),
 )
