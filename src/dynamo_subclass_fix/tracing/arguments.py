@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource, Source
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.compat.basics import const
 from dynamo_subclass_fix.compat.codegen import emit_call
 from dynamo_subclass_fix.compat.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.compat.frames import never_a_root_frame
+from dynamo_subclass_fix.compat.node_values import tensors_of
 from dynamo_subclass_fix.tracing.classes import (
     NO_DISPATCH,
     find_in_mro,
@@ -118,14 +118,10 @@ def _all_nodes(graph: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
     return (node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes)
 
 
-def _tensors_of(node: torch.fx.Node) -> list[Tensor]:
-    return [value for value in tree_leaves(node.meta.get("example_value")) if isinstance(value, Tensor)]
-
-
 def _records_history(graph: torch.fx.GraphModule) -> bool:
     """Whether a backward pass may follow."""
     computed = (node for node in _all_nodes(graph) if node.op != "placeholder")
-    return any(has_history(tensor) for node in computed for tensor in _tensors_of(node))
+    return any(has_history(tensor) for node in computed for tensor in tensors_of(node))
 
 
 def _names_called(graph: torch.fx.GraphModule) -> set[str]:
@@ -140,7 +136,7 @@ def _runs_alike_without_dispatch(graph: torch.fx.GraphModule) -> bool:
     for node in graph.graph.nodes:
         if node.op in ("call_module", "get_attr") or (node.op == "call_function" and not _is_built_in(node.target)):
             return False
-        if any(type(tensor) is not FakeTensor for tensor in _tensors_of(node)):
+        if any(type(tensor) is not FakeTensor for tensor in tensors_of(node)):
             return False
     return not _records_history(graph)
 

@@ -21,8 +21,8 @@ from torch._dynamo.variables.tensor import NumpyNdarrayVariable, SymNodeVariable
 
 from dynamo_subclass_fix.compat.calls import OwnVariable, object_of
 from dynamo_subclass_fix.compat.codegen import emit_call
+from dynamo_subclass_fix.compat.node_values import times_written
 from dynamo_subclass_fix.compat.trackers import is_unrealised
-from dynamo_subclass_fix.compat.writes import times_written
 from dynamo_subclass_fix.integrations.deferred_output.replay import Builder, Look
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))

@@ -10,26 +10,22 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
+
+from dynamo_subclass_fix.compat.node_values import tensors_of
 
 States = dict[torch.Generator, torch.Tensor]
 
 
-def _tensors_of(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
-    examples = tree_leaves([node.meta.get("example_value") for node in nodes])
-    return [example for example in examples if isinstance(example, torch.Tensor)]
-
-
 def gpus_of(nodes: Iterable[fx.Node]) -> set[int]:
     with torch._C.DisableTorchFunction():
-        return {tensor.device.index for tensor in _tensors_of(nodes) if tensor.device.type == "cuda"}
+        return {tensor.device.index for tensor in tensors_of(*nodes) if tensor.device.type == "cuda"}
 
 
 def may_draw(node: fx.Node) -> bool:
     """Torch tags its random operators. Python functions, modules, regions and subclasses may call one."""
     if node.op in ("placeholder", "get_attr", "output"):
         return False
-    if any(type(tensor) is not FakeTensor for tensor in _tensors_of(node.all_input_nodes)):
+    if any(type(tensor) is not FakeTensor for tensor in tensors_of(*node.all_input_nodes)):
         return True
     if node.op == "call_method":
         return _is_tagged_random(node.target)

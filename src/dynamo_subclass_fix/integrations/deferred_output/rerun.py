@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from dynamo_subclass_fix.compat.writes import times_written
+from dynamo_subclass_fix.compat.node_values import times_written
 from dynamo_subclass_fix.integrations.deferred_output import generators
 
 #: An input that the graph changes in place is copied before every call if it has no more elements than this.

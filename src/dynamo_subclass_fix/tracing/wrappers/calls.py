@@ -1,64 +1,44 @@
-"""A wrapper's constructor, methods and attributes, where Dynamo would refuse them or pass them over."""
+"""Calls of a wrapper's constructor and methods, and of built-ins on it."""
 
 from __future__ import annotations
 
-import dis
-import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.exc import SkipFrame, Unsupported
-from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.basics import Translator, break_graph, const, pending_writes
-from dynamo_subclass_fix.compat.guards import guard_instance_entry
-from dynamo_subclass_fix.compat.objects import is_tracked
+from dynamo_subclass_fix.compat.basics import Translator
 from dynamo_subclass_fix.compat.restarts import attempt
 from dynamo_subclass_fix.compat.trackers import (
-    build,
-    is_a,
-    is_unrealised,
     known_value,
-    pin,
     pinned,
-    sequence_items,
-    unrealised_value,
-    unwrapped,
 )
 from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.tracing.class_lookup import Member, find_member, is_descriptor
 from dynamo_subclass_fix.tracing.classes import (
-    ATTRIBUTE_HOOKS,
-    find_in_mro,
-    is_native,
     is_users_wrapper,
     overridden_names,
-    own_names,
 )
-from dynamo_subclass_fix.tracing.exceptions import raise_traced
-from dynamo_subclass_fix.tracing.journal import record_write
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Keywords, fake_of, instances_in
-from dynamo_subclass_fix.tracing.wrappers import inner_tensors, metadata
+from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, fake_of, instances_in
+from dynamo_subclass_fix.tracing.wrappers import metadata
+from dynamo_subclass_fix.tracing.wrappers.attributes import (
+    Original,
+    is_graph_value,
+    is_wrapper_lazily,
+    may_write,
+    own_member,
+    refuse_namespace,
+    refuse_unseen_write,
+    set_attribute,
+)
 
-Original = Callable[..., VariableTracker]
 _CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
-_WRITING_OPCODES = frozenset(("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
-_WRITING_CALLS = frozenset(("append", "extend", "setattr"))
-
-
-def _is_graph_value(tracker: VariableTracker) -> bool:
-    """Whether it is, or holds, something that must reach a call through the graph."""
-    tracker = tracker.realize()
-    return is_a(tracker, (variables.TensorVariable, variables.SymNodeVariable)) or any(
-        map(_is_graph_value, sequence_items(tracker) or ())
-    )
 
 
 def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
@@ -69,7 +49,7 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     state_of(tx.output).has_wrappers = True
     kind = cls.value
     given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
-    passed = {key: value for key, value in given.items() if _is_graph_value(value)}
+    passed = {key: value for key, value in given.items() if is_graph_value(value)}
     try:
         fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
         proxies = tuple(value.as_proxy() for value in passed.values())
@@ -86,17 +66,6 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", make_wrapper, proxies, {}))
 
 
-def _own_member(tx: Translator, tensor: VariableTracker, name: str) -> Any:
-    if not metadata.is_wrapper(tensor) or name not in own_names(type(fake_of(tensor))) or tx.output.export:
-        return None
-    return find_member(tx, type(fake_of(tensor)), name).raw  # type: ignore[union-attr]
-
-
-def _writes(function: types.FunctionType) -> bool:
-    opcodes = {step.opname for step in dis.get_instructions(function)}
-    return bool(opcodes & _WRITING_OPCODES or _WRITING_CALLS.intersection(function.__code__.co_names))
-
-
 def call_method(
     original: Original, tensor: VariableTracker, tx: Translator, name: str, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
@@ -104,7 +73,7 @@ def call_method(
 
     Overrides of Tensor's methods are left to Dynamo where it can, as they tend to lean on `super()` and dispatch.
     """
-    method = _own_member(tx, tensor, name)
+    method = own_member(tx, tensor, name)
     if not isinstance(method, types.FunctionType):
         return original(tensor, tx, name, args, kwargs)
     is_passed_over = hasattr(variables.TensorVariable, f"method_{name}") and not name.startswith("__")
@@ -119,7 +88,7 @@ def call_method(
         finally:
             state.wrapper_method_depth -= 1
 
-    if not is_passed_over and (is_override or not _writes(method)):
+    if not is_passed_over and (is_override or not may_write(method)):
         if (not is_override or instances_in(args, kwargs)) and (result := attempt(tx, method, trace)):
             return result
         graph = tx.output.current_tracer.graph
@@ -134,177 +103,27 @@ def call_method(
     return trace()
 
 
-def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
-    if not metadata.is_wrapper(tensor) or tx.output.export:
-        return original(tensor, tx, name)
-    fake, member = fake_of(tensor), _own_member(tx, tensor, name)
-    if name == "__class__":
-        return pinned(tx, type(fake))
-    if name == "__dict__":
-        _refuse_namespace(tensor)
-    if found := inner_tensors.read(tx, tensor, name) or _read_data(tx, tensor, name):
-        return found
-    if name in vars(fake) and not isinstance(member, property):
-        origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
-        return origin or original(tensor, tx, name)
-    if isinstance(member, property) and inspect.isfunction(member.fget) and name not in fake.__tensor_flatten__()[0]:
-        trace = functools.partial(pinned(tx, member.fget).call_function, tx, [tensor], {})
-        if _needs_tracing(tensor, name, member.fget):
-            return trace()
-        if not hasattr(torch.Tensor, name) and (result := attempt(tx, member.fget, trace)):
-            return result
-    if method := _bind_to_class(tx, member, type(fake)):
-        return method
-    if _is_missing_from_result(tx, tensor, name):
-        raise_traced(tx, AttributeError, f"'{type(fake).__name__}' object has no attribute '{name}'")
-    return original(tensor, tx, name)
-
-
-def _bind_to_class(tx: Translator, member: object, cls: type) -> VariableTracker | None:
-    if not (isinstance(member, (classmethod, staticmethod)) and isinstance(member.__func__, types.FunctionType)):
-        return None
-    function = pinned(tx, member.__func__)
-    return function if isinstance(member, staticmethod) else BoundMethod(function, pinned(tx, cls))
-
-
-def _is_method(member: object) -> bool:
-    return inspect.isfunction(member) or is_native(member)
-
-
-def get_inherited(original: Original, proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker:
-    """Dynamo takes all that `super()` finds for a method of the instance: always true, and never None."""
-    if proxy.objvar is None or tx.output.export or not _is_wrapper_lazily(proxy.objvar):
-        return original(proxy, tx, name)
-    tensor, after = proxy.objvar.realize(), proxy.typevar.as_python_constant()
-    cls = type(fake_of(tensor))
-    member = find_member(tx, cls, name, after) if after in cls.__mro__ else None
-    # Dynamo's `object.__getattribute__` finds nothing on a tensor.
-    if member is None or (member.raw is not object.__getattribute__ and _is_method(member.raw)):
-        return original(proxy, tx, name)
-    if not member.is_torchs:
-        if isinstance(member.raw, property) and inspect.isfunction(member.raw.fget):
-            return pinned(tx, member.raw.fget).call_function(tx, [tensor], {})
-        if found := member.assigned or _bind_to_class(tx, member.raw, cls) or _class_data(tx, member):
-            return found
-    break_graph(f"a {cls.__name__} reads `{name}` through super()", "Read it outside the compiled code")
-
-
-def has_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
-    """Dynamo finds no method on a result, and would not expect the traced error for a name that it lacks."""
-    if metadata.is_wrapper(tensor) and not tx.output.export:
-        if inspect.isfunction(_own_member(tx, tensor, name)):
-            return const(True)
-        if _is_missing_from_result(tx, tensor, name):
-            return const(False)
-    return original(tensor, tx, name)
-
-
-def _is_missing_from_result(tx: Translator, tensor: VariableTracker, name: str) -> bool:
-    fake = fake_of(tensor)
-    if tensor.source is not None or name in vars(fake) or name in pending_writes(tx, tensor):
-        return False
-    return ATTRIBUTE_HOOKS.isdisjoint(own_names(type(fake))) and find_member(tx, type(fake), name) is None
-
-
-def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker | None:
-    """Dynamo does not guard on the class attributes of a result, and reads nothing of an input with `__getattr__`."""
-    fake, argument = fake_of(tensor), tensor.as_proxy().node.meta.get("grapharg")
-    fallback, is_input = _own_member(tx, tensor, "__getattr__"), tensor.source is not None
-    if (is_input and (argument is None or fallback is None)) or name in pending_writes(tx, tensor):
-        return None
-    member, wrapper = find_member(tx, type(fake), name), argument.example if is_input else fake
-    if member is not None and (member.assigned is not None or member.is_data_descriptor):
-        return member.assigned
-    if name in vars(wrapper):
-        return build(tx, vars(wrapper)[name], AttrSource(tensor.source, name)) if is_input else None
-    if is_input:
-        guard_instance_entry(tensor.source, name, present=False)
-    if member is None:
-        is_traceable = inspect.isfunction(fallback)
-        return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {}) if is_traceable else None
-    return _class_data(tx, member)
-
-
-def _class_data(tx: Translator, member: Member) -> VariableTracker | None:
-    is_data = not member.is_torchs and not is_descriptor(type(member.raw))
-    return build(tx, member.raw, AttrSource(pin(tx, member.owner), member.name)) if is_data else None
-
-
-def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionType) -> bool:
-    """Dynamo reads an input's property from the real object, and one that Tensor also has from what it knows."""
-    fake = fake_of(tensor)
-    if name in ("shape", "dtype", "device", "ndim"):
-        return str(getattr(fake, name)) != str(getattr(torch.Tensor, name).__get__(fake))
-    if hasattr(torch.Tensor, name):
-        return hasattr(variables.TensorVariable, f"method_attr_{name}")
-    return _writes(getter) or tensor.as_proxy().node.op != "placeholder"
-
-
 def call_builtin(
     original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     result = None
-    if args and not tx.output.export and _is_wrapper_lazily(args[0]):
+    if args and not tx.output.export and is_wrapper_lazily(args[0]):
         function = known_value(callee)
         if function is setattr and len(args) == 3:
-            result = _set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
+            result = set_attribute(tx, args[0].realize(), args[1].as_python_constant(), args[2])
         elif function in (delattr, object.__delattr__, object.__setattr__) and len(args) > 1:
-            _refuse_unseen_write(args[0].realize(), args[1].as_python_constant())
+            refuse_unseen_write(args[0].realize(), args[1].as_python_constant())
         elif function is vars and len(args) == 1:
             if tx is tx.output.root_tx and not tx.one_graph:
                 # Resumed after the call, Dynamo would take the result for any dict, and put off writes to it.
                 raise SkipFrame("dynamo_subclass_fix: vars() of a wrapper subclass")
-            _refuse_namespace(args[0].realize())
+            refuse_namespace(args[0].realize())
         elif function is type and len(args) == 1:  # Without a source, Dynamo knows nothing of the class's attributes.
             result = pinned(tx, type(fake_of(args[0].realize())))
         elif function in _CONVERSIONS and len(args) == 1:
-            method = _own_member(tx, args[0].realize(), _CONVERSIONS[function])
+            method = own_member(tx, args[0].realize(), _CONVERSIONS[function])
             result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
     return result or original(callee, tx, args, kwargs)
-
-
-def _refuse_namespace(tensor: VariableTracker) -> NoReturn:
-    break_graph(f"the `__dict__` of a {type(fake_of(tensor)).__name__} is used", "Read and assign its attributes")
-
-
-def _refuse_unseen_write(tensor: VariableTracker, name: str) -> None:
-    """The fake would keep its old metadata."""
-    if name in vars(fake := fake_of(tensor)):
-        break_graph(
-            f"`{name}` of a {type(fake).__name__} is deleted, or set past `setattr`", "Assign to it in the usual way"
-        )
-
-
-def _set_attribute(
-    tx: Translator, tensor: VariableTracker, name: str, value: VariableTracker
-) -> VariableTracker | None:
-    """Dynamo records a write to a wrapper's attribute for later, so operations on the fake would not see it."""
-    fake = fake_of(tensor)
-    member = find_in_mro(type(fake), name)
-    if isinstance(member, property) and isinstance(member.fset, types.FunctionType):
-        return pinned(tx, member.fset).call_function(tx, [tensor, value], {})
-    if hasattr(member, "__set__") and name != "data":
-        return None
-    is_recorded = tx.output.side_effects.is_attribute_mutation(tensor)
-    if name not in ("data", *vars(fake)) and is_recorded and (tensor.source is not None or _is_graph_value(value)):
-        return None  # It is no metadata, and Dynamo can keep it.
-    if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
-        break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
-    record_use("wrapper-subclasses")
-    changes = {name: metadata.materialise(tx, value)}
-    tensor.proxy = metadata.relabelled(tx, tx.output.current_tracer, tensor.as_proxy(), changes).as_proxy()
-    if is_tracked(tx, tensor):
-        return None
-    record_write(tx, tensor, tensor, name, value)  # `__tensor_flatten__` may leave it out
-    return const(None)
-
-
-def _is_wrapper_lazily(tracker: VariableTracker) -> bool:
-    return (
-        is_users_wrapper(type(unrealised_value(tracker)))
-        if is_unrealised(tracker)
-        else metadata.is_wrapper(unwrapped(tracker))
-    )
 
 
 def describe_tensor(original: Callable[[Any], dict[str, Any]], value: Any) -> dict[str, Any]:

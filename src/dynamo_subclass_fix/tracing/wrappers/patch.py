@@ -17,7 +17,7 @@ from dynamo_subclass_fix.compat.trackers import HASATTR_HOOK, native_callable_tr
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.wrappers import calls, inner_tensors, metadata
+from dynamo_subclass_fix.tracing.wrappers import attributes, calls, inner_tensors, metadata
 from dynamo_subclass_fix.tracing.wrappers.snapshots import defeats_comparison, is_record, objects_within, snapshot
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -74,9 +74,9 @@ def install(seams: Seams) -> None:
     for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.call_builtin, _CALL)
     seams.wrap(variables.TensorVariable, "call_method", calls.call_method, ("self", "tx", "name", "args", "kwargs"))
-    seams.wrap(variables.TensorVariable, GETATTR_HOOK, calls.get_attribute, ("self", "tx", "name"))
-    seams.wrap(variables.TensorVariable, HASATTR_HOOK, calls.has_attribute, ("self", "tx", "name"))
-    seams.wrap(variables.SuperVariable, GETATTR_HOOK, calls.get_inherited, ("self", "tx", "name"))
+    seams.wrap(variables.TensorVariable, GETATTR_HOOK, attributes.get_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.TensorVariable, HASATTR_HOOK, attributes.has_attribute, ("self", "tx", "name"))
+    seams.wrap(variables.SuperVariable, GETATTR_HOOK, attributes.get_inherited, ("self", "tx", "name"))
     seams.wrap(variables.TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
     for hook in (metadata.prepare_results, inner_tensors.check_for_writes):

@@ -1,8 +1,14 @@
-"""Whether traced code has changed a tensor in place."""
+"""What the fake value of a node in Dynamo's graph tells."""
 
 from __future__ import annotations
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+
+def tensors_of(*nodes: torch.fx.Node) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def times_written(node: torch.fx.Node) -> int | None:
