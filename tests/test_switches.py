@@ -133,12 +133,16 @@ def test_compiling_from_several_threads():
             return (x.cos() ** power) @ w * w.scale
 
         program.__code__ = program.__code__.replace()  # a cache of its own
-        return Compiler("eager")(program)(x, w), program(x, w)
+        compiler = Compiler("eager", fullgraph=False)  # True is not safe in threads on stock 2.11.
+        return compiler(program)(x, w), program(x, w), len(compiler.graphs)
 
     x, w = of(Shifting)(), weight(requires_grad=False, scale=plain())()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        for got, want in pool.map(work, range(1, 9)):
+        for got, want, graphs in pool.map(work, range(1, 9)):
             assert_same(got, want)
+            assert graphs == 1
+    counters = torch._dynamo.utils.counters
+    assert not counters["graph_break"] + counters["unimplemented"]
 
 
 def test_cyclic_huge_and_raising_attributes_are_not_touched():

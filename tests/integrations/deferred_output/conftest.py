@@ -22,6 +22,10 @@ def switched_on(monkeypatch):
     monkeypatch.setenv("DYNAMO_SUBCLASS_FIX_DEFER_OUTPUT", "1")
 
 
+def _is_not_torchs(record):
+    return not record.name.startswith("torch")
+
+
 @contextlib.contextmanager
 def _transcript():
     """Everything printed, warned and logged, in order, with the places that it is blamed on."""
@@ -34,7 +38,10 @@ def _transcript():
 
     handler = logging.StreamHandler(stream)
     handler.setFormatter(logging.Formatter("%(levelname)s %(pathname)s:%(lineno)d %(funcName)s: %(message)s"))
-    handler.addFilter(lambda record: not record.name.startswith("torch"))
+    # Dynamo has handlers of its own, which on new releases follow a redirected stderr.
+    handlers = [handler, *logging.getLogger("torch._dynamo").handlers]
+    for each in handlers:
+        each.addFilter(_is_not_torchs)
     logging.root.addHandler(handler)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(stream), contextlib.redirect_stderr(stream):
@@ -43,6 +50,8 @@ def _transcript():
             yield stream
     finally:
         logging.root.removeHandler(handler)
+        for each in handlers:
+            each.removeFilter(_is_not_torchs)
 
 
 @pytest.fixture
