@@ -39,6 +39,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     is_class,
     is_tensor,
     look_at,
+    without_sequences,
 )
 
 
@@ -58,8 +59,7 @@ def _object_delattr(tx: Translator, instance: Instance, name: VariableTracker, /
 
 def _any_argument_overrides(tx: Translator, *arguments: VariableTracker) -> VariableTracker:
     """Unlike an operation, these questions do not look inside a list among the arguments."""
-    single = [argument for argument in arguments if sequence_items(look_at(argument, containers=True)) is None]
-    return torch_function.has_torch_function(tx, *single)
+    return torch_function.has_torch_function(tx, *without_sequences(arguments))
 
 
 def _any_item_overrides(tx: Translator, arguments: VariableTracker, /) -> VariableTracker:

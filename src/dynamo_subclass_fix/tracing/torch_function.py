@@ -15,7 +15,7 @@ from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 from dynamo_subclass_fix.compat import dispatch_state
 from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
 from dynamo_subclass_fix.compat.guards import guard_with
-from dynamo_subclass_fix.compat.trackers import dict_items, is_a, new_tuple, pin, pinned, sequence_items, unpack
+from dynamo_subclass_fix.compat.trackers import dict_items, is_a, new_tuple, pin, pinned, unpack
 from dynamo_subclass_fix.tracing.class_lookup import find_member
 from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mro, has_own_torch_function
 from dynamo_subclass_fix.tracing.construction import adopt, view_as_class
@@ -30,7 +30,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     has_subclass,
     is_tensor,
     leaves,
-    look_at,
+    without_sequences,
 )
 from dynamo_subclass_fix.tracing.wrappers.overrides import inline_override, is_wrapper_with_override
 
@@ -191,9 +191,7 @@ def handle_torch_function(
 ) -> VariableTracker:
     relevant = unpack(tx, relevant_args)
     # Unlike the C++ route, this one does not look into lists, and counts a plain tensor among the types.
-    claimants = claimants_among(
-        tx, [item for item in relevant if sequence_items(look_at(item, containers=True)) is None]
-    )
+    claimants = claimants_among(tx, without_sequences(relevant))
     kinds = [
         item.python_type()
         for item in relevant

@@ -201,6 +201,11 @@ def leaves(trackers: Iterable[VariableTracker]) -> Iterator[VariableTracker]:
             yield from leaves(items)
 
 
+def without_sequences(trackers: Iterable[VariableTracker]) -> Arguments:
+    """The trackers that are no list or tuple, for the functions of `torch.overrides`, which open none."""
+    return [tracker for tracker in trackers if sequence_items(look_at(tracker, containers=True)) is None]
+
+
 def has_subclass(tx: Translator) -> bool:
     """Whether the program has shown a subclass, or this frame holds one that it has not used yet."""
     return existing_state(tx.output) is not None or bool(instances_in(tx.symbolic_locals.values()))
