@@ -30,7 +30,7 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     # help() reads each name listed here, so one that needs a missing or newer torch is left out. Using it says why.
     for name in _LAZY:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(ImportError, RuntimeError):
             __getattr__(name)
     return sorted(globals())
 
