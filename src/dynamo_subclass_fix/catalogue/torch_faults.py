@@ -42,4 +42,13 @@ PATCHES: tuple[Patch, ...] = (
         supported={"torch": UP_TO_NEWEST_TORCH},
         needed={"torch": "==2.7.*"},
     ),
+    Patch(
+        name="concurrent-calls",
+        cures="One thread may call compiled code while another thread compiles.",
+        symptom="Detected that you are using FX to symbolically trace a dynamo-optimized function",
+        targets=("torch._dynamo",),
+        implementation=f"{_INTEGRATIONS}.concurrent_calls",
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": "<2.14"},
+    ),
 )

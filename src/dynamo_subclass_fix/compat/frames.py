@@ -37,8 +37,13 @@ def is_trial_run() -> bool:
 
     Grad mode then says nothing: some releases leave it on inside an `autograd.Function`'s forward.
     """
-    run_node = torch._dynamo.utils.run_node.__code__
-    return any(frame.f_code is run_node for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return is_running(torch._dynamo.utils.run_node)
+
+
+def is_running(function: Callable[..., object]) -> bool:
+    """Whether this thread is inside a call of `function`."""
+    code = inspect.unwrap(function).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def never_a_root_frame(function: Function) -> Function:
