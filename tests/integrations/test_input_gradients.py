@@ -1,5 +1,10 @@
+import gc
+
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from harness import Compiler, assert_same, needs_torch
@@ -27,6 +32,30 @@ def test_reentrant_checkpoint_outside_the_graph_still_gives_gradients():
 
     module, layer = embedding(), torch.nn.Linear(4, 4)
     assert_same(gradient(Compiler()(lambda tokens: module(tokens))), gradient(module))
+
+
+def test_no_result_of_the_backward_graph_outlives_the_step():
+    """The memory of a CUDA graph's results is reused by its next replay."""
+
+    from dynamo_subclass_fix.integrations.input_gradients import _anchor
+
+    def watching(graph, inputs):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            storages.extend(StorageWeakRef(output.untyped_storage()) for output in outputs if output is not None)
+            return outputs
+
+        return make_boxed_func(run)
+
+    module, storages = embedding(), []
+    _anchor.cache_clear()  # Other tests' steps would hide the first.
+    backend = aot_autograd(fw_compiler=watching, bw_compiler=watching)
+    compiled = torch.compile(lambda tokens: module(tokens), backend=backend, fullgraph=True)
+    for _ in range(2):
+        compiled(TOKENS).sum().backward()
+    gc.collect()
+    assert len(storages) >= 4
+    assert all(storage.expired() for storage in storages)
 
 
 def test_embedding_that_is_trained_keeps_its_gradient():

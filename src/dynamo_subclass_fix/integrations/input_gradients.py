@@ -44,7 +44,13 @@ def _tie(tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _anchor(device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        return torch.zeros(1, device=device, requires_grad=True)
+        anchor = torch.zeros(1, device=device, requires_grad=True)
+    anchor.register_post_accumulate_grad_hook(_drop_gradient)
+    return anchor
+
+
+def _drop_gradient(anchor: torch.Tensor) -> None:
+    anchor.grad = None  # It may be a CUDA graph's output, which cannot be added to after the next replay.
 
 
 def _call_method(original: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
