@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.utils import to_numpy_helper
 from torch._dynamo.variables.builder import wrap_fx_proxy
@@ -23,6 +24,7 @@ from dynamo_subclass_fix.compat.calls import OwnVariable, object_of
 from dynamo_subclass_fix.compat.codegen import emit_call
 from dynamo_subclass_fix.compat.node_values import times_written
 from dynamo_subclass_fix.compat.trackers import is_unrealised
+from dynamo_subclass_fix.integrations.deferred_output import formulas
 from dynamo_subclass_fix.integrations.deferred_output.replay import Builder, Look
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -96,8 +98,9 @@ class Camera:
         if isinstance(variable, Postponed):
             return variable.captured
         if isinstance(variable, SymNodeVariable) and variable.source is None and variable.python_type() is float:
-            # Old releases would pass it out of the graph in single precision.
-            return combine(float, [self._copy(variable, torch.scalar_tensor, dtype=torch.float64)])
+            node = variable.as_proxy().node
+            is_formula = self._copy_tensors and formulas.comes_from_items(node)
+            return self._formula(node) if is_formula else self._number(variable)
         if isinstance(variable, (SymNodeVariable, UnspecializedPythonVariable)):
             return as_it_will_be(variable.source or variable)
         if isinstance(variable, NumpyNdarrayVariable):
@@ -119,6 +122,25 @@ class Camera:
             exception = variable.exc_type
             return combine(exception, map(self.take, variable.args))
         return self._object(variable, kind)
+
+    def _formula(self, operand: Any) -> Captured:
+        """`.item()` and the arithmetic on it move after the graph: Inductor crashes on a CUDA graph given a float."""
+        if not isinstance(operand, fx.Node):
+            return constant(operand)
+        if formulas.is_arithmetic(operand):
+            return combine(formulas.function_of(operand), map(self._formula, operand.args))
+        tracer = self._tx.output.current_tracer
+        if not formulas.is_item(operand):
+            return self._number(SymNodeVariable(fx.Proxy(operand, tracer), formulas.example_of(operand)))
+        with operand.graph.inserting_before(operand):  # The tensor may have changed since.
+            tensor = wrap_fx_proxy(self._tx, fx.Proxy(operand.args[0], tracer).detach())
+            return combine(torch.Tensor.item, [self._copy(tensor, torch.clone)])
+
+    def _number(self, symbol: Any) -> Captured:
+        if symbol.python_type() is not float:
+            return as_it_will_be(symbol)
+        # Old releases would pass it out of the graph in single precision.
+        return combine(float, [self._copy(symbol, torch.scalar_tensor, dtype=torch.float64)])
 
     def _object(self, variable: Any, kind: type | None) -> Captured:
         value = object_of(self._tx, variable)
