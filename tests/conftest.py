@@ -7,6 +7,7 @@ import torch._dynamo
 from torch._subclasses import FakeTensorMode
 
 import dynamo_subclass_fix  # noqa: F401
+from harness import renew_aot_eager
 
 # bitsandbytes 0.50 asks the Hugging Face hub for a kernel when it is imported.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -43,4 +44,5 @@ def fresh_compiler():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch._dynamo.reset()
+    renew_aot_eager()
     torch._dynamo.utils.counters.clear()

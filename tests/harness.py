@@ -20,6 +20,11 @@ def needs_torch(major, minor, why):
     return pytest.mark.skipif((major, minor) > RELEASE, reason=f"before torch {major}.{minor}: {why}")
 
 
+def renew_aot_eager():
+    """Up to torch 2.5 it wraps its backward compiler again at each use, and overflows the stack after some 500."""
+    getattr(lookup_backend("aot_eager"), "kwargs", {}).pop("bw_compiler", None)
+
+
 class Compiler:
     """`torch.compile` that keeps the graphs which reach the backend."""
 
@@ -29,6 +34,7 @@ class Compiler:
     def __call__(self, program, **settings):
         def record(graph, inputs):
             self.graphs.append(graph)
+            renew_aot_eager()
             return lookup_backend(self.backend)(graph, inputs)
 
         return torch.compile(program, backend=record, fullgraph=self.fullgraph, **settings)
