@@ -3,6 +3,7 @@
 import pytest
 import torch
 from functorch.compile import make_boxed_func
+from subclass_zoo import Bare, Recording, Shifting
 from torch._dynamo.backends.common import aot_autograd
 
 from harness import Compiler
@@ -71,6 +72,16 @@ def test_float_that_is_only_shown_leaves_no_scalar_in_the_compiled_graph(program
     torch.compile(program, backend=aot_autograd(fw_compiler=record), fullgraph=True)(*calls()[0])
     assert operators
     assert [name for name in operators if "scalar_dense" in name or "scalar_tensor" in name] == []
+
+
+@pytest.mark.parametrize("cls", [Bare, Shifting, Recording])
+def test_number_of_a_subclass(same_output, cls):
+    def program(x):
+        y = x.cos()
+        print(x.item() * 2, y.item())
+        return y, list(Recording.calls)
+
+    same_output(program, lambda: [(torch.tensor(0.25).as_subclass(cls),)], before_each=Recording.calls.clear)
 
 
 def test_number_that_the_graph_needs_too(same_output):

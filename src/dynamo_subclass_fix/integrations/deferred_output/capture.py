@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import io
 import logging
@@ -26,6 +27,8 @@ from dynamo_subclass_fix.compat.node_values import times_written
 from dynamo_subclass_fix.compat.trackers import is_unrealised
 from dynamo_subclass_fix.integrations.deferred_output import formulas
 from dynamo_subclass_fix.integrations.deferred_output.replay import Builder, Look
+from dynamo_subclass_fix.tracing.plain import working_on_plain
+from dynamo_subclass_fix.tracing.state import existing_state
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _IMMUTABLE = (*_SCALARS, range, enum.Enum, type, types.FunctionType, torch.dtype, torch.device, torch.layout)
@@ -132,7 +135,9 @@ class Camera:
         tracer = self._tx.output.current_tracer
         if not formulas.is_item(operand):
             return self._number(SymNodeVariable(fx.Proxy(operand, tracer), formulas.example_of(operand)))
-        with operand.graph.inserting_before(operand):  # The tensor may have changed since.
+        # A subclass's overrides saw the `.item()`, and have no part in this copy.
+        past_overrides = working_on_plain(self._tx) if existing_state(self._tx.output) else contextlib.nullcontext()
+        with past_overrides, operand.graph.inserting_before(operand):  # The tensor may have changed since.
             tensor = wrap_fx_proxy(self._tx, fx.Proxy(operand.args[0], tracer).detach())
             return combine(torch.Tensor.item, [self._copy(tensor, torch.clone)])
 
