@@ -15,7 +15,9 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--backend", default="aot_eager", help="the backend for the programs in tests/tracing")
+    parser.addoption(
+        "--backend", default="aot_eager", help="the backend for the programs in tests/fixes/subclass_tracing"
+    )
 
 
 def pytest_sessionstart():

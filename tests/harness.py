@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -1,20 +1,24 @@
 """The rules of docs/architecture.md that a reader could not check at a glance."""
 
 import ast
+import collections
 import re
 
 import pytest
 
+from dynamo_subclass_fix.fixes import PATCHES
+from dynamo_subclass_fix.torch_api.causes import Cause
 from harness import ROOT
 
 PACKAGE = ROOT / "src" / "dynamo_subclass_fix"
 #: A package may import only those in rows above its own.
 LAYERS = [
-    ["patching"],
-    ["catalogue", "compat"],
-    ["switches", "tracing", "opaque_ops"],
-    ["protocol"],
-    ["integrations"],
+    ["patching", "lazy_names"],
+    ["torch_api"],
+    ["tracing", "opaque_ops"],
+    ["protocol", "deferred_output"],
+    ["fixes"],
+    ["switches"],
     ["diagnosis"],
     ["testing"],
     ["cli"],
@@ -50,8 +54,29 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.parametrize("pattern", [r"\bRELEASE\b", r"torch\.__version__\s*[<>=.]"])
-def test_only_compat_tests_the_torch_release(pattern):
+def test_only_torch_api_and_old_releases_test_the_release(pattern):
+    others = [path for path in SOURCES if layer_of(path) != "torch_api" and path.stem != "old_releases"]
+    assert [path for path in others if re.search(pattern, path.read_text(encoding="utf-8"))] == []
+
+
+def test_each_patch_has_a_module_of_its_name_and_no_other_module_is_a_patch():
+    installing = [path for path in SOURCES if re.search(r"(?m)^def install\(", path.read_text(encoding="utf-8"))]
+    modules = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in installing}
+    assert modules == {patch.module for patch in PATCHES}
+
+
+def test_a_patch_requires_earlier_patches_only():
+    names = [patch.name for patch in PATCHES]
+    assert [patch.name for index, patch in enumerate(PATCHES) if set(patch.requires) - set(names[:index])] == []
+
+
+def test_no_two_classes_share_a_name():
     found = [
-        path for path in SOURCES if layer_of(path) != "compat" and re.search(pattern, path.read_text(encoding="utf-8"))
+        name for path in SOURCES for name in re.findall(r"(?m)^class ([A-Z]\w*)", path.read_text(encoding="utf-8"))
     ]
-    assert found == []
+    assert [name for name, count in collections.Counter(found).items() if count > 1] == []
+
+
+def test_each_cause_is_used():
+    source = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
+    assert [name for name in Cause.__members__ if not re.search(rf"\bCause\.{name}\b", source)] == []

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import dynamo_subclass_fix
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import ROOT, needs_torch, run_python
 
 REFERENCE = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

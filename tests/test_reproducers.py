@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 import dynamo_subclass_fix
-from dynamo_subclass_fix.catalogue import PATCHES
+from dynamo_subclass_fix.fixes import PATCHES
 from harness import ROOT
 
 

@@ -244,7 +244,7 @@ def test_another_librarys_wrapper_in_dynamo_works_beside_ours(they_come_first):
 
 
 def test_another_librarys_instruction_handler_outlasts_ours(monkeypatch):
-    from dynamo_subclass_fix.compat.instructions import precede_instruction
+    from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 
     table, opcode, seams, offered = [*InstructionTranslator.dispatch_table], dis.opmap["NOP"], Seams(), []
     table[opcode] = lambda tx, instruction: offered.append("stock")

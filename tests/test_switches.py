@@ -158,3 +158,30 @@ def test_cyclic_huge_and_raising_attributes_are_not_touched():
     x.loop = {"me": x}
     result = Compiler()(lambda x: x.loop["me"].sin() * x.gain)(x)
     assert torch.equal(result, x.sin() * 2)
+
+
+STACKS = """
+import importlib, sys
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+import dynamo_subclass_fix
+from dynamo_subclass_fix.patching import stacks
+
+def show():
+    shared = [stack for stack in stacks._stacks if len({layer.patch for layer in stack.layers}) > 1]
+    print(sorted((str(stack.site), [layer.patch for layer in stack.layers]) for stack in shared))
+
+show()
+dynamo_subclass_fix.revert()
+dynamo_subclass_fix.apply()
+show()
+"""
+
+
+def test_wrappers_stack_in_one_order_whatever_the_imports():
+    modules = ["dynamo_subclass_fix", "torch._dynamo", "torch._functorch.aot_autograd"]
+    shown = [
+        line for order in (modules, modules[::-1]) for line in run_python("-c", STACKS, *order).stdout.splitlines()
+    ]
+    assert "'call_user_compiler'" in shown[0]
+    assert shown == [shown[0]] * 4

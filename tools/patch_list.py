@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dynamo_subclass_fix.catalogue import PATCHES
+from dynamo_subclass_fix.fixes import PATCHES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "patches.md"
 HEAD = """\

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from dynamo_subclass_fix.catalogue import PATCHES
+from dynamo_subclass_fix.fixes import PATCHES
 from dynamo_subclass_fix.patching.patch import PatchStatus
 from dynamo_subclass_fix.patching.registry import Registry
 

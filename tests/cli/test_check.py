@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from dynamo_subclass_fix import testing
 from dynamo_subclass_fix.cli.main import main
 from harness import ROOT, needs_torch, run_python
 
@@ -73,6 +74,7 @@ def test_what_cannot_run_gives_status_2(words, message, capsys):
 def test_the_missing_extra_gives_status_2(monkeypatch, capsys):
     for name in [name for name in sys.modules if name.startswith("dynamo_subclass_fix.testing.")]:
         monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delitem(vars(testing), "LAWS", raising=False)
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     assert main(["check", EXAMPLE]) == 2
     assert "pip install hypothesis" in capsys.readouterr().err

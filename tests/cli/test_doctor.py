@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import dynamo_subclass_fix
-from dynamo_subclass_fix.catalogue import PATCHES
 from dynamo_subclass_fix.cli import doctor
 from dynamo_subclass_fix.cli.main import main
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.fixes import PATCHES
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import needs_torch
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from dynamo_subclass_fix.cli.main import main
-from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.diagnosis import Report
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import ROOT, needs_torch, run_python
 
 pytestmark = needs_torch(2, 4, "cannot be watched")
@@ -46,12 +46,12 @@ def stored(name="report.json"):
 
 @pytest.fixture
 def pretender(script):
-    """A program that leaves the journal of a compilation, so that the parent's part is tested without torch."""
+    """A program that leaves the recording of a compilation, so that the parent's part is tested without torch."""
     sample = Path(__file__).parent.parent / "diagnosis" / "report_version_1.json"
     return script(f"""
         import os, shutil, sys
         if os.environ.get("DYNAMO_SUBCLASS_FIX") == "off" or "--always" in sys.argv:
-            shutil.copy({str(sample)!r}, os.environ["_DYNAMO_SUBCLASS_FIX_JOURNALS"])
+            shutil.copy({str(sample)!r}, os.environ["_DYNAMO_SUBCLASS_FIX_RECORDINGS"])
         print("mode", os.environ.get("DYNAMO_SUBCLASS_FIX"))
         sys.exit(int(sys.argv[1]))
     """)

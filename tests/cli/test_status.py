@@ -5,9 +5,9 @@ import sys
 import packaging
 import pytest
 
-from dynamo_subclass_fix.catalogue import PATCHES
 from dynamo_subclass_fix.cli import status
 from dynamo_subclass_fix.cli.main import COMMANDS, main
+from dynamo_subclass_fix.fixes import PATCHES
 from dynamo_subclass_fix.patching.patch import Patch
 from dynamo_subclass_fix.patching.registry import Registry
 from harness import ROOT, run_python
@@ -23,7 +23,7 @@ def registry_for(tmp_path, monkeypatch):
     def build(source, supported=None):
         if source is not None:
             (tmp_path / "toy_library.py").write_text(source)
-        patch = Patch("toy", "Cures toys.", "", ("toy_library",), "toy_cure", supported or {})
+        patch = Patch("toy", "Cures toys.", "", ("toy_library",), supported or {}, module="toy_cure")
         built.append(Registry([patch], on_switch=lambda: None))
         built[-1].switch(frozenset({"toy"}))
         monkeypatch.setattr(status, "registry", built[-1])

@@ -4,11 +4,13 @@ import importlib.util
 import pytest
 import torch
 from breaking_programs import CASES
+from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix import watch
-from dynamo_subclass_fix.compat.compile_events import Frame, Refusal
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.diagnosis.compile_events import Frame, GraphBreak
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import needs_torch
 
 pytestmark = [needs_torch(2, 4, "cannot be watched"), pytest.mark.filterwarnings("ignore")]
@@ -78,30 +80,44 @@ def test_advice_for_a_skipped_function_names_only_what_the_release_has():
     assert ("dont_skip_tracing" in found.advice) == (RELEASE >= (2, 8))
 
 
-@pytest.mark.parametrize(
-    ("message", "explanation"),
-    [
-        (
-            "dynamo_subclass_fix: `w.data` was set in a checkpoint. Set it outside. Or clone it.",
-            ("patch-limit", "`w.data` was set in a checkpoint", "Set it outside. Or clone it."),
-        ),
-        (
-            "dynamo_subclass_fix\n  Explanation: the bias was read\n  Hint: cast it first\n",
-            ("patch-limit", "the bias was read", "Cast it first."),
-        ),
-    ],
-)
-def test_a_patchs_own_reason_and_remedy_are_shown(message, explanation):
+class Leaf(torch.Tensor):
+    pass
+
+
+def new_leaf(x):
+    return torch.Tensor._make_subclass(Leaf, x + 1, True)
+
+
+@pytest.mark.parametrize("call", [new_leaf, lambda x: checkpoint(new_leaf, x, use_reentrant=False)])
+def test_a_refusal_reaches_the_report_as_data(call):
+    (found,) = watched(lambda x: call(x * 2), torch.ones(3))[0].breaks
+    assert (found.cause, found.refusal) == ("patch-limit", "new-leaf")
+    assert found.reason == "a new Leaf requires grad, and a graph cannot hold a new leaf"
+    assert found.advice == f"{Cause.NEW_LEAF.advice}."
+
+
+def test_a_refusal_is_on_the_exception_and_in_torchs_fields():
+    with pytest.raises(torch._dynamo.exc.Unsupported) as raised:
+        torch.compile(new_leaf, backend="eager", fullgraph=True)(torch.ones(3))
+    assert raised.value.refusal.cause is Cause.NEW_LEAF
+    assert raised.value.gb_type == "dynamo_subclass_fix: new-leaf"
+    assert str(raised.value).startswith(raised.value.gb_type)
+    assert (f"Hint: {Cause.NEW_LEAF.advice}." in str(raised.value)) == (RELEASE >= (2, 7))
+
+
+def test_text_that_looks_like_a_refusal_is_not_taken_for_one():
     from dynamo_subclass_fix.diagnosis.advice import explain
 
-    assert explain(Refusal(message, (Frame(__file__, 1, "f"),)), "f") == explanation
+    assert (
+        explain(GraphBreak("dynamo_subclass_fix: It broke. Mend it.", (Frame(__file__, 1, "f"),)), "f").cause == "other"
+    )
 
 
 def test_an_unknown_cause_keeps_dynamos_explanation_and_hint():
     from dynamo_subclass_fix.diagnosis.advice import explain
 
     message = "Odd thing\n  Explanation: It is odd.\n  Hint: Avoid Tensor.item here.\n"
-    cause, reason, advice = explain(Refusal(message, (Frame(__file__, 1, "f"),)), "f")
+    cause, reason, advice = explain(GraphBreak(message, (Frame(__file__, 1, "f"),)), "f")
     assert (cause, reason) == ("other", "It is odd")
     assert advice.endswith("on `f` makes it one operator in the graph. Dynamo's hint: Avoid Tensor.item here.")
 

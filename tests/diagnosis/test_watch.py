@@ -11,10 +11,10 @@ from torch._dynamo import graph_break as stop
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix import watch
-from dynamo_subclass_fix.compat.release import RELEASE
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.patching.patch import Patch
 from dynamo_subclass_fix.patching.registry import Registry
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import Compiler, needs_torch
 
 pytestmark = needs_torch(2, 4, "cannot be watched")
@@ -374,7 +374,7 @@ def test_a_patch_is_used_if_it_counted_a_use_or_its_code_was_traced(monkeypatch)
     from dynamo_subclass_fix.diagnosis import collector
 
     modules = {"traced": __name__, "counted": "a", "counted-before": "b", "similar-name": __name__[:-1]}
-    patches = [Patch(name, "", "", ("absent",), module, {}) for name, module in modules.items()]
+    patches = [Patch(name, "", "", ("absent",), {}, module=module) for name, module in modules.items()]
     monkeypatch.setattr(collector, "registry", Registry(patches, on_switch=lambda: None))
     monkeypatch.setitem(usage.uses, "counted-before", 1)
     with watch() as report:

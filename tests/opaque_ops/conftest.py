@@ -3,7 +3,7 @@ import copy
 import pytest
 
 import dynamo_subclass_fix
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import Compiler, assert_same
 
 collect_ignore_glob = ["test_*.py"] if RELEASE < (2, 1) else []

@@ -27,7 +27,7 @@ class Toy:
         source = f"import {self.name} as toy\ndef install(seams):\n{textwrap.indent(install, '    ')}\n"
         (self.folder / f"{module}.py").write_text(source)
         fields.setdefault("supported", {self.name: ">=2.4,<2.17"})
-        return Patch(name, "cures", "symptom", (self.name,), module, **fields)
+        return Patch(name, "cures", "symptom", (self.name,), module=module, **fields)
 
     def registry(self, *patches):
         registry = Registry(patches or [self.patch()], on_switch=lambda: self.switches.append(1))

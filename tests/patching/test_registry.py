@@ -1,3 +1,5 @@
+import collections
+import contextlib
 import functools
 import importlib
 import sys
@@ -8,6 +10,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 import dynamo_subclass_fix
+from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.patching.registry import PatchWarning
 
 pytestmark = pytest.mark.filterwarnings("error::dynamo_subclass_fix.patching.registry.PatchWarning")
@@ -246,7 +249,7 @@ def test_two_threads_that_finish_two_targets_at_once_lose_no_patch(toy, monkeypa
         thread.start()
     for thread in threads:
         thread.join(60)
-    assert (states(registry), registry._refused) == (["applied"], {})
+    assert (states(registry), registry._obstacles) == (["applied"], {})
 
 
 @pytest.fixture
@@ -278,3 +281,53 @@ def test_patch_goes_on_though_the_module_of_ours_that_imports_its_target_raises(
     with pytest.raises(KeyError):
         importlib.import_module(name)
     assert states(registry) == ["applied"]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_wrappers_stack_in_the_lists_order_whichever_goes_on_first(toy, first):
+    triggers = [f"{toy.name}_trigger_{number}" for number in range(2)]
+    for trigger in triggers:
+        (toy.folder / f"{trigger}.py").write_text("")
+    question = toy.patch("ask", "seams.wrap(toy, 'greet', lambda original, name: original(name) + '?')")
+    patches = [patch._replace(targets=(trigger,)) for patch, trigger in zip((exclaim(toy), question), triggers)]
+    registry = toy.registry(*patches)
+    for trigger in (triggers[first], triggers[1 - first]):
+        importlib.import_module(trigger)
+    assert toy.load().greet("you") == "hello you!?"
+    for switched_on in (["ask"], ["exclaim", "ask"], [], ["exclaim", "ask"]):
+        registry.switch(frozenset(switched_on))
+    assert toy.load().greet("you") == "hello you!?"
+
+
+def test_patch_comes_off_when_one_that_it_requires_fails_later(toy):
+    late = f"{toy.name}_late"
+    (toy.folder / f"{late}.py").write_text("")
+    flawed = toy.patch("flawed", "seams.require(toy, 'gone')")._replace(targets=(late,))
+    registry = toy.registry(flawed, toy.patch(requires=("flawed",)))
+    assert toy.load().greet("you") == "HELLO YOU"
+    assert str(registry.status()[1]) == f"shout: applied (to {toy.name}; requires flawed)"
+    with pytest.warns(PatchWarning):
+        importlib.import_module(late)
+    assert (states(registry), toy.load().greet("you")) == (["failed", "skipped"], "hello you")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "uses"),
+    [
+        ("lambda original, name: original(name)", 0),
+        ("lambda original, name: original(name=name)", 0),
+        ("lambda original, name: original(name) + '!'", 1),
+        ("lambda original, name: original('me')", 2),
+        ("lambda original, name: 'hello'", 2),
+        ("lambda original, name: {}[name]", 2),
+    ],
+)
+def test_use_is_counted_unless_the_wrapper_only_passes_the_call_on(toy, monkeypatch, wrapper, uses):
+    monkeypatch.setattr(usage, "uses", collections.Counter())
+    toy.registry(toy.patch(install=f"seams.wrap(toy, 'greet', {wrapper})"))
+    for is_observing in (False, True):
+        monkeypatch.setattr(usage, "is_observing", is_observing)
+        for name in ("you", None):  # The original raises for the second.
+            with contextlib.suppress(TypeError, KeyError):
+                toy.load().greet(name)
+    assert usage.uses["shout"] == uses

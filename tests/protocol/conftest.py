@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import dynamo_subclass_fix
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 
 collect_ignore_glob = ["*"] if RELEASE < (2, 4) else []
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import ROOT
 
 if RELEASE < (2, 4):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from dynamo_subclass_fix.compat.release import RELEASE
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import ROOT
 
 if RELEASE < (2, 4):

@@ -9,7 +9,7 @@ import traceback
 
 from dynamo_subclass_fix import __version__
 from dynamo_subclass_fix.cli.status import import_all, settled_statuses, table
-from dynamo_subclass_fix.integrations.deferred_output.switch import VARIABLE as DEFER_VARIABLE
+from dynamo_subclass_fix.deferred_output.switch import VARIABLE as DEFER_VARIABLE
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
 from dynamo_subclass_fix.switches import registry

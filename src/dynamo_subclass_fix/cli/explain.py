@@ -14,9 +14,9 @@ from dynamo_subclass_fix.cli import output
 from dynamo_subclass_fix.cli.errors import UsageError
 from dynamo_subclass_fix.cli.program import add_program_arguments, command_for, environment_for
 from dynamo_subclass_fix.cli.supervisor import Supervisor, end_like_child
-from dynamo_subclass_fix.compat.compile_events import why_unwatchable
 from dynamo_subclass_fix.diagnosis import text
-from dynamo_subclass_fix.diagnosis.journal import read_journals
+from dynamo_subclass_fix.diagnosis.compile_events import why_unwatchable
+from dynamo_subclass_fix.diagnosis.recording import read_recordings
 from dynamo_subclass_fix.diagnosis.report import Report
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
@@ -96,9 +96,9 @@ def _run_stock(supervisor: Supervisor, command: Sequence[str]) -> _Run:
 def _run_watched(supervisor: Supervisor, command: Sequence[str], comparing: bool, stock: bool = False) -> _Run:
     variables = {MODE_VARIABLE: "off"} if stock else {}
     streams = {"stdin": subprocess.DEVNULL, "stdout": _STANDARD_ERROR} if stock else {}
-    with tempfile.TemporaryDirectory(prefix="dynamo-subclass-fix-") as journals:
-        status = supervisor.run(command, {**environment_for(journals, comparing), **variables}, **streams)
-        report = read_journals(journals)
+    with tempfile.TemporaryDirectory(prefix="dynamo-subclass-fix-") as recordings:
+        status = supervisor.run(command, {**environment_for(recordings, comparing), **variables}, **streams)
+        report = read_recordings(recordings)
     report.torch_version = report.torch_version or installed_version("torch")
     return _Run(report, status)
 

@@ -41,12 +41,12 @@ def command_for(args: argparse.Namespace) -> list[str]:
     return [sys.executable, *options, "-m" if args.is_module else "--", *words]
 
 
-def environment_for(journals: str | None = None, comparing: bool = False) -> dict[str, str]:
-    """An environment in which each new process of this Python starts patched, and watched if `journals` is a folder."""
+def environment_for(recordings: str | None = None, comparing: bool = False) -> dict[str, str]:
+    """An environment in which each new process of this Python starts patched. It is watched if given a folder."""
     environment = {**os.environ, "_DYNAMO_SUBCLASS_FIX_PREFIX": sys.prefix}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    if journals is not None:
-        environment["_DYNAMO_SUBCLASS_FIX_JOURNALS"] = journals
+    if recordings is not None:
+        environment["_DYNAMO_SUBCLASS_FIX_RECORDINGS"] = recordings
         environment["_DYNAMO_SUBCLASS_FIX_COMPARING"] = str(int(comparing))
     return environment
 

@@ -63,7 +63,7 @@ def table(statuses: Sequence[PatchStatus], verbose: bool = False) -> list[str]:
     state_width = max((len(entry.state.value) for entry in statuses), default=0)
     lines = []
     for entry in statuses:
-        lines.append(f"{entry.name:{name_width}}  {entry.state.value:{state_width}}  {entry.reason}")
+        lines.append(f"{entry.name:{name_width}}  {entry.state.value:{state_width}}  {entry.details}")
         if verbose:
             lines.append(f"    {entry.cures}")
     return lines

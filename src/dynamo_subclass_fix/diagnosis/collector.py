@@ -7,13 +7,13 @@ from collections import Counter
 
 import torch
 
-from dynamo_subclass_fix.compat.compile_events import Fate, Frame, Outcome, Refusal
 from dynamo_subclass_fix.diagnosis import advice, fallbacks, places, recompiles
+from dynamo_subclass_fix.diagnosis.compile_events import Fate, Frame, GraphBreak, Outcome
 from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Report
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.switches import registry
 
-_EFFECT_OF = {Fate.SPLIT: "split", Fate.CUT_SHORT: "eager", Fate.ABANDONED: "eager", Fate.REFUSED: "error"}
+_EFFECT_OF = {Fate.SPLIT: "split", Fate.CUT_SHORT: "eager", Fate.ABANDONED: "eager", Fate.RAISED: "error"}
 # Dynamo turns these away unread, so most of those in libraries have nothing to compile.
 _UNREAD = (Fate.GENERATOR, Fate.UNDER_DISPATCH_MODE, Fate.DISABLED)
 
@@ -22,7 +22,7 @@ class Collector:
     def __init__(self, report: Report, count_earlier_uses: bool = False) -> None:
         self.report = report
         self._breaks: dict[object, Break] = {}
-        self._last_sighting: dict[object, tuple[Refusal, Break]] = {}
+        self._last_sighting: dict[object, tuple[GraphBreak, Break]] = {}
         self._fates: set[Fate] = set()
         self._traced_modules: set[str] = set()
         self._uses_before = Counter({} if count_earlier_uses else usage.uses)
@@ -35,10 +35,10 @@ class Collector:
             return
         self._fates.add(outcome.fate)
         report.graphs += outcome.graphs
-        if outcome.refusal is not None and outcome.fate in _EFFECT_OF:
-            found = self._add_break(outcome, outcome.refusal)
+        if outcome.graph_break is not None and outcome.fate in _EFFECT_OF:
+            found = self._add_break(outcome, outcome.graph_break)
             if _EFFECT_OF[outcome.fate] == "eager":
-                start = outcome.refusal.stack[0] if outcome.fate is Fate.CUT_SHORT else outcome.frame
+                start = outcome.graph_break.stack[0] if outcome.fate is Fate.CUT_SHORT else outcome.frame
                 self._add_fallback(fallbacks.fallback_after(found, outcome, start.line))
         elif (fallback := fallbacks.fallback_without_break(outcome)) is not None:
             self._add_fallback(fallback)
@@ -62,55 +62,56 @@ class Collector:
         return outcome.fate not in self._fates
 
     def _was_used(self, name: str) -> bool:
-        # Code that Dynamo traces cannot count its own uses.
-        package = f"{registry.patches[name].implementation}."
-        traced = any(f"{module}.".startswith(package) for module in self._traced_modules)
-        return traced or usage.uses[name] > self._uses_before[name]
+        # A wrapper that Dynamo traces is never called, and so cannot be observed.
+        return registry.patches[name].module in self._traced_modules or usage.uses[name] > self._uses_before[name]
 
     def _add_fallback(self, fallback: Fallback) -> None:
         if fallback not in self.report.fallbacks:
             self.report.fallbacks.append(fallback)
 
-    def _add_break(self, outcome: Outcome, refusal: Refusal) -> Break:
-        instruction = (refusal.stack[-1][:2], refusal.columns)
+    def _add_break(self, outcome: Outcome, graph_break: GraphBreak) -> Break:
+        instruction = (graph_break.stack[-1][:2], graph_break.columns)
         earlier, found = self._last_sighting.get(instruction, (None, None))
-        if earlier is None or found is None or not _is_echo(refusal, earlier):
-            fresh = _describe(outcome, refusal)
+        if earlier is None or found is None or not _is_echo(graph_break, earlier):
+            fresh = _describe(outcome, graph_break)
             found = self._breaks.setdefault((fresh.file, fresh.line, instruction, fresh.cause), fresh)
             found.count += 1
-        self._last_sighting[instruction] = (refusal, found)
+        self._last_sighting[instruction] = (graph_break, found)
         found.effect = min(found.effect, _EFFECT_OF[outcome.fate], key=EFFECTS.index)
         self.report.breaks = sorted(self._breaks.values(), key=Break.severity, reverse=True)
         return found
 
 
-def _is_echo(refusal: Refusal, earlier: Refusal) -> bool:
+def _is_echo(graph_break: GraphBreak, earlier: GraphBreak) -> bool:
     """Dynamo compiles a function that it failed to inline by itself, and so meets the same break one call nearer."""
-    inner, outer = ([frame[:2] for frame in sighting.stack] for sighting in (refusal, earlier))
+    inner, outer = ([frame[:2] for frame in sighting.stack] for sighting in (graph_break, earlier))
     return len(inner) < len(outer) and inner == outer[-len(inner) :]
 
 
-def _describe(outcome: Outcome, refusal: Refusal) -> Break:
-    innermost = next((frame for frame in reversed(refusal.stack) if not _is_machinery(frame)), refusal.stack[-1])
-    stack = (*outcome.callers, *refusal.stack)
+def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
+    innermost = next(
+        (frame for frame in reversed(graph_break.stack) if not _is_machinery(frame)), graph_break.stack[-1]
+    )
+    stack = (*outcome.callers, *graph_break.stack)
     own = places.innermost_users_frame(stack) or innermost
     # Advice about the standard library's insides is for the function that called it.
     holder = own if places.library_of(innermost.file) == places.STANDARD_LIBRARY else innermost
     if holder.function.endswith(("comp>", "<genexpr>")):  # Nothing can decorate a comprehension.
         named = [frame for frame in stack if frame.file == holder.file and not frame.function.startswith("<")]
         holder = named[-1] if named else holder
-    explanation = advice.explain(refusal, holder.function)
+    explanation = advice.explain(graph_break, holder.function)
     return Break(
         *own,
         source=_source(own),
         library=None if innermost == own else Place(*innermost, _source(innermost)),
-        columns=refusal.columns and list(refusal.columns),
+        columns=graph_break.columns and list(graph_break.columns),
         count=0,
         effect=EFFECTS[-1],
         cause=explanation.cause,
         reason=explanation.reason,
         advice=explanation.advice,
-        message=refusal.message,
+        message=graph_break.message,
+        refusal=graph_break.refusal.cause.label if graph_break.refusal else None,
     )
 
 

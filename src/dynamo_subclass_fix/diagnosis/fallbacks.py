@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from dynamo_subclass_fix.compat.compile_events import Enclosure, Fate, Outcome
+from dynamo_subclass_fix.diagnosis.compile_events import Enclosure, Fate, Outcome
 from dynamo_subclass_fix.diagnosis.recompiles import tidy_guard
 from dynamo_subclass_fix.diagnosis.report import Break, Fallback
 from dynamo_subclass_fix.diagnosis.text import first_line

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from dynamo_subclass_fix.compat.compile_events import Frame
+from dynamo_subclass_fix.diagnosis.compile_events import Frame
 
 OWN_PACKAGE = __name__.partition(".")[0]
 STANDARD_LIBRARY = "the standard library"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dynamo_subclass_fix.compat.compile_events import Outcome
+from dynamo_subclass_fix.diagnosis.compile_events import Outcome
 from dynamo_subclass_fix.diagnosis.report import Recompile
 from dynamo_subclass_fix.diagnosis.text import first_line
 

@@ -39,6 +39,8 @@ class Break:
     advice: str
     #: Dynamo's own words.
     message: str
+    #: Where a patch asked for the break, the label of its cause. The first reports of version 1 lack this key.
+    refusal: str | None = None
 
     def severity(self) -> tuple[int, int]:
         return -EFFECTS.index(self.effect), self.count
@@ -133,7 +135,10 @@ class Report:
         if stored.get("version") != FORMAT_VERSION:
             raise ValueError(f"this reads reports of version {FORMAT_VERSION}, not {stored.get('version')!r}")
         try:
-            records = {name: [_read(kind, entry) for entry in stored[name]] for name, kind in _RECORDS.items()}
+            records = {
+                name: [_read(kind, {"refusal": None, **entry}) for entry in stored[name]]
+                for name, kind in _RECORDS.items()
+            }
             for found in records["breaks"]:
                 found.library = found.library and _read(Place, found.library)
             return _read(cls, {**stored, **records})

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from dynamo_subclass_fix.compat.compile_events import Outcome, why_unwatchable
+from dynamo_subclass_fix.diagnosis.compile_events import Outcome, why_unwatchable
 from dynamo_subclass_fix.diagnosis.report import Report
 from dynamo_subclass_fix.patching.seams import SeamError, Seams
 
@@ -26,8 +26,8 @@ def watch(*, reset: bool = True) -> Iterator[Report]:
     """
     if (problem := why_unwatchable()) is not None:
         raise RuntimeError(problem)
-    from dynamo_subclass_fix.compat.compile_hooks import forget_compiled_code
     from dynamo_subclass_fix.diagnosis.collector import Collector
+    from dynamo_subclass_fix.diagnosis.compile_hooks import forget_compiled_code
 
     collector = Collector(Report())
     if reset:
@@ -41,7 +41,7 @@ def watch(*, reset: bool = True) -> Iterator[Report]:
 
 
 def listen(listener: Listener) -> None:
-    from dynamo_subclass_fix.compat.compile_hooks import Hooks
+    from dynamo_subclass_fix.diagnosis.compile_hooks import Hooks
 
     with _lock:
         if not _installed:

@@ -7,6 +7,10 @@ A compiled call goes through three stages:
 3. `operator` is a node of the backend's graph. At run time it restores the `layout` and calls the function.
 """
 
-from dynamo_subclass_fix.opaque_ops.decorator import opaque
+from dynamo_subclass_fix.torch_api.release import require_release
+
+require_release("opaque", 2, 1)
+
+from dynamo_subclass_fix.opaque_ops.decorator import opaque  # noqa: E402
 
 __all__ = ["opaque"]

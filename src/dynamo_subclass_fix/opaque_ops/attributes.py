@@ -13,6 +13,7 @@ import torch
 
 from dynamo_subclass_fix.opaque_ops.containers import items_within
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration
+from dynamo_subclass_fix.torch_api.introspection import code_objects
 
 #: Objects refer to each other in circles, as a bitsandbytes weight and its layer do.
 DEEPEST_ATTRIBUTE = 5
@@ -68,38 +69,34 @@ def _names_in(function: Any) -> Iterator[str]:
     function = inspect.unwrap(function)
     # `x.to` must not be taken for `Module.to`, which leads to everything that a module holds.
     if hasattr(function, "__code__") and not (function.__module__ or "").startswith("torch."):
-        yield from _names_in_code(function.__code__)
+        for code in code_objects(function.__code__):
+            yield from (
+                step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            )
+            # Any identifier among the constants may be meant for getattr() or hasattr().
+            yield from (text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
 
 
-def _names_in_code(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in_code(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # for getattr() and hasattr()
-            yield constant
-
-
-class StandIn:
+class Carried:
     """Has the attributes that the graph carried, and its class's methods. Any other use is an error.
 
     The real object will not do: its tensors and its attributes are updated only when the graph has finished.
     """
 
-    __slots__ = ("__dict__", "_stand_in_for")
+    __slots__ = ("__dict__", "_carried_from")
 
     def __init__(self, declaration: Declaration, cls: type, label: str, attributes: dict[str, Any] | None) -> None:
         """`attributes` is None for an object that lies too deep to be carried."""
         known = () if attributes is None else mentioned_names(declaration, cls)
-        object.__setattr__(self, "_stand_in_for", (declaration, cls, label, known))
+        object.__setattr__(self, "_carried_from", (declaration, cls, label, known))
         vars(self).update(attributes or {})
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
-        return self._stand_in_for[1]
+        return self._carried_from[1]
 
     def __getattr__(self, name: str) -> Any:
-        _, cls, _, known = self._stand_in_for
+        _, cls, _, known = self._carried_from
         member: Any = inspect.getattr_static(cls, name, _ABSENT)
         if isinstance(member, _CODE):
             return member.__get__(self, cls)
@@ -114,7 +111,7 @@ class StandIn:
         _refuse(self, f"deletes `{{}}.{name}`", "Delete it outside the function")
 
     def __bool__(self) -> bool:
-        cls = self._stand_in_for[1]
+        cls = self._carried_from[1]
         if hasattr(cls, "__bool__") or hasattr(cls, "__len__"):
             self._use_whole()
         return True
@@ -125,6 +122,6 @@ class StandIn:
     __call__ = __getitem__ = __iter__ = __len__ = _use_whole
 
 
-def _refuse(stand_in: StandIn, deed: str, remedy: str = "Pass what it needs as an argument") -> NoReturn:
-    declaration, _, label, _ = stand_in._stand_in_for
+def _refuse(carried: Carried, deed: str, remedy: str = "Pass what it needs as an argument") -> NoReturn:
+    declaration, _, label, _ = carried._carried_from
     raise RuntimeError(declaration.says(f"it {deed.format(label)}, and a compiled graph cannot follow that. {remedy}."))

@@ -9,13 +9,6 @@ from typing import Any, TypeVar, cast, overload
 
 import torch
 
-from dynamo_subclass_fix.compat.frames import (
-    count_dispatch_modes,
-    is_dispatch_tracing,
-    is_dynamo_tracing,
-    never_a_root_frame,
-    set_frame_callback,
-)
 from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, Declaration
 from dynamo_subclass_fix.opaque_ops.eager_autograd import (
     any_requires_grad,
@@ -24,6 +17,13 @@ from dynamo_subclass_fix.opaque_ops.eager_autograd import (
     trainable_attributes,
 )
 from dynamo_subclass_fix.opaque_ops.record import record
+from dynamo_subclass_fix.torch_api.frames import (
+    count_dispatch_modes,
+    is_dispatch_tracing,
+    is_dynamo_tracing,
+    never_a_root_frame,
+    set_frame_callback,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,7 +1,7 @@
 """Takes a value apart into nested tuples of what a graph node can take: tensors, numbers and literals.
 
 Dynamo traces `describe`, so it guards each thing read and sees assignments that it has yet to replay.
-A description is a leaf, or `(kind, token, *parts)`. The functions that take a `Subject` are not traced.
+A description is a leaf, or `(kind, token, *parts)`. The functions that take a `Asked` are not traced.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat.comptime import NOT_YET_MADE, Subject, ask
-from dynamo_subclass_fix.compat.custom_ops import has_deferred_assignment
-from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.opaque_ops.attributes import DEEPEST_ATTRIBUTE, mentioned_names, reachable
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.old_releases import has_deferred_assignment
 from dynamo_subclass_fix.opaque_ops.tokens import token_for
+from dynamo_subclass_fix.torch_api.comptime import NOT_YET_MADE, Asked, ask
+from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
+from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
 _LEAVES = (
     *(type(None), bool, int, float, complex, str, bytes),
@@ -41,7 +42,7 @@ def describe(value: Any, name: str, label: str, role: str) -> Any:
         for key, item in value.items():
             parts.append(describe(key, name, label, role))
             parts.append(describe(item, name, label, role))
-    elif kind in ("tensor", "subclass", "object", "stand-in"):
+    elif kind in ("tensor", "subclass", "object", "carried"):
         if kind == "tensor":
             parts.append(value)
         elif kind == "subclass":
@@ -56,7 +57,7 @@ def attribute_names(value: Any, kind: str, name: str, role: str) -> list[str]:
     names = []
     if kind == "subclass":
         for attribute in vars(value):
-            if not attribute.startswith("_dynamo_"):
+            if not attribute.startswith(DYNAMO_MARKS):
                 names.append(attribute)
         if role != "result" and ask(_gradient_is_read, value, (name,)):
             names.append("grad")
@@ -67,15 +68,15 @@ def attribute_names(value: Any, kind: str, name: str, role: str) -> list[str]:
     return names
 
 
-def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, ...]:
-    cls, depth = subject.python_type(), label.count(".")
+def classify(asked: Asked, name: str, label: str, role: str) -> tuple[str, ...]:
+    cls, depth = asked.python_type(), label.count(".")
     if cls in _LEAVES:
         return "leaf", ""
     if depth > DEEPEST_ATTRIBUTE and cls not in _PLAIN_TENSORS:
         return "too deep", token_for(cls)
     if issubclass(cls, torch.Tensor):
         if cls in _PLAIN_TENSORS:
-            has_attributes = role != "result" and _candidate_attributes(subject, name, "tensor")
+            has_attributes = role != "result" and _candidate_attributes(asked, name, "tensor")
             return ("tensor", token_for(torch.Tensor)) if has_attributes else ("leaf", "")
         return ("leaf", "") if is_wrapper_class(cls) else ("subclass", token_for(cls))
     if cls in (list, tuple, torch.Size) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
@@ -86,16 +87,16 @@ def classify(subject: Subject, name: str, label: str, role: str) -> tuple[str, .
     is_self = role == "self" and not depth
     if not (depth or is_self or issubclass(cls, enum.Enum)):
         raise _unsupported(name, label, role, cls)
-    value = subject.value()
+    value = asked.value()
     if role != "result" and not issubclass(cls, (type, enum.Enum)):
         if is_self or issubclass(cls, torch.nn.Module):
-            return "stand-in", token_for(cls)
+            return "carried", token_for(cls)
         if _is_record(name, cls, value):
             # A copy's finaliser would free what the original still holds.
-            return "stand-in" if hasattr(cls, "__del__") else "object", token_for(cls)
+            return "carried" if hasattr(cls, "__del__") else "object", token_for(cls)
     if value is NOT_YET_MADE:
         raise _unsupported(name, label, role, cls)
-    subject.pin()
+    asked.pin()
     return "reference", token_for(value)
 
 
@@ -112,21 +113,21 @@ def _is_record(name: str, cls: type, value: Any) -> bool:
     return any(isinstance(part, torch.Tensor) or has_deferred_assignment(part) for _, part in parts)
 
 
-def _gradient_is_read(subject: Subject, name: str) -> bool:
-    if "grad" not in mentioned_names(declaration_of(name), subject.python_type()):
+def _gradient_is_read(asked: Asked, name: str) -> bool:
+    if "grad" not in mentioned_names(declaration_of(name), asked.python_type()):
         return False
     with torch._C.DisableTorchFunctionSubclass():
-        return getattr(subject.value(), "is_leaf", False)
+        return getattr(asked.value(), "is_leaf", False)
 
 
-def _candidate_attributes(subject: Subject, name: str, kind: str) -> tuple[str, ...]:
-    cls = subject.python_type()
+def _candidate_attributes(asked: Asked, name: str, kind: str) -> tuple[str, ...]:
+    cls = asked.python_type()
     mentioned = mentioned_names(declaration_of(name), cls)
-    if kind == "stand-in":
+    if kind == "carried":
         return mentioned
-    held = getattr(subject.value(), "__dict__", {})
+    held = getattr(asked.value(), "__dict__", {})
     if kind == "tensor":
-        held = [*held, "grad"] if _gradient_is_read(subject, name) else held
+        held = [*held, "grad"] if _gradient_is_read(asked, name) else held
         return tuple(attribute for attribute in mentioned if attribute in held)
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     return tuple(dict.fromkeys([*held, *fields, *mentioned]))

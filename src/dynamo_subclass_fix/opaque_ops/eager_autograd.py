@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording, note_write
-from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.opaque_ops.attributes import reachable
 from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration, is_differentiable
+from dynamo_subclass_fix.opaque_ops.old_releases import note_write
 from dynamo_subclass_fix.opaque_ops.skeleton import as_class
+from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, is_wrapper_class
 
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
 

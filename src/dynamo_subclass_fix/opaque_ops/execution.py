@@ -9,13 +9,13 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from dynamo_subclass_fix.compat.custom_ops import COMPILES_MUTATING_OPERATORS
-from dynamo_subclass_fix.compat.frames import never_a_root_frame, set_frame_callback
-from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.opaque_ops import layout
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
 from dynamo_subclass_fix.opaque_ops.tokens import object_of
 from dynamo_subclass_fix.opaque_ops.wrappers import Packing, pack, same_context
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame, set_frame_callback
+from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 #: Inputs are compared before and after this many runs, and then ever more rarely: on runs 16, 32, 64...
 _CHECKED_RUNS = 8

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording
-from dynamo_subclass_fix.compat.frames import is_trial_run
-from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.opaque_ops.containers import items_within
 from dynamo_subclass_fix.opaque_ops.declaration import declaration_of, is_differentiable
 from dynamo_subclass_fix.opaque_ops.operator import Operands, call_operator
 from dynamo_subclass_fix.opaque_ops.skeleton import Builder, Node, Pieces
+from dynamo_subclass_fix.torch_api.frames import is_trial_run
+from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storages_of
 
 
 class _Forward(NamedTuple):

@@ -10,20 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynamo_subclass_fix.compat.cuda_graphs import UNCAPTURABLE, host_operand
-from dynamo_subclass_fix.compat.custom_ops import (
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
+from dynamo_subclass_fix.opaque_ops.old_releases import (
     COMPILES_MUTATING_OPERATORS,
-    active_autocasts,
     base_to_write_through,
-    define_operator,
     is_traced_as_constant,
     note_write,
 )
-from dynamo_subclass_fix.compat.frames import is_trial_run
-from dynamo_subclass_fix.compat.tensor_kinds import storages_of
-from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
-from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
 from dynamo_subclass_fix.opaque_ops.wrappers import pack, unpack
+from dynamo_subclass_fix.torch_api.frames import is_trial_run
+from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, active_autocasts, define_operator, host_operand
+from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 _executions: dict[str, Execution] = {}
 _operators: dict[str, Any] = {}

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat.comptime import Subject, ask
-from dynamo_subclass_fix.compat.frames import is_dynamo_tracing, never_a_root_frame
 from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, declaration_of
 from dynamo_subclass_fix.opaque_ops.description import attribute_names, classify, describe
 from dynamo_subclass_fix.opaque_ops.graph_call import call_opaque
+from dynamo_subclass_fix.torch_api.comptime import Asked, ask
+from dynamo_subclass_fix.torch_api.frames import is_dynamo_tracing, never_a_root_frame
 
 # Compilers drop a call that has no result and writes nothing, so such a call claims to write to this.
 with torch.inference_mode(False):
@@ -73,7 +73,7 @@ def _assemble(template: Any, tensors: list[torch.Tensor], name: str, label: str)
     return template
 
 
-def _check_call(subject: Subject, name: str, count: int, keywords: tuple[str, ...]) -> int:
+def _check_call(asked: Asked, name: str, count: int, keywords: tuple[str, ...]) -> int:
     """Returns a number for this call, which keeps compilers from merging it with an equal one."""
     declaration = declaration_of(name)
     try:
@@ -82,13 +82,13 @@ def _check_call(subject: Subject, name: str, count: int, keywords: tuple[str, ..
         raise TypeError(declaration.says(str(error))) from None
     if declaration.like is None and not declaration.mutates and declaration.may_return_a_value():
         raise declaration.missing_like()
-    return subject.serial_number()
+    return asked.serial_number()
 
 
-def _parameter_and_role(subject: Subject, name: str, place: int | str) -> tuple[str, ...]:
+def _parameter_and_role(asked: Asked, name: str, place: int | str) -> tuple[str, ...]:
     declaration = declaration_of(name)
     return declaration.parameter_at(place), "self" if declaration.is_method and place == 0 else "argument"
 
 
-def _named_tuple_class(subject: Subject) -> type | None:
-    return subject.python_type() if hasattr(subject.python_type(), "_fields") else None
+def _named_tuple_class(asked: Asked) -> type | None:
+    return asked.python_type() if hasattr(asked.python_type(), "_fields") else None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynamo_subclass_fix.opaque_ops.attributes import StandIn
+from dynamo_subclass_fix.opaque_ops.attributes import Carried
 from dynamo_subclass_fix.opaque_ops.containers import sequence_of
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.opaque_ops.tokens import object_of
@@ -89,8 +89,8 @@ class Builder:
         if kind == "dict":
             return self._watch(label, cls(zip(items[::2], items[1::2])))
         attributes = {name: self.build(part, f"{label}.{name}") for name, part in node.attributes}
-        if kind in ("stand-in", "too deep"):
-            return StandIn(self._declaration, cls, label, attributes if kind == "stand-in" else None)
+        if kind in ("carried", "too deep"):
+            return Carried(self._declaration, cls, label, attributes if kind == "carried" else None)
         if kind != "object":
             return self._watch(label, as_class(items[0], cls, attributes))
         record = _record_of(cls, attributes)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Union
 
 import torch
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
-from dynamo_subclass_fix.compat.wrapper_protocol import unflatten_wrapper
 from dynamo_subclass_fix.opaque_ops.tokens import object_of, token_for
+from dynamo_subclass_fix.torch_api.introspection import equals_its_copy
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, unflatten_wrapper
 
 
-class Wrapper(NamedTuple):
+class PackedWrapper(NamedTuple):
     cls: str
     context: str
     inner: tuple[tuple[str, Packing], ...]
@@ -22,7 +22,7 @@ class Wrapper(NamedTuple):
 
 
 #: How to make a tensor out of plain ones: a wrapper, or the index of a plain tensor.
-Packing = Union[Wrapper, int]
+Packing = Union[PackedWrapper, int]
 
 
 def unpack(tensor: torch.Tensor, plain: list[torch.Tensor], keep: Callable[[Sequence[Any]], slice]) -> Packing:
@@ -33,7 +33,7 @@ def unpack(tensor: torch.Tensor, plain: list[torch.Tensor], keep: Callable[[Sequ
     names, context = tensor.__tensor_flatten__()
     inner = tuple((name, unpack(getattr(tensor, name), plain, keep)) for name in names)
     token = token_for(_snapshot(context), lambda other: same_context(other, context))
-    return Wrapper(token_for(type(tensor)), token, inner, keep(tensor.shape), keep(tensor.stride()))
+    return PackedWrapper(token_for(type(tensor)), token, inner, keep(tensor.shape), keep(tensor.stride()))
 
 
 def pack(packing: Packing, plain: Sequence[torch.Tensor], integers: Sequence[Any]) -> torch.Tensor:
@@ -51,8 +51,4 @@ def same_context(first: Any, second: Any) -> bool:
 
 def _snapshot(context: Any) -> Any:
     """The graph serves every wrapper with equal metadata, so it must not follow changes to the first one's."""
-    try:
-        twin = copy.deepcopy(context)
-    except (TypeError, RuntimeError):  # It holds a handle, which is compared by identity.
-        return context
-    return twin if same_context(twin, context) else context
+    return copy.deepcopy(context) if equals_its_copy(context, same_context) else context  # A handle has no equal copy.

@@ -17,17 +17,23 @@ class Patch(NamedTuple):
     symptom: str
     #: The patch goes on once all of these modules are imported.
     targets: tuple[str, ...]
-    #: A module with `install(seams: Seams) -> None`, imported only when the patch goes on.
-    implementation: str
     #: Package to specifier: where the patch is known to work. Elsewhere it is skipped with a warning.
     supported: Mapping[str, str]
     #: Package to specifier: where the fault exists. Elsewhere the patch is quietly not needed.
     needed: Mapping[str, str] = MappingProxyType({})
-    #: Patches, earlier in the catalogue, without which this one stays off.
+    #: Earlier patches without which this one stays off.
     requires: tuple[str, ...] = ()
-    #: Modules that the implementation imports and that may themselves import a target. It waits for them to finish.
+    #: Modules that the patch's module imports and that may themselves import a target. It waits for them to finish.
     waits_for: tuple[str, ...] = ()
+    #: The address of the upstream issue or pull request.
     upstream: str | None = None
+    #: Has `install(seams)`, and is imported only when the patch goes on. The list of patches derives it from the name.
+    module: str = ""
+
+    @property
+    def stem(self) -> str:
+        """The name as it is spelt for the patch's module, reproducer and test."""
+        return self.name.replace("-", "_")
 
 
 class State(str, enum.Enum):
@@ -49,6 +55,21 @@ class PatchStatus(NamedTuple):
     state: State
     reason: str
     cures: str
+    requires: tuple[str, ...]
+
+    @property
+    def details(self) -> str:
+        """The reason, and each required patch that it does not name."""
+        return "; ".join([self.reason, *(f"requires {name}" for name in self.requires if name not in self.reason)])
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.state} ({self.reason})"
+        return f"{self.name}: {self.state} ({self.details})"
+
+
+class Obstacle(NamedTuple):
+    """Why a patch is not on."""
+
+    state: State
+    reason: str
+    #: Set where the user should be warned. Obstacles with one topic share one warning.
+    topic: str | None = None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
-from dynamo_subclass_fix.patching.attributes import ABSENT, Action, set_attribute, wrap_attribute
+from dynamo_subclass_fix.patching import usage
+from dynamo_subclass_fix.patching.stacks import ABSENT, Action, Layer, Site, Wrapping, add_layer
 
 
 class SeamError(Exception):
@@ -16,11 +18,13 @@ class SeamError(Exception):
 class Seams:
     """The changes of one patch. Declaring them changes nothing; `commit` makes them all or none."""
 
-    def __init__(self) -> None:
+    def __init__(self, patch: str = "", rank: float = math.inf) -> None:
+        """`rank` orders the wrappers of different patches. Those that belong to no patch are outermost."""
+        self._patch, self._rank = patch, rank
         self._planned: list[Callable[[], Action]] = []
         self._undo: list[Action] = []
 
-    def require(self, owner: Any, name: str, expects: Sequence[str] = ()) -> Any:
+    def require(self, owner: object, name: str, expects: Sequence[str] = ()) -> Any:
         """Return `owner.name`, having checked that it exists and that its parameters start with `expects`."""
         found: Any = getattr(owner, name, ABSENT)
         where = f"{getattr(owner, '__name__', owner)}.{name}"
@@ -35,21 +39,29 @@ class Seams:
                 raise SeamError(f"{where} takes ({', '.join(named)}), not ({', '.join(expects)})")
         return found
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], expects: Sequence[str] = ()) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Wrapping, expects: Sequence[str] = ()) -> None:
         """Make `owner.name(*args)` call `wrapper(original, *args)`. Static and class methods stay such."""
         self.require(owner, name, expects)
-        self._planned.append(lambda: wrap_attribute(owner, name, wrapper))
+        self.wrap_site(Site(owner, name), wrapper)
 
-    def replace(self, owner: Any, name: str, value: Any) -> None:
+    def wrap_site(self, site: Site, wrapper: Wrapping) -> None:
+        layer = Layer((self._rank, len(self._planned)), wrapper, self._patch)
+        self._planned.append(lambda: add_layer(site, layer))
+
+    def count_use(self) -> None:
+        """For work that no wrapper shows in its arguments or its result. All other uses are counted unasked."""
+        usage.uses[self._patch] += 1
+
+    def replace(self, owner: object, name: str, value: object) -> None:
         """Set an attribute that must exist."""
         self.require(owner, name)
         self.add(owner, name, value)
 
-    def add(self, owner: Any, name: str, value: Any) -> None:
+    def add(self, owner: object, name: str, value: object) -> None:
         """Set an attribute that need not exist."""
-        self._planned.append(lambda: set_attribute(owner, name, value))
+        self._planned.append(lambda: Site(owner, name).put(value))
 
-    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: object) -> None:
         def change() -> Action:
             before = mapping.get(key, ABSENT)
             mapping[key] = value

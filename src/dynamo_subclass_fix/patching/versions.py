@@ -5,25 +5,24 @@ from __future__ import annotations
 import importlib.metadata
 import re
 import sys
-from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from dynamo_subclass_fix.patching.patch import Patch, State
+from dynamo_subclass_fix.patching.patch import Obstacle, Patch, State
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE
-
-
-class Refusal(NamedTuple):
-    state: State
-    reason: str
-    package: str
 
 
 def release_of(version: str) -> Version | None:
     """The release that a build belongs to: nightlies and vendor builds count as the release that they name."""
     numbers = re.match(r"v?(\d+(\.\d+)*)", version.strip())
     return Version(numbers[1]) if numbers else None
+
+
+def major_and_minor(version: str) -> tuple[int, int]:
+    """A version that cannot be read counts as newer than any."""
+    release = release_of(version)
+    return (release.major, release.minor) if release else (999, 0)
 
 
 def installed_version(package: str) -> str | None:
@@ -37,18 +36,18 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def gate(patch: Patch, force: bool) -> Refusal | None:
+def gate(patch: Patch, force: bool) -> Obstacle | None:
     """Why the patch is not for the installed releases, if it is not. A package that is absent decides nothing."""
     for package, specifier in patch.needed.items():
         version = installed_version(package)
         release = release_of(version or "")
         if release is not None and release not in SpecifierSet(specifier):
-            return Refusal(State.NOT_NEEDED, f"only {package}{specifier} has the fault; this is {version}", package)
+            return Obstacle(State.NOT_NEEDED, f"only {package}{specifier} has the fault; this is {version}")
     for package, specifier in patch.supported.items():
         version = installed_version(package)
         problem = None if version is None else _unsupported(package, version, SpecifierSet(specifier), force)
         if problem is not None:
-            return Refusal(State.SKIPPED, problem, package)
+            return Obstacle(State.SKIPPED, problem, package)
     return None
 
 

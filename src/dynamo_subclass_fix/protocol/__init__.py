@@ -1,8 +1,8 @@
 """`TraceableTensor`: a base class for wrapper subclasses that compile. It works with the patches on or off."""
 
-from dynamo_subclass_fix.compat.wrapper_protocol import require_flatten_protocol
+from dynamo_subclass_fix.torch_api.release import require_release
 
-require_flatten_protocol("TraceableTensor")
+require_release("TraceableTensor", 2, 4)
 
 from dynamo_subclass_fix.protocol.traceable import TraceableTensor  # noqa: E402
 

@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat import wrapper_protocol
-from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class
 from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
+from dynamo_subclass_fix.protocol.old_releases import (
+    METADATA_TEXT,
+    allow_construction_in_graph,
+    flattened_names,
+    is_cut_off_from_inner,
+)
 from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real
+from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
 
 class _Context(tuple):
@@ -32,8 +37,8 @@ def adopt(cls: Any, ignore: Sequence[str]) -> None:
     subclass.__tensor_flatten__ = _flatten
     subclass.__tensor_unflatten__ = staticmethod(_unflatten)
     subclass._stable_hash_for_caching = stable_hash
-    setattr(cls, wrapper_protocol.METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
-    wrapper_protocol.allow_construction_in_graph(cls)
+    setattr(cls, METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
+    allow_construction_in_graph(cls)
 
 
 def _flatten(self: Any) -> tuple[list[str], _Context]:
@@ -47,9 +52,9 @@ def _flatten(self: Any) -> tuple[list[str], _Context]:
     )
     outer = Geometry.of(self)
     context = _Context((cls, outer.dtype, tuple(names), metadata))
-    if wrapper_protocol.is_cut_off_from_inner(outer.shape, outer.stride):
+    if is_cut_off_from_inner(outer.shape, outer.stride):
         context.traced = [Geometry.of(state[name]) for name in names]
-    return wrapper_protocol.flattened_names(names), context
+    return flattened_names(names), context
 
 
 def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> Any:

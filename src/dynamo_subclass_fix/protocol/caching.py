@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.opaque_ops.decorator import is_opaque
-from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
+from dynamo_subclass_fix.protocol.metadata import as_text
+from dynamo_subclass_fix.torch_api.introspection import code_objects, stored_attributes
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
 _BOOKKEEPING = ("_rules", "_composites", "_declaration", "__slotnames__", "__annotations__")
 _MEMOISED = type(functools.cache(abs))
@@ -85,13 +86,13 @@ def _function_facts(function: Any, seen: dict[int, Any]) -> Iterator[str]:
     if not isinstance(function, types.FunctionType) or _is_library(function.__globals__.get("__name__", "")):
         return
     names: list[str] = []
-    for code in _code_objects(function.__code__):
+    for code in code_objects(function.__code__):
         constants = [constant for constant in code.co_consts if not isinstance(constant, types.CodeType)]
         yield f"{code.co_code.hex()} {code.co_names} {as_text(constants)}"
         names.extend(code.co_names)
     used = [function.__globals__.get(name) for name in names]
     for module in [value for value in used if isinstance(value, types.ModuleType) and not _is_library(value.__name__)]:
-        used.extend(attributes_of(module).get(name) for name in names)
+        used.extend(stored_attributes(module).get(name) for name in names)
     cells = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable is not bound yet.
@@ -104,13 +105,6 @@ def _function_facts(function: Any, seen: dict[int, Any]) -> Iterator[str]:
 
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in ("torch", __package__.partition(".")[0])
-
-
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
 
 
 @functools.cache

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from dynamo_subclass_fix.compat.wrapper_protocol import allow_loading
 from dynamo_subclass_fix.protocol.caching import stable_hash
-from dynamo_subclass_fix.protocol.metadata import attributes_of
+from dynamo_subclass_fix.protocol.old_releases import allow_loading
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, is_real
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 
 FORMAT = 1
 
@@ -22,7 +22,7 @@ def stored_form(wrapper: Wrapper) -> tuple[Any, ...]:
         "stride": tuple(geometry.stride),
         "dtype": geometry.dtype,
         "requires_grad": wrapper.requires_grad,
-        "attributes": {name: value for name, value in attributes_of(wrapper).items() if name not in fields},
+        "attributes": {name: value for name, value in stored_attributes(wrapper).items() if name not in fields},
     }
     if not is_real(wrapper):
         # Before they ask for a hash, releases key their compile cache on the pickle of the traced input.

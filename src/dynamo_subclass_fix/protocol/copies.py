@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat.tensor_kinds import storages_of
-from dynamo_subclass_fix.protocol.metadata import as_text, attributes_of
+from dynamo_subclass_fix.protocol.metadata import as_text
 from dynamo_subclass_fix.protocol.rules import Rule
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, inner_tensors, values_of
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 aten = torch.ops.aten
 _CONVERTIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -43,7 +44,7 @@ def _to_copy(
         )
 
     copies = {name: copied(inner) for name, inner in inner_tensors(wrapper).items()}
-    stride = torch.empty_like(old.stand_in(), memory_format=memory_format).stride()
+    stride = torch.empty_like(old.on_meta(), memory_format=memory_format).stride()
     return assemble(type(wrapper), {**fields_of(wrapper), **copies}, Geometry(old.shape, stride, dtype))
 
 
@@ -90,7 +91,7 @@ def deep_copy(wrapper: Wrapper, memo: dict[int, Any]) -> Wrapper:
         raise RuntimeError("Only graph leaves support deepcopy; call detach() first")
     duplicate = assemble(type(wrapper), copy.deepcopy(fields_of(wrapper), memo), Geometry.of(wrapper))
     memo[id(wrapper)] = duplicate
-    for name, value in attributes_of(wrapper).items():
+    for name, value in stored_attributes(wrapper).items():
         setattr(duplicate, name, copy.deepcopy(value, memo))
     duplicate.requires_grad_(wrapper.requires_grad)
     duplicate.grad = copy.deepcopy(wrapper.grad, memo)

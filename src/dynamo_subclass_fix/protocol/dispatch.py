@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from dynamo_subclass_fix.compat.tensor_kinds import leaves_of
 from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.copies import DEFAULT_RULES
 from dynamo_subclass_fix.protocol.fallback import fall_back, refuse_passing_views
@@ -18,6 +17,7 @@ from dynamo_subclass_fix.protocol.gradients import differentiable_dense, with_wr
 from dynamo_subclass_fix.protocol.rules import Rule, first_answer, lookup
 from dynamo_subclass_fix.protocol.views import finish_view
 from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of
+from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 _SET_DATA = torch.Tensor.data.__set__
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)

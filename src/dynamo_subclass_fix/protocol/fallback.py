@@ -77,13 +77,13 @@ def _view(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     def replay(values: torch.Tensor) -> Any:
         return operator(base.replay(values) if isinstance(base, PassingView) else values, *rest, **kwargs)
 
-    def passing_view(stand_in: torch.Tensor, replay: Replay) -> PassingView:
+    def passing_view(shaped: torch.Tensor, replay: Replay) -> PassingView:
         view = torch.Tensor._make_wrapper_subclass(
             PassingView,
-            stand_in.shape,
-            strides=stand_in.stride(),
-            storage_offset=stand_in.storage_offset(),
-            dtype=stand_in.dtype,
+            shaped.shape,
+            strides=shaped.stride(),
+            storage_offset=shaped.storage_offset(),
+            dtype=shaped.dtype,
             device=wrapper.device,
         )
         view.wrapper, view.replay = wrapper, replay
@@ -93,7 +93,7 @@ def _view(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     def piece(index: int) -> Replay:
         return lambda values: replay(values)[index]
 
-    result = replay(outer.stand_in())
+    result = replay(outer.on_meta())
     if not isinstance(result, torch.Tensor):
         return like_base(base, lambda: [passing_view(part, piece(index)) for index, part in enumerate(result)])
     if base is wrapper and is_whole(result, outer):
@@ -114,14 +114,14 @@ def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any],
         if not hasattr(wrapper, "assign") and not (may_change_nothing and is_real(wrapper)):
             raise _no_write_rule(wrapper, operator)
     drafts = {key: laid_out(values_of(wrapper).clone(), Geometry.of(wrapper)) for key, wrapper in wrappers.items()}
-    stand_ins: dict[int, Any] = {}
+    originals: dict[int, Any] = {}
 
     def draft_of(value: Any) -> Any:
         draft = drafts.get(id(_wrapper_behind(value)))
         if draft is None:
             return _read(value)
         draft = value.replay(draft) if isinstance(value, PassingView) else draft
-        stand_ins[id(draft)] = value
+        originals[id(draft)] = value
         return draft
 
     draft_args, draft_kwargs = tree_map(draft_of, (args, kwargs))
@@ -130,7 +130,7 @@ def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any],
         _wait_for(result)
     for key, wrapper in wrappers.items():
         _store(wrapper, drafts[key], operator)
-    return tree_map_only(torch.Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
+    return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _wait_for(result: Any) -> None:

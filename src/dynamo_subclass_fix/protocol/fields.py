@@ -30,7 +30,7 @@ class Field(NamedTuple):
     stored_types: tuple[type, ...]
 
 
-class Declaration:
+class FieldTable:
     """A class's fields, its bases' first."""
 
     def __init__(self, owner: str, fields: Mapping[str, Field]) -> None:
@@ -67,7 +67,7 @@ class Declaration:
         return value
 
 
-def declare(cls: type, reserved: type, scope: Mapping[str, Any]) -> Declaration:
+def declare(cls: type, reserved: type, scope: Mapping[str, Any]) -> FieldTable:
     """`reserved` has the attributes that no field may hide. `scope` has the names around the class statement."""
     fields: dict[str, Field] = {}
     for base in reversed(cls.__mro__[1:]):
@@ -87,7 +87,7 @@ def declare(cls: type, reserved: type, scope: Mapping[str, Any]) -> Declaration:
     for name, field in fields.items():
         if name in vars(cls):
             fields[name] = _with_default(field, vars(cls)[name], f"{cls.__name__}.{name}")
-    return Declaration(cls.__name__, fields)
+    return FieldTable(cls.__name__, fields)
 
 
 def _with_default(field: Field, default: Any, where: str) -> Field:

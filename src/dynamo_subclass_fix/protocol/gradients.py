@@ -9,10 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from dynamo_subclass_fix.compat.custom_ops import is_autograd_recording
-from dynamo_subclass_fix.compat.tensor_kinds import storages_of
 from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
+from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storages_of
 
 
 class _AlsoBackwardThrough(torch.autograd.Function):

@@ -10,27 +10,19 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS, equals_its_copy, stored_attributes
+
 _CONSTANTS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _COLLECTIONS = (tuple, list, set, frozenset)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """An object's instance attributes, slots included."""
-    found = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        if "__slots__" in vars(cls):
-            slots = [name for name, member in vars(cls).items() if type(member).__name__ == "member_descriptor"]
-            found.update({name: getattr(value, name) for name in slots if hasattr(value, name)})
-    return found
 
 
 def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """A tensor's instance attributes, less the marks that torch leaves on it."""
     return {
         name: value
-        for name, value in attributes_of(tensor).items()
-        if name != "_is_param" and not name.startswith(("_dynamo_", "_has_dynamo_"))
+        for name, value in stored_attributes(tensor).items()
+        if name != "_is_param" and not name.startswith(DYNAMO_MARKS)
     }
 
 
@@ -46,17 +38,9 @@ def tensors_within(value: Any, path: str = "", seen: set[int] | None = None) -> 
         elif isinstance(value, _COLLECTIONS):
             parts = [(f"[{index}]", item) for index, item in enumerate(value)]
         else:
-            parts = [(f".{name}", item) for name, item in attributes_of(value).items()]
+            parts = [(f".{name}", item) for name, item in stored_attributes(value).items()]
         for step, item in parts:
             yield from tensors_within(item, path + step, seen)
-
-
-def equals_its_copy(value: Any) -> bool:
-    """Dynamo's guard keeps a deep copy of the metadata and compares it with `==`."""
-    try:
-        return (copy.deepcopy(value) == value) is True
-    except (TypeError, ValueError, RuntimeError):  # It cannot be copied, or `==` has no single answer.
-        return False
 
 
 def checked_metadata(value: Any, field: str) -> Any:
@@ -102,8 +86,8 @@ def as_text(value: Any) -> str:
         parts = [as_text(item) for item in value]
     elif dataclasses.is_dataclass(value):
         parts = [as_text(getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif type(value).__eq__ is not object.__eq__ and attributes_of(value):
-        parts = [as_text(attributes_of(value))]
+    elif type(value).__eq__ is not object.__eq__ and stored_attributes(value):
+        parts = [as_text(stored_attributes(value))]
     else:
         return repr(value)
     return f"{type(value).__qualname__}({', '.join(parts)})"

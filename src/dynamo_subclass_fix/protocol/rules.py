@@ -98,7 +98,7 @@ class InnerRule:
     def _checked(self, result: Any, args: Any, kwargs: Any) -> Any:
         """A packed or per-row field does not take every view as the whole tensor does."""
         if schemas.is_view(self.operator):
-            expected = self.operator(Geometry.of(args[0]).stand_in(), *args[1:], **kwargs)
+            expected = self.operator(Geometry.of(args[0]).on_meta(), *args[1:], **kwargs)
             got, want = ([tuple(view.shape) for view in tree_leaves(views)] for views in (result, expected))
             if got != want:
                 raise RuntimeError(

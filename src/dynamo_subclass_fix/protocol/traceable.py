@@ -9,14 +9,19 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from dynamo_subclass_fix.compat import wrapper_protocol
 from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, rules
 from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.copies import deep_copy, summary
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
-from dynamo_subclass_fix.protocol.fields import Declaration, declare
+from dynamo_subclass_fix.protocol.fields import FieldTable, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
 from dynamo_subclass_fix.protocol.metadata import as_text
+from dynamo_subclass_fix.protocol.old_releases import (
+    allow_construction_in_graph,
+    allow_loading,
+    as_plain_tangent,
+    flattened_names,
+)
 from dynamo_subclass_fix.protocol.wrapper import (
     Geometry,
     Wrapper,
@@ -41,7 +46,7 @@ class TraceableTensor(Wrapper):
     To allow writes, also define `assign(self, values)`, which stores new dense values in the inner tensors.
     """
 
-    _declaration: ClassVar[Declaration] = Declaration("TraceableTensor", {})
+    _declaration: ClassVar[FieldTable] = FieldTable("TraceableTensor", {})
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -63,8 +68,8 @@ class TraceableTensor(Wrapper):
         if cls.dense is cls._compute_dense and cls.dense is not TraceableTensor.dense:
             cls.dense = _seen_by_autograd(cls.dense)  # type: ignore[method-assign]
         for stored in (cls, *(kind for field in cls._declaration.fields.values() for kind in field.stored_types)):
-            wrapper_protocol.allow_loading(stored)
-        wrapper_protocol.allow_construction_in_graph(cls)
+            allow_loading(stored)
+        allow_construction_in_graph(cls)
 
     @staticmethod
     @torch._dynamo.disable
@@ -143,7 +148,7 @@ class TraceableTensor(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         with torch._C.DisableTorchFunctionSubclass():
             context = (self.dtype, metadata_of(self))
-        return wrapper_protocol.flattened_names(list(inner_tensors(self))), context
+        return flattened_names(list(inner_tensors(self))), context
 
     @classmethod
     def __tensor_unflatten__(cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None) -> Any:
@@ -160,7 +165,7 @@ class TraceableTensor(Wrapper):
 
     def __coerce_tangent_metadata__(self) -> torch.Tensor:
         """Torch compiles the backward pass for a guess at each gradient's class. Ours are dense."""
-        return wrapper_protocol.as_plain_tangent(differentiable_dense(self))
+        return as_plain_tangent(differentiable_dense(self))
 
     def __coerce_same_metadata_as_tangent__(self, expected_metadata: Any, expected_type: Any = None) -> Any:
         return differentiable_dense(self) if expected_type is torch.Tensor else None

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from dynamo_subclass_fix.compat.tensor_kinds import leaves_of
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of
+from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 
 def like_base(base: torch.Tensor, make: Callable[[], Any]) -> Any:
@@ -38,7 +38,7 @@ def finish_view(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
 
 
 def is_whole(view: torch.Tensor, outer: Geometry) -> bool:
-    """Whether a view of `outer.stand_in()` shows the same elements in the same places."""
+    """Whether a view of `outer.on_meta()` shows the same elements in the same places."""
     return (
         view.dtype == outer.dtype
         and not (view.is_conj() or view.is_neg())

@@ -8,16 +8,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_wrapper_class, leaves_of
-from dynamo_subclass_fix.compat.wrapper_protocol import is_cut_off_from_inner, tell_parameter_classes_apart
-from dynamo_subclass_fix.protocol.fields import Declaration
+from dynamo_subclass_fix.protocol.fields import FieldTable
 from dynamo_subclass_fix.protocol.metadata import as_text
+from dynamo_subclass_fix.protocol.old_releases import is_cut_off_from_inner, tell_parameter_classes_apart
+from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class, leaves_of
 
 
 class Wrapper(torch.Tensor):
     """What the machinery of this package needs of a `TraceableTensor`."""
 
-    _declaration: ClassVar[Declaration]
+    _declaration: ClassVar[FieldTable]
     #: The author's `dense`, without autograd.
     _compute_dense: ClassVar[Callable[..., torch.Tensor]]
 
@@ -35,7 +35,7 @@ class Geometry(NamedTuple):
         with torch._C.DisableTorchFunctionSubclass():
             return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
-    def stand_in(self) -> torch.Tensor:
+    def on_meta(self) -> torch.Tensor:
         """A tensor without data, to learn what an operator makes of this geometry."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dynamo_subclass_fix.testing.law import NotApplicable, describe
 from dynamo_subclass_fix.testing.observing import is_wrapper
-from dynamo_subclass_fix.testing.programs import Program, Refusal, attempt
+from dynamo_subclass_fix.testing.programs import Program, Raised, attempt
 from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Refused, Subject
+from dynamo_subclass_fix.testing.subject import SampleRejected, Subject
 
 
 class ControlWrapper(torch.Tensor):
@@ -84,12 +84,12 @@ def with_control(test: Callable[..., None]) -> Callable[..., None]:
     def controlled(subject: Subject, sample: Sample, *programs: Program) -> None:
         try:
             test(subject, sample, *programs)
-        except (Refused, NotApplicable):
+        except (SampleRejected, NotApplicable):
             raise
         except Exception as error:
             fitted = [program.fit(subject.make(sample))[0] for program in programs]
             control = attempt(test, _control_for(subject), sample, *fitted)
-            if not isinstance(control, Refusal) or type(control.error) is not type(error):
+            if not isinstance(control, Raised) or type(control.error) is not type(error):
                 raise
             raise NotApplicable(
                 f"torch {torch.__version__}, as patched here, fails this even for a minimal subclass "

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from dynamo_subclass_fix.testing import strategies
 from dynamo_subclass_fix.testing.programs import Program
 from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Factory, Refused, Subject, explore
+from dynamo_subclass_fix.testing.subject import Factory, SampleRejected, Subject, explore
 
 # A compilation takes a thousand times as long as the other checks, so laws that compile try and shrink less.
 _SHRINKING_TRIES = {False: 300, True: 8}
@@ -155,17 +155,17 @@ class _Search:
     def _for_hypothesis(self, example: Example) -> None:
         if self._breaks(example):
             raise _Found
-        hypothesis.assume(not isinstance(self._outcomes.get(example), Refused))
+        hypothesis.assume(not isinstance(self._outcomes.get(example), SampleRejected))
 
     def _breaks(self, example: Example) -> bool:
         if example not in self._outcomes:
             if self.failure is not None and self._tries_left <= 0:
                 return False
             outcome = self._outcomes[example] = self._outcome(example)
-            if self.failure is not None and not isinstance(outcome, Refused):
+            if self.failure is not None and not isinstance(outcome, SampleRejected):
                 self._tries_left -= 1
         outcome = self._outcomes[example]
-        if outcome is None or isinstance(outcome, (Refused, NotApplicable)):
+        if outcome is None or isinstance(outcome, (SampleRejected, NotApplicable)):
             return False
         # Hypothesis replays its smallest example last.
         if example.program is not None:
@@ -176,7 +176,7 @@ class _Search:
     def _outcome(self, example: Example) -> Exception | None:
         try:
             self.law._test(self.subject, example.sample, *([example.program] if example.program else []))
-        except (Refused, NotApplicable) as reason:
+        except (SampleRejected, NotApplicable) as reason:
             self.reasons[str(reason)] += isinstance(reason, NotApplicable)
             return reason
         except Exception as error:  # noqa: BLE001 - whatever the subclass raises here breaks the law

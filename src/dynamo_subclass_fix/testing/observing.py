@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable, is_wrapper_class, storages_of
-from dynamo_subclass_fix.protocol.metadata import attributes_of, own_attributes
+from dynamo_subclass_fix.protocol.metadata import own_attributes
 from dynamo_subclass_fix.testing.programs import attempt
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, is_wrapper_class, storages_of
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.complex64: 1e-4, torch.complex128: 1e-7}
 _LOW_PRECISION_TOLERANCE = 4e-2
@@ -64,9 +65,9 @@ def _parts(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[st
         inside = {f"[{index}]": item for index, item in enumerate(value)}
     elif callable(value) and not isinstance(value, type):
         yield path, getattr(value, "__qualname__", type(value))
-    elif not isinstance(value, (type, enum.Enum, type(torch))) and attributes_of(value):
+    elif not isinstance(value, (type, enum.Enum, type(torch))) and stored_attributes(value):
         yield f"type({path})", type(value)
-        inside = {f".{name}": item for name, item in attributes_of(value).items()}
+        inside = {f".{name}": item for name, item in stored_attributes(value).items()}
     elif hasattr(value, "tolist"):
         yield path, value.tolist()
     else:

@@ -97,13 +97,13 @@ def _operand_for(step: Step, tensor: torch.Tensor, seed: int) -> Sequence[torch.
     return [Sample(step.operand_shape(tuple(tensor.shape)), tensor.dtype, seed=seed).build().to(tensor.device)]
 
 
-class Refusal(NamedTuple):
+class Raised(NamedTuple):
     error: Exception
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
-    """The result, or a `Refusal`. No law says which operators a class must support, nor how it declines one."""
+    """The result, or a `Raised`. No law says which operators a class must support, nor how it declines one."""
     try:
         return function(*args)
     except Exception as error:  # noqa: BLE001 - handed to the caller
-        return Refusal(error)
+        return Raised(error)

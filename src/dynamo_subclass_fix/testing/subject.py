@@ -11,7 +11,7 @@ import torch
 from hypothesis import strategies as st
 
 from dynamo_subclass_fix.testing import strategies
-from dynamo_subclass_fix.testing.programs import Refusal, attempt
+from dynamo_subclass_fix.testing.programs import Raised, attempt
 from dynamo_subclass_fix.testing.samples import DTYPES, Sample, Shape, shapes_up_to, smallest_first
 
 Factory = Callable[[torch.Tensor], torch.Tensor]
@@ -22,7 +22,7 @@ class FactoryError(Exception):
     """The factory gives no instance of a subclass, so no law can be checked."""
 
 
-class Refused(Exception):
+class SampleRejected(Exception):
     """The factory does not take this sample."""
 
 
@@ -109,10 +109,10 @@ class Subject:
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(sample.seed)
             instance = attempt(self.factory, tensor)
-        if isinstance(instance, Refusal):
-            raise Refused(f"{type(instance.error).__name__}: {instance.error}") from instance.error
+        if isinstance(instance, Raised):
+            raise SampleRejected(f"{type(instance.error).__name__}: {instance.error}") from instance.error
         if not isinstance(instance, torch.Tensor) or type(instance) is torch.Tensor:
-            raise Refused(f"it returned a {type(instance).__name__}, not an instance of a tensor subclass")
+            raise SampleRejected(f"it returned a {type(instance).__name__}, not an instance of a tensor subclass")
         return instance
 
     def samples(self) -> st.SearchStrategy[Sample]:
@@ -125,17 +125,17 @@ class Subject:
         def oddness(shape: Shape) -> tuple[bool, ...]:
             return len(shape) != 2, min(shape, default=0) < 4, len(set(shape)) < len(shape), shape[-1:] < (8,)
 
-        first_refusal = None
+        first_rejection = None
         for shape in sorted(self.shapes, key=oddness):
             for dtype in self.dtypes:
                 try:
                     self.make(Sample(shape, dtype))
-                except Refused as refusal:
-                    first_refusal = first_refusal or (refusal, shape, dtype)
+                except SampleRejected as rejection:
+                    first_rejection = first_rejection or (rejection, shape, dtype)
                 else:
                     return Sample(shape, dtype)
-        assert first_refusal is not None
-        reason, shape, dtype = first_refusal
+        assert first_rejection is not None
+        reason, shape, dtype = first_rejection
         raise FactoryError(
             f"the factory gave no instance for any tensor; for shape {shape} and {dtype}, {reason}. "
             "If it needs certain shapes or dtypes, name them with `limits`"

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from dynamo_subclass_fix.patching.usage import record_use
+from torch._dynamo.output_graph import OutputGraph
 
-_FIELD = "_subclass_fix_state"
+from dynamo_subclass_fix.torch_api.compilation import Note
 
 
 @dataclasses.dataclass
@@ -42,22 +42,18 @@ class GraphState:
     wrapper_override_depth: int = 0
 
 
-def state_of(output: Any) -> GraphState:
-    state = existing_state(output)
-    if state is None:
-        state = GraphState()
-        setattr(output, _FIELD, state)
-        record_use("subclass-tracing")
-    return state
+_STATE = Note("subclasses", GraphState)
+state_of = _STATE.of
+#: None while the program has shown no subclass.
+existing_state = _STATE.peek
 
 
-def existing_state(output: Any) -> GraphState | None:
-    """None while the program has shown no subclass."""
-    return getattr(output, _FIELD, None)
+def has_met_a_subclass(output: OutputGraph) -> bool:
+    return existing_state(output) is not None
 
 
 def clean_up(original: Callable[..., None], output: Any) -> None:
     """Dynamo's graph object lives until the next collection, so drop the user's tensors. Guards are built later."""
     if (state := existing_state(output)) is not None:
-        setattr(output, _FIELD, GraphState(returns_trainable_wrapper=state.returns_trainable_wrapper))
+        _STATE.set(output, GraphState(returns_trainable_wrapper=state.returns_trainable_wrapper))
     original(output)

@@ -1,9 +1,9 @@
-"""Our variable trackers. They hold data; `tracker_hooks` gives them their behaviour."""
+"""Our variable trackers, and how to find them among the arguments of a call."""
 
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,21 +11,30 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
-from dynamo_subclass_fix.compat.basics import Translator
-from dynamo_subclass_fix.compat.codegen import emit_call
-from dynamo_subclass_fix.compat.frames import never_a_root_frame
-from dynamo_subclass_fix.compat.trackers import (
+from dynamo_subclass_fix.torch_api.bytecode import emit_call
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import (
+    GETATTR_HOOK,
     MUTATION_FIELD,
+    Translator,
+    call_builtin,
+    const,
     is_a,
     is_unrealised,
     new_dict,
     new_tuple,
     pin,
+    pinned,
     sequence_items,
+    unbroken,
+    unpack,
     unrealised_value,
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class
+from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
 Arguments = list[VariableTracker]
@@ -35,6 +44,17 @@ _BOUND_TYPES: dict[type | None, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,
     types.WrapperDescriptorType: types.MethodWrapperType,
 }
+
+
+def slot_hook(special: str) -> Callable[..., VariableTracker]:
+    """From 2.12 Dynamo imitates CPython's type slots. This answers one by calling the special method behind it."""
+
+    def hook(tensor: VariableTracker, tx: Translator, *args: VariableTracker) -> VariableTracker:
+        if special == "__setitem__" and args[1] is None:
+            return tensor.call_method(tx, "__delitem__", [args[0]], {})
+        return tensor.call_method(tx, special, list(args), {})
+
+    return hook
 
 
 class Instance(TensorWithTFOverrideVariable):
@@ -93,6 +113,63 @@ class Instance(TensorWithTFOverrideVariable):
     def clone(self, **_: Any) -> Instance:
         return self  # A copy would be a second Python object.
 
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        return attributes.get_attribute(tx, self, name)
+
+    @unbroken
+    def call_hasattr(self, tx: Translator, name: str) -> VariableTracker:
+        return const(attributes.find_attribute(tx, self, name) is not None)
+
+    @unbroken
+    def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        return attributes.call_special(tx, self, "__call__", args, kwargs)
+
+    @unbroken
+    def call_method(self, tx: Translator, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        if name.startswith("__") and name.endswith("__"):
+            return attributes.call_special(tx, self, name, args, kwargs)
+        return attributes.get_attribute(tx, self, name).call_function(tx, list(args), kwargs)
+
+    @unbroken
+    def call_torch_function(self, tx: Translator, *call: Any) -> VariableTracker:
+        return attributes.call_special(tx, self, "__torch_function__", override_arguments(tx, *call))
+
+    def class_type_var(self, tx: Translator) -> VariableTracker:
+        return Class.of(tx, self.class_type)
+
+    def get_real_value(self) -> object:
+        """What a function under `assume_constant_result` is given."""
+        if self.real is None or self.entries or self.fields or self.namespace is not None:
+            happened = f"a {self.class_type.__name__} that compiled code made or changed is needed while compiling"
+            break_graph(Cause.NEEDED_WHILE_COMPILING, happened)
+        return self.real
+
+    @unbroken
+    def unpack_var_sequence(self, tx: Translator, idxes: object = None) -> Arguments:
+        return unpack(tx, attributes.call_special(tx, self, "__iter__", []))
+
+    def has_unpack_var_sequence(self, tx: Translator) -> bool:
+        return True  # The inherited test would iterate to find out, and so fire the overrides once more.
+
+    # Each hook stands under every name that a release has given it.
+    tp_getattro_impl, call_obj_hasattr = var_getattr, call_hasattr
+    has_force_unpack_var_sequence = has_unpack_var_sequence
+    nb_absolute_impl = slot_hook("__abs__")
+    bool_impl = nb_bool_impl = slot_hook("__bool__")
+    sq_contains = sq_contains_impl = slot_hook("__contains__")
+    nb_float_impl = slot_hook("__float__")
+    mp_subscript_impl = sq_item_impl = slot_hook("__getitem__")
+    nb_index_impl = slot_hook("__index__")
+    nb_int_impl = slot_hook("__int__")
+    nb_invert_impl = slot_hook("__invert__")
+    tp_iter_impl = slot_hook("__iter__")
+    sq_length = mp_length = sq_length_impl = mp_length_impl = slot_hook("__len__")
+    nb_negative_impl = slot_hook("__neg__")
+    tp_iternext_impl = slot_hook("__next__")
+    nb_positive_impl = slot_hook("__pos__")
+    mp_ass_subscript_impl = sq_ass_item_impl = slot_hook("__setitem__")
+
 
 def _copy_as(kind: type, tensor: VariableTracker) -> Any:
     copy: Any = object.__new__(kind)
@@ -108,6 +185,19 @@ class Class(variables.UserDefinedClassVariable):
     def of(cls, tx: Translator, kind: type) -> Class:
         return cls(kind, source=pin(tx, kind))
 
+    @unbroken
+    def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        return calls.construct(tx, self.value, args, kwargs)
+
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        found = attributes.find_class_attribute(tx, self.value, name)
+        if found is None and not hasattr(self.value, name):
+            raise_traced(tx, AttributeError, f"type object '{self.value.__name__}' has no attribute '{name}'")
+        return found or getattr(super(), GETATTR_HOOK)(tx, name)
+
+    tp_getattro_impl = var_getattr
+
 
 class NativeFunction(variables.TorchInGraphFunctionVariable):
     """A function, method or accessor of torch's, as found on a class or handed to `__torch_function__`."""
@@ -117,6 +207,21 @@ class NativeFunction(variables.TorchInGraphFunctionVariable):
 
     def reconstruct(self, codegen: Any) -> None:
         codegen(pin(codegen.tx, self.value))
+
+    @unbroken
+    def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        return calls.call_native(tx, self.value, args, kwargs)
+
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        if not hasattr(self.value, name):
+            raise_traced(tx, AttributeError, f"'{type(self.value).__name__}' object has no attribute '{name}'")
+        value = getattr(self.value, name)
+        if isinstance(value, types.GetSetDescriptorType):
+            return NativeFunction(value)
+        return const(value) if isinstance(value, (str, type(None))) else pinned(tx, value)
+
+    tp_getattro_impl = var_getattr
 
 
 class BoundMethod(VariableTracker):
@@ -134,6 +239,13 @@ class BoundMethod(VariableTracker):
     def reconstruct(self, codegen: Any) -> None:
         emit_call(codegen, _bind, self.function, self.receiver)
 
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        own = {"__self__": self.receiver, "__func__": self.function, "__call__": self}
+        return own.get(name) or call_builtin(tx, getattr, self.function, const(name))
+
+    tp_getattro_impl = var_getattr
+
 
 class ScriptedFunction(VariableTracker):
     """TorchScript sees plain tensors. Dynamo inlines the Python that it was made from, which would not."""
@@ -144,6 +256,16 @@ class ScriptedFunction(VariableTracker):
 
     def python_type(self) -> type:
         return torch._C.ScriptFunction
+
+    @unbroken
+    def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        return plain.run_plain(tx, self.stock.call_function, args, kwargs)
+
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        return call_builtin(tx, getattr, self.stock, const(name))
+
+    tp_getattro_impl = var_getattr
 
 
 @never_a_root_frame
@@ -215,3 +337,9 @@ def instances_in(
     args: Iterable[VariableTracker], kwargs: Mapping[str, VariableTracker] | None = None
 ) -> list[Instance]:
     return [leaf for leaf in leaves((*args, *(kwargs or {}).values())) if is_a(leaf, Instance)]
+
+
+# The trackers answer by Python's and torch's rules, and those rules make and look at trackers. These imports come last
+# because the two need each other, and the package imports this module first.
+from dynamo_subclass_fix.tracing.dispatch import calls, plain  # noqa: E402
+from dynamo_subclass_fix.tracing.python import attributes  # noqa: E402

@@ -24,11 +24,11 @@ def _import_package(folder):  # type: (str) -> None
     if name not in sys.modules and spec is not None and spec.loader is not None:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
-    journals = os.environ.get("_DYNAMO_SUBCLASS_FIX_JOURNALS")
-    if journals:
-        from dynamo_subclass_fix.diagnosis.journal import Journal
+    recordings = os.environ.get("_DYNAMO_SUBCLASS_FIX_RECORDINGS")
+    if recordings:
+        from dynamo_subclass_fix.diagnosis.recording import Recorder
 
-        Journal(journals, comparing=os.environ.get("_DYNAMO_SUBCLASS_FIX_COMPARING") == "1").open()
+        Recorder(recordings, comparing=os.environ.get("_DYNAMO_SUBCLASS_FIX_COMPARING") == "1").open()
 
 
 def _run_hidden_sitecustomize():  # type: () -> None

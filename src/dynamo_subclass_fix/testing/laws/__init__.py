@@ -1,8 +1,8 @@
 """Every law, the most basic first: the cure for an early failure often cures later ones."""
 
-from dynamo_subclass_fix.compat.wrapper_protocol import require_flatten_protocol
+from dynamo_subclass_fix.torch_api.release import require_release
 
-require_flatten_protocol("dynamo_subclass_fix.testing")
+require_release("dynamo_subclass_fix.testing", 2, 4)
 
 from dynamo_subclass_fix.testing.laws import compiled, copies, structure, writes  # noqa: E402
 

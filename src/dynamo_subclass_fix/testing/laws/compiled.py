@@ -10,21 +10,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.protocol.metadata import own_attributes
 from dynamo_subclass_fix.testing.controls import with_control
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
-from dynamo_subclass_fix.testing.observing import (
-    Picture,
-    data_of,
-    difference,
-    is_wrapper,
-    only_data,
-    picture,
-)
-from dynamo_subclass_fix.testing.programs import EVERY_READ, WRITE, Program, Refusal, attempt
+from dynamo_subclass_fix.testing.observing import Picture, data_of, difference, is_wrapper, only_data, picture
+from dynamo_subclass_fix.testing.programs import EVERY_READ, WRITE, Program, Raised, attempt
 from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
 Make = Callable[[], torch.Tensor]
 _FIRST_STEPS = EVERY_READ._replace(steps=EVERY_READ.steps[:2])
@@ -116,7 +109,7 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
     for trainable in (True, False):
         usable = program
         if program.side_by_side:
-            steps = [step for step in program.steps if not isinstance(eager(Program((step,)), trainable), Refusal)]
+            steps = [step for step in program.steps if not isinstance(eager(Program((step,)), trainable), Raised)]
             usable = program._replace(steps=tuple(steps))
         want = eager(usable, trainable) if usable.steps else None
         if isinstance(want, dict):
@@ -199,12 +192,12 @@ def _telling_variations(subject: Subject, sample: Sample) -> Iterator[tuple[str,
 
 
 def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[Program, list[torch.Tensor]] | None:
-    if isinstance(attempt(lambda: second().detach()), Refusal):
+    if isinstance(attempt(lambda: second().detach()), Raised):
         return None
     for step in EVERY_READ.steps:
         program, operands = Program((step,)).fit(first())
         pictures = [attempt(_forward, program.function(), make(), operands) for make in (first, second)]
-        if isinstance(pictures[1], Refusal) and program.steps:
+        if isinstance(pictures[1], Raised) and program.steps:
             return None  # The new value is not valid.
         if program.steps and difference(*(map(only_data, pictures) if data_only else pictures), exact=False):
             return program, operands
@@ -248,7 +241,7 @@ def dynamic_shapes(subject: Subject, sample: Sample, program: Program) -> None:
     compiled, shapes = _Compiled(subject, program.function, dynamic=True), []
     for resized in subject.resized(sample):
         fitted = attempt(lambda: _fitted(program, subject.make(resized)))  # noqa: B023 - called at once
-        if not isinstance(fitted, Refusal) and fitted[0] == program:
+        if not isinstance(fitted, Raised) and fitted[0] == program:
             compiled.compare(functools.partial(subject.make, resized), fitted[1], f" at shape {resized.shape}")
             shapes.append(resized.shape)
     if not shapes:

@@ -24,7 +24,7 @@ from dynamo_subclass_fix.testing.observing import (
     shares_memory,
     unwrapped,
 )
-from dynamo_subclass_fix.testing.programs import Refusal, attempt
+from dynamo_subclass_fix.testing.programs import Raised, attempt
 from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Subject
 
@@ -122,7 +122,7 @@ def _saved_and_loaded(x: torch.Tensor) -> torch.Tensor:
 @with_control
 def serialisation_keeps_everything(subject: Subject, sample: Sample) -> None:
     x = subject.make(sample)
-    if isinstance(attempt(pickle.dumps, type(x)), Refusal):
+    if isinstance(attempt(pickle.dumps, type(x)), Raised):
         raise NotApplicable(f"pickle cannot import {type(x).__qualname__}; define it at the top of a module")
     x = x if x.is_leaf else x.detach()
     loaded = {"pickle.loads(pickle.dumps(x))": pickle.loads(pickle.dumps(x)), "torch.load(...)": _saved_and_loaded(x)}

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from dynamo_subclass_fix.compat.tensor_kinds import is_flattenable
 from dynamo_subclass_fix.protocol import TraceableTensor
-from dynamo_subclass_fix.protocol.metadata import equals_its_copy, own_attributes, tensors_within
+from dynamo_subclass_fix.protocol.metadata import own_attributes, tensors_within
 from dynamo_subclass_fix.testing import observing
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import content, difference, distance, magnitude, picture
 from dynamo_subclass_fix.testing.programs import EVERY_READ, Program, attempt
 from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.torch_api.introspection import equals_its_copy
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
 # A rule may quantise its other operands or its result, so only an error as large as the values proves it wrong.
 _RULE_TOLERANCE = 0.3

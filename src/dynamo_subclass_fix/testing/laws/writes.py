@@ -9,7 +9,7 @@ import torch
 
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import Picture, content, difference, distance, only_data, picture
-from dynamo_subclass_fix.testing.programs import Refusal, attempt
+from dynamo_subclass_fix.testing.programs import Raised, attempt
 from dynamo_subclass_fix.testing.samples import Sample
 from dynamo_subclass_fix.testing.subject import Subject
 
@@ -41,7 +41,7 @@ _VIEWS: dict[str, Callable[[Any], Any]] = {
 
 def try_write(write: Write, target: torch.Tensor, other: torch.Tensor) -> bool:
     with torch.no_grad():
-        return not isinstance(attempt(write.in_place, target, other), Refusal)
+        return not isinstance(attempt(write.in_place, target, other), Raised)
 
 
 @law(
@@ -56,7 +56,7 @@ def views_alias(subject: Subject, sample: Sample) -> None:
         for write in WRITES[:2]:
             x = subject.make(sample)
             view = attempt(take_view, x)
-            if isinstance(view, Refusal):
+            if isinstance(view, Raised):
                 break
             if try_write(write, x, other):
                 checked = True

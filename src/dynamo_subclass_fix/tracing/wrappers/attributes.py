@@ -14,31 +14,28 @@ from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.basics import Translator, break_graph, const, pending_writes
-from dynamo_subclass_fix.compat.guards import guard_instance_entry
-from dynamo_subclass_fix.compat.objects import is_tracked
-from dynamo_subclass_fix.compat.restarts import attempt
-from dynamo_subclass_fix.compat.trackers import (
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
+from dynamo_subclass_fix.torch_api.guards import guard_instance_entry
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import (
+    Translator,
     build,
+    const,
     is_a,
     is_unrealised,
+    pending_writes,
     pin,
     pinned,
     sequence_items,
     unrealised_value,
     unwrapped,
 )
-from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.tracing.class_lookup import Member, find_member, is_descriptor
-from dynamo_subclass_fix.tracing.classes import (
-    ATTRIBUTE_HOOKS,
-    find_in_mro,
-    is_native,
-    is_users_wrapper,
-    own_names,
-)
-from dynamo_subclass_fix.tracing.exceptions import raise_traced
-from dynamo_subclass_fix.tracing.journal import record_write
+from dynamo_subclass_fix.tracing.boundary.journal import record_write
+from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, find_in_mro, is_native, is_users_wrapper, own_names
+from dynamo_subclass_fix.tracing.python.class_lookup import Member, find_member, is_descriptor
+from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
+from dynamo_subclass_fix.tracing.python.objects import is_tracked
 from dynamo_subclass_fix.tracing.trackers import BoundMethod, fake_of
 from dynamo_subclass_fix.tracing.wrappers import inner_tensors, metadata
 
@@ -83,7 +80,7 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
         trace = functools.partial(pinned(tx, member.fget).call_function, tx, [tensor], {})
         if _needs_tracing(tensor, name, member.fget):
             return trace()
-        if not hasattr(torch.Tensor, name) and (result := attempt(tx, member.fget, trace)):
+        if not hasattr(torch.Tensor, name) and (result := trace_or_restart(tx, member.fget, trace)):
             return result
     if method := _bind_to_class(tx, member, type(fake)):
         return method
@@ -118,7 +115,7 @@ def get_inherited(original: Original, proxy: VariableTracker, tx: Translator, na
             return pinned(tx, member.raw.fget).call_function(tx, [tensor], {})
         if found := member.assigned or _bind_to_class(tx, member.raw, cls) or _class_data(tx, member):
             return found
-    break_graph(f"a {cls.__name__} reads `{name}` through super()", "Read it outside the compiled code")
+    break_graph(Cause.WRAPPER_SUPER, f"a {cls.__name__} reads `{name}` through super()")
 
 
 def has_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
@@ -173,15 +170,13 @@ def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionTyp
 
 
 def refuse_namespace(tensor: VariableTracker) -> NoReturn:
-    break_graph(f"the `__dict__` of a {type(fake_of(tensor)).__name__} is used", "Read and assign its attributes")
+    break_graph(Cause.WRAPPER_NAMESPACE, f"the `__dict__` of a {type(fake_of(tensor)).__name__} is used")
 
 
 def refuse_unseen_write(tensor: VariableTracker, name: str) -> None:
     """The fake would keep its old metadata."""
     if name in vars(fake := fake_of(tensor)):
-        break_graph(
-            f"`{name}` of a {type(fake).__name__} is deleted, or set past `setattr`", "Assign to it in the usual way"
-        )
+        break_graph(Cause.WRAPPER_NAMESPACE, f"`{name}` of a {type(fake).__name__} is deleted, or set past `setattr`")
 
 
 def set_attribute(tx: Translator, tensor: VariableTracker, name: str, value: VariableTracker) -> VariableTracker | None:
@@ -196,8 +191,7 @@ def set_attribute(tx: Translator, tensor: VariableTracker, name: str, value: Var
     if name not in ("data", *vars(fake)) and is_recorded and (tensor.source is not None or is_graph_value(value)):
         return None  # It is no metadata, and Dynamo can keep it.
     if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
-        break_graph(f"`{name}` of a {type(fake).__name__} is replaced", "Use `copy_` on it, or make a new wrapper")
-    record_use("wrapper-subclasses")
+        break_graph(Cause.WRAPPER_REPLACED, f"`{name}` of a {type(fake).__name__} is replaced")
     changes = {name: metadata.materialise(tx, value)}
     tensor.proxy = metadata.relabelled(tx, tx.output.current_tracer, tensor.as_proxy(), changes).as_proxy()
     if is_tracked(tx, tensor):

@@ -13,17 +13,9 @@ from torch._dynamo.exc import SkipFrame, Unsupported
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.basics import Translator
-from dynamo_subclass_fix.compat.restarts import attempt
-from dynamo_subclass_fix.compat.trackers import (
-    known_value,
-    pinned,
-)
-from dynamo_subclass_fix.patching.usage import record_use
-from dynamo_subclass_fix.tracing.classes import (
-    is_users_wrapper,
-    overridden_names,
-)
+from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
+from dynamo_subclass_fix.torch_api.trackers import Translator, known_value, pinned
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
@@ -45,7 +37,6 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     """Graph nodes take tensors and literals only, so the other arguments go into the function that the node calls."""
     if not is_users_wrapper(cls.value) or tx.output.export:
         return original(cls, tx, args, kwargs)
-    record_use("wrapper-subclasses")
     state_of(tx.output).has_wrappers = True
     kind = cls.value
     given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
@@ -53,9 +44,9 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
     try:
         fixed = {key: metadata.materialise(tx, value) for key, value in given.items() if key not in passed}
         proxies = tuple(value.as_proxy() for value in passed.values())
-    except (Unsupported, NotImplementedError) as refusal:
-        if isinstance(refusal, Unsupported):
-            refusal.remove_from_stats()
+    except (Unsupported, NotImplementedError) as unsupported:
+        if isinstance(unsupported, Unsupported):
+            unsupported.remove_from_stats()
         return original(cls, tx, args, kwargs)  # It takes some arguments that we do not, or says why not.
     keys, positions, names = list(passed), range(len(args)), list(kwargs)
 
@@ -80,7 +71,6 @@ def call_method(
     is_override = name in overridden_names(type(fake_of(tensor)))
 
     def trace() -> VariableTracker:
-        record_use("wrapper-subclasses")
         state = state_of(tx.output)
         state.wrapper_method_depth += 1
         try:
@@ -89,21 +79,21 @@ def call_method(
             state.wrapper_method_depth -= 1
 
     if not is_passed_over and (is_override or not may_write(method)):
-        if (not is_override or instances_in(args, kwargs)) and (result := attempt(tx, method, trace)):
+        if (not is_override or instances_in(args, kwargs)) and (result := trace_or_restart(tx, method, trace)):
             return result
         graph = tx.output.current_tracer.graph
         known = len(graph.nodes)
         try:
             return original(tensor, tx, name, args, kwargs)
-        except Unsupported as refusal:
-            refusal.remove_from_stats()
+        except Unsupported as unsupported:
+            unsupported.remove_from_stats()
             for node in reversed(list(graph.nodes)[known:]):
                 if node.op.startswith("call_") and not node.users:
                     tx.output.current_tracer.remove_node(node)
     return trace()
 
 
-def call_builtin(
+def call_builtin_on_wrapper(
     original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     result = None

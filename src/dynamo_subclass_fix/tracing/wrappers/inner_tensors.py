@@ -13,9 +13,9 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
-from dynamo_subclass_fix.compat.basics import Translator
-from dynamo_subclass_fix.compat.node_values import times_written
-from dynamo_subclass_fix.compat.restarts import has_failed, restart
+from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
+from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 

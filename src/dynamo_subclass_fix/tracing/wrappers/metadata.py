@@ -14,11 +14,14 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.utils._pytree import tree_map_only
 
-from dynamo_subclass_fix.compat.basics import Translator, break_graph, const
-from dynamo_subclass_fix.compat.codegen import emit_call
-from dynamo_subclass_fix.compat.frames import never_a_root_frame
-from dynamo_subclass_fix.compat.objects import attributes_of, is_changed, is_ordinary_object, set_field, stored_values
-from dynamo_subclass_fix.compat.trackers import (
+from dynamo_subclass_fix.torch_api.bytecode import emit_call
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.introspection import store_attribute
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import (
+    Translator,
+    const,
     dict_items,
     is_a,
     is_unrealised,
@@ -28,8 +31,9 @@ from dynamo_subclass_fix.compat.trackers import (
     pin,
     sequence_items,
 )
+from dynamo_subclass_fix.tracing.boundary.journal import keep_for_codegen
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper
-from dynamo_subclass_fix.tracing.journal import keep_for_codegen
+from dynamo_subclass_fix.tracing.python.objects import is_changed, is_ordinary_object, stored_values, traced_attributes
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 from dynamo_subclass_fix.tracing.wrappers.snapshots import (
@@ -71,7 +75,11 @@ def materialise(tx: Translator, tracker: VariableTracker, made: dict[VariableTra
         if not is_a(tracker, variables.TensorVariable):
             made[tracker] = _make(tx, tracker, made)
     if made[tracker] is MISSING:
-        break_graph("a wrapper subclass's metadata holds a tensor, or itself", "List tensors in __tensor_flatten__")
+        break_graph(
+            Cause.WRAPPER_METADATA,
+            "a wrapper subclass's metadata holds a tensor, or itself",
+            "List tensors in __tensor_flatten__",
+        )
     return made[tracker]
 
 
@@ -89,12 +97,10 @@ def _make(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, 
         value = {materialise(tx, key, made): materialise(tx, item, made) for key, item in dict_items(tracker)}
     elif is_ordinary_object(tracker) and is_record(tracker.value):
         value = object.__new__(tracker.python_type())
-        for name, item in attributes_of(tx, tracker).items():
-            set_field(value, name, materialise(tx, item, made))
+        for name, item in traced_attributes(tx, tracker).items():
+            store_attribute(value, name, materialise(tx, item, made))
     elif (value := known_value(tracker, MISSING)) is MISSING:
-        break_graph(
-            f"a wrapper subclass is given a {tracker.python_type().__name__}", "Make the wrapper before the call"
-        )
+        break_graph(Cause.WRAPPER_METADATA, f"a wrapper subclass is given a {tracker.python_type().__name__}")
     else:
         return value
     if not isinstance(value, tuple):

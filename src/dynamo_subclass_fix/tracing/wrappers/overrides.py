@@ -9,9 +9,8 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
-from dynamo_subclass_fix.compat.basics import Translator
-from dynamo_subclass_fix.compat.dispatch_state import subclass_dispatch_enabled
-from dynamo_subclass_fix.compat.trackers import pinned
+from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
+from dynamo_subclass_fix.torch_api.trackers import Translator, pinned
 from dynamo_subclass_fix.tracing.classes import find_in_mro, has_own_torch_function, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import override_arguments

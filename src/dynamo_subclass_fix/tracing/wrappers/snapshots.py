@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from dynamo_subclass_fix.compat.objects import fields_of
+from dynamo_subclass_fix.torch_api.introspection import equals_its_copy, stored_attributes
 
 _LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -32,7 +32,9 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, (list, tuple)):
         return list(value)
     if isinstance(value, dict) or is_record(value):
-        return [part for item in (value if isinstance(value, dict) else fields_of(value)).items() for part in item]
+        return [
+            part for item in (value if isinstance(value, dict) else stored_attributes(value)).items() for part in item
+        ]
     return None
 
 
@@ -62,12 +64,8 @@ def is_mutable(value: Any) -> bool:
 
 def defeats_comparison(metadata: object) -> bool:
     """Whether the metadata would fail torch's guard, which compares it with its own deep copy."""
-    if any(is_record(part) and type(part).__eq__ is object.__eq__ for part in objects_within(metadata)):
-        return True
-    try:
-        return not copy.deepcopy(metadata) == metadata  # noqa: SIM201 - torch uses `==`
-    except Exception:  # noqa: BLE001 - it holds itself, a lock or an array, and torch's guard would raise the same
-        return True
+    has_no_eq = any(is_record(part) and type(part).__eq__ is object.__eq__ for part in objects_within(metadata))
+    return has_no_eq or not equals_its_copy(metadata)
 
 
 def snapshot(value: Any) -> list[list[Any]]:

@@ -1,1 +1,0 @@
-"""Every difference between torch releases, behind one set of names."""

@@ -1,0 +1,48 @@
+"""How releases differ in what they tell of a callee, and in how they trace text and generators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch._dynamo
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.sources import value_in
+
+#: Before this, Dynamo runs a generator to its end as soon as it is called.
+GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
+#: Before this, an f-string shows a symbolic number as its symbol, such as `s0`.
+FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 5)
+#: Whether Dynamo refuses an attribute that is a bound method of another object.
+REFUSES_BORROWED_METHODS = RELEASE == (2, 5)
+
+
+def object_of(tx: Any, variable: Any) -> Any:
+    """The function, class or instance that a realised variable stands for, or None."""
+    fields = vars(variable)
+    for field in ("wrapper_obj", "fn", "value", "_fn"):
+        if field in fields:
+            return fields[field]
+    if RELEASE < (2, 6) and isinstance(variable, torch._dynamo.variables.misc.LoggingLoggerVariable):
+        return value_in(tx, variable.source)
+    return vars(type(variable)).get("_fn")  # Some builtins have a class of their own.
+
+
+def cache_around(tx: Any, variable: Any) -> Any:
+    """The `functools.lru_cache` wrapper that Dynamo bypasses in calling this variable, or None."""
+    fields = vars(variable)
+    if isinstance(fields.get("fn"), VariableTracker):
+        fields = vars(fields["fn"].realize())
+    wrapper, source = fields.get("wrapper_obj"), variable.source
+    if RELEASE < (2, 5) and isinstance(source, AttrSource) and source.member == "__wrapped__":
+        wrapper = value_in(tx, source.base)
+    return wrapper if hasattr(wrapper, "cache_info") else None
+
+
+def is_ignored(function: Any) -> bool:
+    """Whether the user has told Dynamo to drop calls to this function or bound method."""
+    setting = "ignore_logging_functions" if RELEASE >= (2, 11) else "ignore_logger_methods"
+    ignored = getattr(torch._dynamo.config, setting, ())
+    return any(entry in (function, getattr(function, "__func__", function)) for entry in ignored)

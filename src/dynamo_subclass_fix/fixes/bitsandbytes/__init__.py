@@ -1,0 +1,83 @@
+"""The patches for bitsandbytes."""
+
+from dynamo_subclass_fix.patching.patch import Patch
+from dynamo_subclass_fix.patching.releases import BITSANDBYTES_RELEASES, TRACEABLE_TORCH
+
+PATCHES = (
+    Patch(
+        name="bitsandbytes-compute-dtype",
+        cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
+        symptom="A recompilation for `compute_type_is_set`; under checkpointing, 'Mutating a variable not in the "
+        "current scope'",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1184",
+    ),
+    Patch(
+        name="bitsandbytes-bias-cast",
+        cures="A 4-bit layer whose bias has another dtype than its input is traced.",
+        symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        upstream="https://github.com/pytorch/pytorch/issues/152162",
+    ),
+    Patch(
+        name="bitsandbytes-cpu-repacking",
+        cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
+        symptom="A graph break or a recompilation at `_convert_weight_packed_for_cpu`",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        needed={"bitsandbytes": ">=0.49"},
+    ),
+    Patch(
+        name="bitsandbytes-state-attributes",
+        cures="A 4-bit layer that asks its `QuantState` for an optional attribute is traced.",
+        symptom="Unsupported: hasattr with custom __getattr__",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        needed={"torch": "==2.4.*", "bitsandbytes": ">=0.50"},
+    ),
+    Patch(
+        name="bitsandbytes-weight-marks",
+        cures="Adapters can be merged into, and accelerate can move, quantised weights that have been compiled.",
+        symptom="TypeError: Params4bit.__new__() got an unexpected keyword argument '_dynamo_static_input_type'",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        needed={"bitsandbytes": "<0.50"},
+        upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/pull/1900",
+    ),
+    Patch(
+        name="bitsandbytes-backward-memory",
+        cures="Compiled training keeps no dequantised 4-bit weight for the backward pass.",
+        symptom="A compiled step needs more memory than an eager one: about that of the unquantised weights more.",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        needed={"bitsandbytes": "<0.50"},
+    ),
+    Patch(
+        name="bitsandbytes-cpu-kernels",
+        cures="On x86 CPUs, Inductor generates vectorised loops for 4-bit dequantisation and the one-token product.",
+        symptom="On a CPU, a compiled 4-bit model spends much of its time in `bitsandbytes::dequantize_4bit`.",
+        targets=("torch._inductor.graph", "bitsandbytes"),
+        supported=BITSANDBYTES_RELEASES,
+        needed={"bitsandbytes": ">=0.46,<0.49"},
+        upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/pull/1789",
+    ),
+    Patch(
+        name="bitsandbytes-legacy-kernels",
+        cures="The 4-bit and blockwise kernels that bitsandbytes calls through ctypes stay in the graph.",
+        symptom="Graph breaks at `data_ptr`, `c_void_p` and `c_int` in bitsandbytes/functional.py",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported={"torch": TRACEABLE_TORCH, "bitsandbytes": ">=0.43"},
+        needed={"bitsandbytes": "<0.46"},
+        upstream="https://github.com/pytorch/pytorch/issues/128095",
+    ),
+    Patch(
+        name="bitsandbytes-int8",
+        cures="A frozen `Linear8bitLt`, outliers included, is one operator in a graph that is compiled once.",
+        symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant; a recompilation for `weight.CB`",
+        targets=("torch._dynamo", "bitsandbytes"),
+        supported={"torch": TRACEABLE_TORCH, "bitsandbytes": "<0.51"},
+        needed={"bitsandbytes": ">=0.45"},
+    ),
+)

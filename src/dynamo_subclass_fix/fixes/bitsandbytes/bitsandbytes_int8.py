@@ -1,0 +1,73 @@
+"""Trace a `Linear8bitLt` without its side effects.
+
+Its forward moves the codes from the weight to the layer's state on the first call, which fails the graph's own guards,
+and on every call assigns to the state and to `weight.data`, which a checkpointed region may not do.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from bitsandbytes.nn import Linear8bitLt
+from torch._dynamo.variables import UserFunctionVariable
+
+from dynamo_subclass_fix.fixes.bitsandbytes.first_call import TracedCall, before_tracing, replace_data
+from dynamo_subclass_fix.fixes.bitsandbytes.int8_product import multiply
+from dynamo_subclass_fix.patching.seams import SeamError, Seams
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+
+_forward: Any = inspect.unwrap(Linear8bitLt.forward)
+#: The library's forward as another function object, which Dynamo does not redirect.
+_library_forward = types.FunctionType(_forward.__code__, _forward.__globals__, closure=_forward.__closure__)
+
+
+def install(seams: Seams) -> None:
+    seams.require(Linear8bitLt, "init_8bit_state", expects=("self",))
+    if _forward.__module__ != Linear8bitLt.__module__:
+        raise SeamError(f"Linear8bitLt.forward has been replaced by {_forward.__module__}.{_forward.__qualname__}")
+    seams.wrap(Linear8bitLt, "forward", _call_forward, expects=("self", "x"))
+    # Redirecting the function itself keeps others' wrappers, and serves the bound method that accelerate's hooks hold.
+    seams.wrap(UserFunctionVariable, "__init__", _redirect, expects=("self", "fn"))
+    before_tracing(seams, _traced_forward, _settle)
+
+
+def _redirect(original: Callable[..., None], tracker: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+    original(tracker, _traced_forward if fn is _forward else fn, *args, **kwargs)
+
+
+@never_a_root_frame
+def _call_forward(original: Callable[..., Any], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+    """Only a function that is called from traced code is redirected, so `forward` must not be the outermost."""
+    return original(self, x)
+
+
+def _traced_forward(self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+    if self.state.has_fp16_weights:
+        return _library_forward(self, x)
+    holder = self.state if self.weight.CB is None else self.weight
+    if holder.CB is None:  # Not quantised yet.
+        return _library_forward(self, x)
+    bias = None if self.bias is None else self.bias.to(x.dtype)
+    return multiply(x, holder.CB, holder.SCB, bias, self.state.threshold, self.training)
+
+
+def _settle(call: TracedCall) -> bool:
+    """Make the lasting changes of a first call on the real layer."""
+    layer, x = call.module("self"), call.example("x")
+    if layer is None or x is None or layer.state.has_fp16_weights:
+        return False
+    weight, bias = layer.weight, layer.bias
+    if bias is not None:
+        call.guard_dtype("self", "bias")
+    moves_codes, casts_bias = weight.CB is not None, bias is not None and bias.dtype != x.dtype
+    if not (moves_codes or casts_bias) or call.is_one_of_many(layer, x.dtype, moves_codes, casts_bias):
+        return False
+    if moves_codes and not call.has_read(weight.CB) and not call.has_read(weight.SCB):
+        layer.init_8bit_state()
+    if casts_bias and not call.has_read(bias):
+        replace_data(layer, "bias", bias.data.to(x.dtype))
+    return True

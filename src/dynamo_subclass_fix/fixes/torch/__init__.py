@@ -1,0 +1,99 @@
+"""The patches for torch itself."""
+
+from dynamo_subclass_fix.patching.patch import Patch
+from dynamo_subclass_fix.patching.releases import TORCH_FROM_2_1, TRACEABLE_TORCH, UP_TO_NEWEST_TORCH
+
+PATCHES = (
+    Patch(
+        name="subclass-tracing",
+        cures="Tensor and Parameter subclasses break the graph, or are traced without their own methods and overrides.",
+        symptom="call_method UserDefinedObjectVariable(Params4bit) t\nsilently wrong results",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        waits_for=("torch._functorch._aot_autograd.runtime_wrappers",),
+        upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1578",
+    ),
+    Patch(
+        name="wrapper-subclasses",
+        cures="A wrapper subclass cannot have ordinary objects as metadata, or change it, or override `is_contiguous`.",
+        symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)\n"
+        "call_function UserDefinedClassVariable\n"
+        "Failed to convert args/kwargs to proxy",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        requires=("subclass-tracing",),
+        waits_for=("torch._functorch.aot_autograd",),
+        upstream="https://github.com/pytorch/pytorch/issues/133858",
+    ),
+    Patch(
+        name="disallow-in-graph-message",
+        cures="The error from `disallow_in_graph` on a plain function says what to use instead.",
+        symptom="disallow_in_graph is expected to be used on an already allowed callable",
+        targets=("torch._dynamo",),
+        supported={"torch": UP_TO_NEWEST_TORCH},
+        needed={"torch": ">=2.1"},
+    ),
+    Patch(
+        name="hidden-error-message",
+        cures="An error whose first argument is not a string, such as a `KeyError` for a tuple, reaches the user.",
+        symptom='TypeError: can only concatenate tuple (not "str") to tuple',
+        targets=("torch._dynamo",),
+        supported={"torch": ">=2.0"},
+        needed={"torch": "<2.1"},
+    ),
+    Patch(
+        name="parameter-attribute-guards",
+        cures="Compiled code notices when an attribute of a module's parameter or buffer changes.",
+        symptom="Silently wrong results, as with bitsandbytes' int8 layers from the second step on.",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": ">=2.5,<2.12,!=2.7.*,!=2.8.*"},
+        upstream="https://github.com/pytorch/pytorch/issues/139476",
+    ),
+    Patch(
+        name="inductor-removed-operations",
+        cures="Inductor compiles a backward pass that has a dead operation, as that of quantisation-aware training.",
+        symptom="InductorError: KeyError: 'op19', in `get_fused_node`",
+        targets=("torch._inductor.scheduler",),
+        supported={"torch": UP_TO_NEWEST_TORCH},
+        needed={"torch": "==2.7.*"},
+    ),
+    Patch(
+        name="concurrent-calls",
+        cures="One thread may call compiled code while another thread compiles.",
+        symptom="Detected that you are using FX to symbolically trace a dynamo-optimized function",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        needed={"torch": "<2.14"},
+        upstream="https://github.com/pytorch/pytorch/issues/126024",
+    ),
+    Patch(
+        name="deferred-output",
+        cures="print, warnings.warn, logging and tqdm compile under fullgraph=True, and emit their output on each call",
+        symptom="builtin: print\n"
+        "Failed to trace builtin operator\n"
+        "Attempted to call function marked as skipped\n"
+        "Logger not supported for non-export cases",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        upstream="https://github.com/pytorch/pytorch/issues/93739",
+    ),
+    Patch(
+        name="reorderable-logging",
+        cures="a function in reorderable_logging_functions can be called from a called function, and with keywords",
+        symptom="the message is lost, or 'InliningInstructionTranslator' object has no attribute 'debug_locals'",
+        targets=("torch._dynamo",),
+        supported={"torch": TRACEABLE_TORCH},
+        requires=("deferred-output",),
+        upstream="https://github.com/pytorch/pytorch/pull/190840",
+    ),
+    Patch(
+        name="overwritten-inputs",
+        cures="backward sees the old value of a buffer that forward reads and then updates",
+        symptom="wrong gradients under Inductor, or: modified by an inplace operation",
+        targets=("torch._functorch.partitioners",),
+        supported={"torch": TORCH_FROM_2_1},
+        waits_for=("torch._dynamo", "torch._functorch.aot_autograd"),
+        upstream="https://github.com/pytorch/pytorch/pull/197039",
+    ),
+)

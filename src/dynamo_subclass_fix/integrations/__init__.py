@@ -1,1 +1,0 @@
-"""Patches to particular libraries, one module or package for each thing patched."""

@@ -1,1 +1,0 @@
-"""bitsandbytes' `Linear8bitLt` with frozen weights."""

@@ -1,1 +1,0 @@
-"""Quantisation-aware training with `torch.ao.quantization`."""

@@ -1,0 +1,101 @@
+"""Lets traced code ask plain Python about a value, through Dynamo's `comptime` hook. It patches nothing."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._dynamo import guards, variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.source import is_constant_source
+
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.frames import is_dynamo_tracing
+from dynamo_subclass_fix.torch_api.sources import value_of
+
+#: A literal, a class, or a tuple of them.
+Answer = TypeVar("Answer")
+#: What `Asked.value` gives for an object that the compiled code itself makes.
+NOT_YET_MADE = object()
+_SERIAL_NUMBERS = Note("serial numbers", lambda: itertools.count(1))
+
+
+class Asked:
+    """A value that a question is about."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def python_type(self) -> Any:
+        return type(self._value)
+
+    def value(self) -> Any:
+        return self._value
+
+    def pin(self) -> None:
+        """Make the compiled code valid for this very object only."""
+
+    def serial_number(self) -> int:
+        """A number that no earlier question in this graph was given."""
+        return 0
+
+
+class _TracedAsked(Asked):
+    def __init__(self, tx: Any, tracker: Any) -> None:
+        self._output = tx.output
+        self._tracker = tracker.realize() if hasattr(tracker, "realize") else tracker
+        if not hasattr(guards, "install_guard"):  # 2.1 keeps guards on trackers until the graph uses them.
+            self._output.guards.update(self._tracker.guards)
+
+    def python_type(self) -> Any:
+        try:
+            return self._tracker.python_type()
+        except (NotImplementedError, Unsupported):
+            return type(self._tracker.as_python_constant()) if self._tracker.is_python_constant() else object
+
+    def value(self) -> Any:
+        source = self._source()
+        if source is None:
+            return self._tracker.as_python_constant() if self._tracker.is_python_constant() else NOT_YET_MADE
+        return value_of(source, self._output.local_scope, self._output.global_scope)
+
+    def pin(self) -> None:
+        source = self._source()
+        if source is not None:
+            install = getattr(guards, "install_guard", None) or self._output.guards.add
+            install(source.make_guard(guards.GuardBuilder.ID_MATCH))
+
+    def serial_number(self) -> int:
+        return next(_SERIAL_NUMBERS.of(self._output))
+
+    def _source(self) -> Any:
+        source = self._tracker.source
+        if source is None or is_constant_source(source):  # What `assume_constant_result` gave is not in the frame.
+            return None
+        return source.base if type(source).__name__ == "NumpyTensorSource" else source
+
+
+def ask(question: Callable[..., Answer], asked: Any, details: tuple[Any, ...] = ()) -> Answer:
+    """`question(Asked(asked), *details)`. Under Dynamo it runs while tracing, and its answer is a constant."""
+    if not is_dynamo_tracing():
+        return question(Asked(asked), *details)
+    answer: Any = None
+    comptime(_answer)
+    return answer
+
+
+def _answer(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    names = tx.symbolic_locals
+    asked = _TracedAsked(tx, names["asked"])
+    names["answer"] = _constant(names["question"].get_function()(asked, *names["details"].as_python_constant()))
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return variables.TupleVariable([_constant(item) for item in value])
+    if isinstance(value, type):
+        return variables.UserDefinedClassVariable(value)
+    return getattr(variables.ConstantVariable, "create", variables.ConstantVariable)(value)

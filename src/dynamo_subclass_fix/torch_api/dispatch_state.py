@@ -1,0 +1,80 @@
+"""Whether traced code would reach `__torch_function__`, on subclasses and on modes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.trackers import Translator
+
+TRACES_MODES = RELEASE >= (2, 6)
+TRACES_DISABLING_ALL = RELEASE >= (2, 8)
+#: What `redispatch_function` calls. Dynamo passes its arguments on to the function among them.
+REDISPATCH = getattr(torch._C, "_skip_one_hop_torch_function", None)
+
+
+def _flags(tx: Translator) -> list[tuple[Any, str]]:
+    flags = [(tx.symbolic_torch_function_state, "torch_function_subclass_enabled")] if TRACES_MODES else []
+    return [*flags, (tx.output, "torch_function_enabled")] if RELEASE < (2, 8) else flags
+
+
+def subclass_dispatch_enabled(tx: Translator) -> bool:
+    return bool(getattr(*_flags(tx)[0]))
+
+
+@contextlib.contextmanager
+def subclass_dispatch_disabled(tx: Translator) -> Iterator[None]:
+    before = [(owner, name, getattr(owner, name)) for owner, name in _flags(tx)]
+    for owner, name, _ in before:
+        setattr(owner, name, False)
+    try:
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
+
+
+def traced_modes(tx: Translator) -> Any:
+    """Dynamo's stack of modes, with `call_torch_function_mode`, if a mode is active."""
+    if not TRACES_MODES:
+        return None
+    state = tx.symbolic_torch_function_state
+    return state if state.torch_function_mode_enabled and state.in_torch_function_mode() else None
+
+
+def no_mode_is_active(_: object = None) -> bool:
+    """For releases that do not trace modes. The mode behind `set_default_device` touches factory functions only."""
+    depth = torch._C._len_torch_function_stack()
+    return not depth or all(isinstance(torch._C._get_function_stack_at(i), DeviceContext) for i in range(depth))
+
+
+def has_inlined_modes(output: Any) -> bool:
+    """Whether modes that are active around the call are already in the graph."""
+    return TRACES_MODES and bool(output.torch_function_mode_stack)
+
+
+@contextlib.contextmanager
+def modes_suspended() -> Iterator[None]:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def is_skipping(tx: Translator) -> bool:
+    """Whether `torch.overrides.redispatch_function`, from 2.13, has asked the next dispatch to pass."""
+    return RELEASE >= (2, 13) and bool(tx.symbolic_torch_function_state.skip_next)
+
+
+def take_skip(tx: Translator) -> bool:
+    if not is_skipping(tx):
+        return False
+    tx.symbolic_torch_function_state.skip_next = False
+    return True

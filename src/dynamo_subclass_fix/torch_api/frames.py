@@ -1,0 +1,67 @@
+"""Whether Python code is being traced and within what, and how to keep Dynamo out of it."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+#: True only in code that Dynamo is tracing. Where both exist, `is_compiling` is also true in other threads.
+is_dynamo_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", torch._dynamo.is_compiling)
+#: Sets Dynamo's frame callback and returns the one before. It costs a tenth of `torch.compiler.disable`.
+set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_dispatch_tracing() -> bool:
+    """Whether operators are being recorded or run on fake tensors, as by AOTAutograd and `make_fx`."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(isinstance(mode, (FakeTensorMode, ProxyTorchDispatchMode)) for mode in modes)
+
+
+def is_tracing() -> bool:
+    return is_dynamo_tracing() or (count_dispatch_modes() > 0 and is_dispatch_tracing())
+
+
+def is_trial_run() -> bool:
+    """Whether Dynamo is running a node only to learn its result's shape.
+
+    Grad mode then says nothing: some releases leave it on inside an `autograd.Function`'s forward.
+    """
+    return is_running(torch._dynamo.utils.run_node)
+
+
+def is_running(function: Callable[..., object]) -> bool:
+    """Whether this thread is inside a call of `function`."""
+    code = inspect.unwrap(function).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def never_a_root_frame(function: Function) -> Function:
+    """Dynamo may inline `function`, but will not compile it by itself, as it would when generated code calls it."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def frames_of(tx: Any) -> Iterator[Any]:
+    """The translator and those that inlined it, innermost first."""
+    while tx is not None:
+        yield tx
+        tx = getattr(tx, "parent", None)
+
+
+def is_within(inner: SubgraphTracer | None, outer: SubgraphTracer) -> bool:
+    """Whether the graph of the first tracer is that of the second, or one of its subgraphs."""
+    while inner is not None and inner is not outer:
+        inner = inner.parent
+    return inner is not None

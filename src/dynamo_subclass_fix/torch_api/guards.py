@@ -1,0 +1,90 @@
+"""Guards that Dynamo lacks, or spells differently from release to release."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, Source
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.release import RELEASE
+
+
+def guard_type(source: Source) -> None:
+    install_guard(source.make_guard(GuardBuilder.TYPE_MATCH))
+
+
+def guard_identity(source: Source) -> None:
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def guard_class_identity(source: Source) -> None:
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH if RELEASE < (2, 10) else GuardBuilder.CLASS_MATCH))
+
+
+def guard_instance_entry(source: Source, name: str, present: bool) -> None:
+    """Guard that `name` is, or is not, in the object's `__dict__`. Other entries are free to differ."""
+    if RELEASE < (2, 12):
+        check = functools.partial(GuardBuilder.DICT_CONTAINS, key=name, invert=not present)
+    else:
+        check = functools.partial(GuardBuilder.DICT_CONTAINS if present else GuardBuilder.DICT_NOT_CONTAINS, key=name)
+    install_guard(AttrSource(source, "__dict__").make_guard(check))
+
+
+def add_check(builder: Any, guard: Any, check: Callable[[Any], bool], text: str) -> None:
+    stack = [] if RELEASE < (2, 11) else [guard.user_stack]
+    builder.get_guard_manager(guard).add_lambda_guard(check, [text], *stack)
+
+
+def guarded_value(builder: Any, guard: Any) -> Any:
+    return builder.get(guard.name if RELEASE < (2, 10) else guard)
+
+
+def _install_own(source: Source, build: Callable[[Any, Any], None]) -> None:
+    if RELEASE < (2, 6) and not torch._dynamo.config.enable_cpp_guard_manager:
+        break_graph(Cause.GUARD_MANAGER, "a tensor subclass needs Dynamo's guard manager")
+    install_guard(source.make_guard(build))
+
+
+def guard_with(source: Source, check: Callable[[Any], bool], describe: Callable[[str], str]) -> None:
+    """Guard on `check(value)`. `describe` gets the value's name, once tracing is over, for recompilation logs."""
+
+    def SUBCLASS_CHECK(builder: Any, guard: Any) -> None:
+        add_check(builder, guard, check, describe(guard.name))
+
+    _install_own(source, SUBCLASS_CHECK)
+
+
+def guard_tensor(source: Source) -> None:
+    """Dynamo's own tensor guard, built without firing `__torch_function__`."""
+
+    def SUBCLASS_TENSOR_MATCH(builder: Any, guard: Any) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            builder.TENSOR_MATCH(guard)
+
+    install_guard(source.make_guard(SUBCLASS_TENSOR_MATCH))
+
+
+def guard_tensor_without_python(source: Source, tensor: torch.Tensor, fake: torch.Tensor) -> None:
+    """The same checks, but neither building nor running them reads a Python attribute of the tensor."""
+    reference = weakref.ref(tensor)
+    sizes, strides = ([n if isinstance(n, int) else None for n in dims] for dims in (fake.size(), fake.stride()))
+    facts = f"{type(tensor).__name__}, {fake.dtype}, {fake.device}, requires_grad={fake.requires_grad}"
+
+    def SUBCLASS_TENSOR_MATCH(builder: Any, guard: Any) -> None:
+        checks = torch._C._dynamo.guards.TensorGuards(
+            reference(), dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
+        )
+        add_check(builder, guard, checks.check, f"check_tensor({guard.name}, {facts}, size={sizes}, stride={strides})")
+        prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
+        getattr(builder, f"{prefix}_names").append(guard.name)
+        getattr(builder, f"{prefix}_guard_managers").append(builder.get_guard_manager(guard))
+        getattr(builder, f"{prefix}_sources", []).append(guard.originating_source)
+
+    _install_own(source, SUBCLASS_TENSOR_MATCH)

@@ -1,0 +1,81 @@
+"""Defining an operator, and keeping one out of CUDA graphs, whose replay repeats its kernels and none of its Python.
+
+To be kept out, an operator needs both the tags `UNCAPTURABLE` and a `host_operand()`. From 2.10 Inductor can capture
+around a tagged operator. Where it does not, it gives up on any graph that has a tensor on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+
+NAMESPACE = "dynamo_subclass_fix"
+
+LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def tagged(tags: Sequence[Any]) -> dict[str, Any]:
+    """The keywords for `Library.define`, which takes no tags on old releases."""
+    return {"tags": list(tags)} if tags else {}
+
+
+def define_operator(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[Any] = ()
+) -> Any:
+    """Register an operator for every device, and return its overload."""
+    qualified = f"{NAMESPACE}::{name}"
+    layout_tags = [tag for tag in ("needs_exact_strides", "needs_fixed_stride_order") if hasattr(torch.Tag, tag)]
+    LIBRARY.define(name + signature, **tagged([*(getattr(torch.Tag, tag) for tag in layout_tags[:1]), *tags]))
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    if RELEASE >= (2, 2):
+        register_fake = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract
+        register_fake(qualified, fake, lib=LIBRARY)
+    else:
+        _register_fake_by_table(name, fake)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def _register_fake_by_table(name: str, fake: Callable[..., Any]) -> None:
+    from torch._subclasses.fake_tensor import register_op_impl
+
+    def run(mode: Any, operator: Any, *args: Any) -> Any:
+        with mode:
+            return fake(*args)
+
+    register_op_impl(getattr(getattr(torch.ops, NAMESPACE), name).default)(run)
+
+
+def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The arguments of `torch.autocast` for each kind of device on which it is on."""
+    if RELEASE >= (2, 4):
+        kinds = [kind for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)]
+        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+    cpu = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
+    cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
+    return (*cpu, *cuda)
+
+
+UNCAPTURABLE = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+
+
+def _on_host(device: torch.device | None = None) -> torch.Tensor:
+    """Torch 2.1 fakes any operator without tensor arguments by passing it the meta device."""
+    return torch.arange(2, device=device or "cpu")  # Torch 2.4 would turn equal values into a C++ kernel.
+
+
+def _describe(device: torch.device | None = None) -> torch.Tensor:
+    """Torch 2.8 and 2.9 capture the unpacking of a tagged operator's results, and then fail at the tuple."""
+    if (2, 8) <= RELEASE < (2, 10):
+        from torch._inductor.virtualized import NullHandler, V
+
+        if not isinstance(V.graph, NullHandler):
+            V.graph.disable_cudagraphs_reason = "an operator of dynamo_subclass_fix that must run at every call"
+    return _on_host(device)
+
+
+#: An operator, as Inductor overlooks the result of `empty`, and builds a C++ kernel for that of `zeros`.
+host_operand = define_operator("host_operand", "(*, Device? device=None) -> Tensor", _on_host, _describe)

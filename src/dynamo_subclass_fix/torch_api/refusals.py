@@ -1,0 +1,29 @@
+"""How a patch breaks the graph where it cannot vouch for eager's behaviour."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from torch._dynamo import exc
+
+from dynamo_subclass_fix.torch_api.causes import Cause, Refusal
+
+
+class Refused(exc.Unsupported):
+    """A graph break that carries its reason as data."""
+
+    def __init__(self, message: str, refusal: Refusal | None = None) -> None:
+        self.refusal = refusal  # `watch()` reads it as soon as torch's constructor has run.
+        super().__init__(message)
+
+
+def break_graph(cause: Cause, happened: str, advice: str | None = None) -> NoReturn:
+    """`happened` is a clause and `advice` a sentence, both without a full stop. The cause has the usual advice."""
+    advice, title = advice or cause.advice, f"dynamo_subclass_fix: {cause.label}"
+    if hasattr(exc, "format_graph_break_message"):
+        message = exc.format_graph_break_message(title, cause.summary, f"{happened}.", [f"{advice}."])
+    else:
+        message = f"{title}: {happened}. {advice}."
+    error = Refused(message, Refusal(cause, happened, advice))
+    vars(error)["gb_type"] = title  # Newer releases count and log their breaks by this.
+    raise error

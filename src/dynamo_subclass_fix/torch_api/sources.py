@@ -1,0 +1,51 @@
+"""Dynamo's sources, which say where a value is found from the frame's variables."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch._dynamo import guards
+from torch._dynamo import source as sources
+from torch._dynamo.source import ChainedSource, GetItemSource, NNModuleSource, Source
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+
+
+def value_of(source: Any, locals: Mapping[str, Any], globals: Mapping[str, Any]) -> Any:
+    """Evaluate the source as a guard would, in a frame with these variables."""
+    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
+    name = source.name() if callable(source.name) else source.name
+    return eval(name, {**helpers, "L": locals, "G": globals})
+
+
+def value_in(tx: Any, source: Any) -> Any:
+    """The same, in the frame that is being traced."""
+    return value_of(source, tx.output.local_scope, tx.output.global_scope)
+
+
+def unspecialised(source: Source) -> Source:
+    """The same place, such that what is found there is an input of the graph and not baked into it."""
+    kind = source.guard_source() if callable(source.guard_source) else source.guard_source
+    if RELEASE < (2, 5):
+        source = without_module_slices(source)
+        return sources.NotNNModuleSource(source) if kind.is_nn_module() and not kind.is_fsdp_module() else source
+    if kind.is_specialized_nn_module() and not kind.is_fsdp_module():
+        return sources.UnspecializedNNModuleSource(source)
+    return source
+
+
+def without_module_slices(source: Any) -> Any:
+    """`layers[2:][1]` as `layers[3]`. Reading the former builds a new module, in Python, on every call."""
+    if not isinstance(source, ChainedSource):
+        return source
+    base = without_module_slices(source.base)
+    if type(source) is GetItemSource and type(source.index) is int and isinstance(base, NNModuleSource):
+        sliced = base.base
+        if type(sliced) is GetItemSource and sliced.index_is_slice:
+            window = sliced.unpack_slice()
+            start, step = window.start or 0, window.step or 1
+            if min(start, step, source.index) >= 0:  # Otherwise the position depends on the length.
+                return GetItemSource(sliced.base, start + source.index * step)
+    return source if base is source.base else dataclasses.replace(source, base=base)

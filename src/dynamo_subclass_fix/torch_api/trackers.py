@@ -1,0 +1,194 @@
+"""Dynamo's variable trackers: making them, looking into them, and the names of their hooks.
+
+The import works from torch 2.1 on, for the sake of `const` and `GETATTR_HOOK`. The rest needs 2.4.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch._dynamo import config, variables
+from torch._dynamo.source import GlobalSource, Source
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+
+Translator = Any
+
+#: The method through which Dynamo reads an attribute of a tracker.
+GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
+
+
+def const(value: object) -> VariableTracker:
+    return ConstantVariable(value) if RELEASE < (2, 2) else ConstantVariable.create(value)
+
+
+def pending_writes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+    """The attributes that traced code has set or deleted on the object."""
+    key = tracker.mutable_local if RELEASE < (2, 6) else tracker
+    return tx.output.side_effects.store_attr_mutations.get(key, {})
+
+
+_PIN_PREFIX = "__subclass_fix"
+
+HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
+MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
+#: Whether `requires_grad_()` is traced on a tensor that the graph computes and does not return.
+TRACES_NEW_LEAVES = RELEASE >= (2, 12)
+NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
+
+
+_CALLABLES = {
+    "builtin": "BuiltinVariable GetAttrBuiltinVariable HasAttrBuiltinVariable SetAttrBuiltinVariable "
+    "IterBuiltinVariable IntBuiltinVariable FloatBuiltinVariable ComplexBuiltinVariable BoolBuiltinVariable "
+    "StrBuiltinVariable ListBuiltinVariable TupleBuiltinVariable",
+    "functions": "SkipFunctionVariable PolyfilledFunctionVariable",
+    "misc": "GetAttrVariable",
+    "tensor": "TensorSubclassVariable",
+    "torch": "TorchInGraphFunctionVariable",
+    "user_defined": "UserDefinedClassVariable UserDefinedObjectVariable",
+}
+_DESCRIPTORS = "MethodWrapperVariable MethodDescriptorVariable WrapperDescriptorVariable BoundBuiltinMethodVariable"
+
+
+def native_callable_trackers() -> list[type]:
+    """The trackers whose `call_function` handles a callable that Dynamo does not inline."""
+    found = []
+    for module in (*_CALLABLES, "descriptors"):
+        namespace = sys.modules.get(f"{variables.__name__}.{module}")
+        for name in f"{_CALLABLES.get(module, '')} {_DESCRIPTORS}".split():
+            kind = getattr(namespace, name, None)
+            if kind is not None and "call_function" in vars(kind) and kind not in found:
+                found.append(kind)
+    return found
+
+
+def key_wrapper() -> type:
+    """The class in which Dynamo wraps each key of a dict or a set."""
+    return variables.ConstDictVariable._HashableTracker if RELEASE < (2, 12) else variables.hashable.HashableTracker
+
+
+def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """With `nested_graph_breaks`, Dynamo would resume inside a function that the hook inlines, and skip the rest."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not config.nested_graph_breaks:
+            return hook(*args, **kwargs)
+        with config.patch(nested_graph_breaks=False):
+            return hook(*args, **kwargs)
+
+    return run if hasattr(config, "nested_graph_breaks") else hook
+
+
+def is_a(tracker: object, kind: type | tuple[type, ...]) -> bool:
+    """`isinstance` would realise a lazy tracker, which installs guards."""
+    return issubclass(type(tracker), kind)
+
+
+def is_unrealised(tracker: VariableTracker) -> bool:
+    return is_a(tracker, variables.LazyVariableTracker) and not tracker.is_realized()
+
+
+def unwrapped(tracker: Any) -> Any:
+    """What a lazy tracker has become. Dynamo now and then passes a bare string for a tracker, which stays as it is."""
+    return tracker.unwrap() if is_a(tracker, variables.LazyVariableTracker) else tracker
+
+
+def unrealised_value(tracker: VariableTracker) -> object:
+    return getattr(tracker._cache, "value", None)
+
+
+def build(tx: Translator, value: object, source: Source | None = None) -> VariableTracker:
+    return SourcelessBuilder.create(tx, value) if source is None else VariableBuilder(tx, source)(value)
+
+
+def lazy(value: object, source: Source) -> VariableTracker:
+    """A tracker that guards on its value only if the value is used."""
+    return variables.LazyVariableTracker.create(value, source)
+
+
+def pin(tx: Translator, value: object) -> Source:
+    """A source that gives this very object, to guards and to generated code."""
+    return GlobalSource(tx.output.install_global_by_id(_PIN_PREFIX, value))
+
+
+def is_pin(source: Source) -> bool:
+    return isinstance(source, GlobalSource) and source.global_name.startswith(_PIN_PREFIX)
+
+
+def pinned(tx: Translator, value: object) -> VariableTracker:
+    return build(tx, value, pin(tx, value))
+
+
+def call_builtin(tx: Translator, function: object, *args: VariableTracker) -> VariableTracker:
+    return builtin(tx, function).call_function(tx, list(args), {})
+
+
+def builtin(tx: Translator, function: object) -> VariableTracker:
+    return variables.BuiltinVariable(function) if RELEASE < (2, 12) else build(tx, function)
+
+
+def new_tuple(items: Iterable[VariableTracker]) -> VariableTracker:
+    return variables.TupleVariable(list(items))
+
+
+def new_list(tx: Translator, items: Iterable[VariableTracker]) -> VariableTracker:
+    return call_builtin(tx, list, new_tuple(items))
+
+
+def new_dict(tx: Translator, items: Mapping[str, VariableTracker]) -> VariableTracker:
+    return builtin(tx, dict).call_function(tx, [], dict(items))
+
+
+def dict_items(tracker: VariableTracker) -> list[tuple[VariableTracker, VariableTracker]]:
+    return [(key.vt, value) for key, value in tracker.items.items()]
+
+
+def unpack(tx: Translator, iterable: VariableTracker) -> list[VariableTracker]:
+    if RELEASE < (2, 5):
+        return list(iterable.unpack_var_sequence(tx))
+    if RELEASE < (2, 13):
+        return list(iterable.force_unpack_var_sequence(tx))
+    return list(call_builtin(tx, list, iterable).items)
+
+
+_SEQUENCES: tuple[type, ...] = (variables.ListVariable, variables.TupleVariable)
+if RELEASE >= (2, 11):
+    _SEQUENCES += (variables.UserDefinedTupleVariable,)
+
+
+def sequence_items(tracker: VariableTracker) -> list[VariableTracker] | None:
+    """The very list that holds the items of a list, tuple or named tuple."""
+    return getattr(tracker, "items", None) if is_a(tracker, _SEQUENCES) else None
+
+
+def _may_hold_natives(tracker: VariableTracker) -> bool:
+    """Asking a container for its value would guard on all of its items."""
+    return not is_a(tracker, variables.ConstantVariable) and not hasattr(tracker, "items")
+
+
+def known_value(tracker: VariableTracker, default: object = None) -> Any:
+    """The function, class or descriptor that a tracker stands for."""
+    if is_a(tracker, variables.GetAttrVariable):
+        owner = known_value(tracker.obj.realize()) if _may_hold_natives(tracker.obj.realize()) else None
+        return default if owner is None else getattr(owner, tracker.name, default)
+    if type(tracker) is variables.UserDefinedObjectVariable:
+        return tracker.value if type(tracker.value).__module__ == "builtins" else default
+    if is_a(
+        tracker, (variables.UserDefinedObjectVariable, variables.NestedUserFunctionVariable, variables.NNModuleVariable)
+    ):
+        return default
+    return tracker.as_python_constant() if tracker.is_python_constant() else default
+
+
+def new_object(tx: Translator, cls: type) -> VariableTracker:
+    """`object.__new__(cls)`."""
+    effects = tx.output.side_effects
+    if RELEASE < (2, 7):
+        return effects.track_object_new(pin(tx, cls), cls, variables.UserDefinedObjectVariable, {})
+    extra = {"tx": tx} if "tx" in effects.track_new_user_defined_object.__code__.co_varnames else {}
+    return effects.track_new_user_defined_object(builtin(tx, object), pinned(tx, cls), [], **extra)

@@ -1,0 +1,152 @@
+"""Instances and classes that enter the graph from outside."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.guards import install_guard, make_dupe_guard
+from torch._dynamo.source import Source, is_constant_source
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.overrides import handle_torch_function
+
+from dynamo_subclass_fix.torch_api import guards
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import unspecialised
+from dynamo_subclass_fix.torch_api.trackers import Translator, build, is_pin, pin
+from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, read, stand_in_for
+from dynamo_subclass_fix.tracing.classes import (
+    ATTRIBUTE_HOOKS,
+    QUESTIONS_ABOUT_FUNCTIONS,
+    is_tensor_accessor,
+    is_traced_class,
+    overridden_names,
+)
+from dynamo_subclass_fix.tracing.python.class_lookup import find_member
+from dynamo_subclass_fix.tracing.python.storage import real_entries
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import (
+    Class,
+    Instance,
+    NativeFunction,
+    ScriptedFunction,
+    fake_of,
+    has_subclass,
+)
+
+_READ_BY_TENSOR_GUARD = ATTRIBUTE_HOOKS | {"dtype", "device", "requires_grad", "size", "stride", "shape", "dim", "ndim"}
+_READ_BY_TENSOR_GUARD |= {"numel", "nbytes"}  # of a parameter, for Dynamo's statistics
+_READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
+# Some releases inline these, and then fail within them.
+_BETTER_MODELLED = {id(f) for f in (handle_torch_function, copy.copy, copy.deepcopy, *QUESTIONS_ABOUT_FUNCTIONS)}
+_SCRIPT_FUNCTION = getattr(torch._C, "ScriptFunction", None)
+_STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
+
+
+def _is_exporting(tx: Translator) -> bool:
+    """An exported program has no Python around its graph, where we keep classes and attributes."""
+    return bool(tx.output.export) or getattr(torch.compiler, "_is_exporting_flag", False)
+
+
+def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
+    kind = type(value)
+    if is_traced_class(kind) and not _is_exporting(builder.tx):
+        if is_constant_source(builder.source):  # A result of `assume_constant_result`, which no guard can reach.
+            builder.source = pin(builder.tx, value)
+        known = builder.tx.output.input_source_to_var.get(builder.source)
+        if known is not None and id(value) not in state_of(builder.tx.output).inputs:
+            return known  # Compiled autograd has made it an input already, of a backward pass that knows no classes.
+        instance = _wrap_instance(builder.tx, value, builder.source)
+        builder.source = instance.source  # which the builder goes on to give to the tracker
+        return instance
+    if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(builder.tx):
+        state_of(builder.tx.output)
+        guards.guard_class_identity(builder.source)
+        return Class(value, source=builder.source)
+    if id(value) in _BETTER_MODELLED and has_subclass(builder.tx) and not is_pin(builder.source):
+        return NativeFunction(value, source=original(builder, value).source)
+    if kind is _SCRIPT_FUNCTION and has_subclass(builder.tx) and not _is_exporting(builder.tx):
+        return ScriptedFunction(original(builder, value), source=builder.source)
+    if is_tensor_accessor(value):
+        # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
+        guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")
+    return original(builder, value)
+
+
+def register_attribute(
+    original: Callable[..., VariableTracker], output: Any, target: Any, *names: Any, **options: Any
+) -> VariableTracker:
+    """A specialised module would bake its weight into the graph, class and all."""
+    if is_traced_class(type(target)) and not _is_exporting(output.current_tx):
+        return build(output.current_tx, target, options["source"])
+    return original(output, target, *names, **options)
+
+
+def mark_static(original: Callable[..., None], builder: Any, value: torch.Tensor, guard: bool) -> None:
+    """Dynamo sets an attribute on each weight of a module, which the class's own `__setattr__` must not see."""
+    if not is_traced_class(type(value)) or "__setattr__" not in overridden_names(type(value)):
+        return original(builder, value, guard)
+    real_entries(value)[_STATIC_ADDRESS_MARK] = "guarded" if guard else "unguarded"
+    return None
+
+
+def _wrap_instance(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):  # Fake tensors need that key.
+        break_graph(
+            Cause.DISPATCH_OFF,
+            f"torch calls a {type(real).__name__}'s code with dispatch turned off, as when it converts a list of them",
+        )
+    state = state_of(tx.output)
+    instance = state.inputs.get(id(real))
+    if instance is None:
+        instance = state.inputs[id(real)] = _new_input(tx, real, unspecialised(source))
+    elif same_object := make_dupe_guard(source, instance.source):
+        install_guard(source.make_guard(same_object))
+    state.input_sources.update((source, instance.source))
+    if real not in tx.output.side_effects:  # Tracing a subgraph may forget what was first met inside it.
+        tx.output.side_effects.track_object_existing(real, instance)
+    return instance
+
+
+def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
+    cls, overridden = type(real), overridden_names(type(real))
+    if read(real, "layout") != torch.strided or read(real, "is_nested") or read(real, "is_quantized"):
+        break_graph(Cause.UNUSUAL_LAYOUT, f"a {cls.__name__} is sparse, nested or quantised by torch")
+    is_static = bool(overridden & _READ_BY_SHAPE_GUARDS)
+    with temporarily_clear_interpreter_stack():  # A weight may first be met inside `vmap` or `grad`.
+        if has_tangent(real):
+            break_graph(Cause.TANGENT, f"a {cls.__name__} has a forward-mode tangent")
+        plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
+    marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(DYNAMO_MARKS)}
+    address_mark = marks.pop(_STATIC_ADDRESS_MARK, None)
+    if is_static:
+        plain._dynamo_static_indices = set(range(plain.dim()))
+    else:
+        vars(plain).update(marks)
+
+    builder = VariableBuilder(tx, source)
+    builder.install_guards = lambda *_: None  # They would describe the stand-in.
+    tensor = builder.wrap_tensor(plain)
+    node = tensor.as_proxy().node
+    guards.guard_type(source)
+    if overridden & _READ_BY_TENSOR_GUARD:
+        guards.guard_tensor_without_python(source, real, fake_of(tensor))
+    else:
+        guards.guard_tensor(source)
+    if node.op != "placeholder" and plain.requires_grad and torch.is_grad_enabled():
+        break_graph(Cause.TRAINABLE_CONSTANT, f"a {cls.__name__} that requires grad becomes a constant")
+    if node.op != "placeholder" or address_mark == "guarded":
+        guards.guard_identity(source)
+    if address_mark is not None:
+        node.meta.setdefault("tensor_dict", {})[_STATIC_ADDRESS_MARK] = address_mark
+
+    find_member(tx, cls, "__torch_function__")  # The graph is called in a way that depends on it.
+    instance = Instance.over(tx, tensor, cls)
+    instance.real, instance.source, instance.home = real, source, tx.output.root_tracer
+    return instance

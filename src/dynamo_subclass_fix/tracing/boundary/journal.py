@@ -1,0 +1,79 @@
+"""Writes to objects that outlive the call. They are made after the graph has run, past the hooks already traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple, pin
+from dynamo_subclass_fix.tracing.state import state_of
+
+
+@never_a_root_frame
+def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
+    """Each write is a target, a name and a value; without a value it is a deletion."""
+    with torch._C.DisableTorchFunction():
+        for target, name, *value in writes:
+            if name in ("data", "grad") and issubclass(
+                type(target), torch.Tensor
+            ):  # A class may have its own property.
+                vars(torch._C.TensorBase)[name].__set__(target, value[0])
+                continue
+            raw: Any = type if issubclass(type(target), type) else object
+            # Setting first lets a deletion work where the traced code itself had made the attribute.
+            raw.__setattr__(target, name, value[0] if value else None)
+            if not value:
+                raw.__delattr__(target, name)
+
+
+def pack_write(target: VariableTracker, name: str, value: VariableTracker | None) -> VariableTracker:
+    return new_tuple([target, const(name)] if value is None else [target, const(name), value])
+
+
+class _Replayer:
+    """Dynamo replays one assignment to `writes`, so its rules on order, liveness and subgraphs cover ours."""
+
+    writes = property(lambda self: (), never_a_root_frame(lambda self, writes: make_writes(writes)))
+
+
+class _Journal:
+    def __init__(self, tx: Translator) -> None:
+        self.replayer = _Replayer()
+        self.tracker = variables.UserDefinedObjectVariable(self.replayer, source=pin(tx, self.replayer))
+        self.entries: dict[tuple[int, str], VariableTracker] = {}
+        self.log = new_tuple([])
+
+
+def _open_journal(tx: Translator) -> _Journal:
+    state, effects = state_of(tx.output), tx.output.side_effects
+    journal = state.journal = state.journal or _Journal(tx)
+    if journal.replayer not in effects:
+        effects.track_object_existing(journal.replayer, journal.tracker)
+    effects.store_attr(journal.tracker, "writes", journal.log)
+    return journal
+
+
+def keep_for_codegen(tx: Translator, trackers: list[VariableTracker]) -> None:
+    """Have Dynamo generate each result through `PyCodegen`, where these objects must still be at hand."""
+    _open_journal(tx).tracker.kept = trackers
+
+
+def record_write(
+    tx: Translator, real: object, target: VariableTracker, name: str, value: VariableTracker | None
+) -> None:
+    journal = _open_journal(tx)
+    if name == "__dict__":
+        journal.entries.pop((id(real), name), None)  # It must come after the writes to the dictionary that it replaces.
+    journal.entries[id(real), name] = pack_write(target, name, value)
+    journal.log.items[:] = journal.entries.values()
+
+
+def withdraw_write(tx: Translator, real: object, name: str) -> None:
+    journal = state_of(tx.output).journal
+    del journal.entries[id(real), name]
+    journal.log.items[:] = journal.entries.values()

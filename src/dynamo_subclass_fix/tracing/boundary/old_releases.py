@@ -1,0 +1,71 @@
+"""How releases differ in their higher-order operators: `checkpoint`, `autograd.Function`, `cond` and the like."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.variables import higher_order_ops
+
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+
+_REGIONS = "torch._dynamo.variables.invoke_subgraph"
+#: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
+BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
+#: The functions that trace one body. Each takes `(tx, f, sub_args, sub_kwargs, description)`.
+BODY_TRACERS = ("speculate_subgraph", "speculate_subgraph_with_auto_output_flattening")[
+    : 1 + BODIES_KEEP_THEIR_TRACKERS
+]
+
+
+def body_result(tracer_name: str, traced: Any) -> Any:
+    return traced[0][0] if tracer_name == "speculate_subgraph" else traced[0]
+
+
+def without_dispatch(operator: Any, call_function: Callable[..., Any]) -> Callable[..., Any]:
+    """From 2.9 Dynamo offers `checkpoint` itself to `__torch_function__`, which eager never does."""
+    if RELEASE >= (2, 9) and isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable):
+        return type(operator)._call_function
+    return call_function
+
+
+def is_escaped_alias(error: RuntimeError) -> bool:
+    """Newer releases allow side effects in a forward, and then crash if its backward uses a view made there."""
+    return "created inside a higher-order op subgraph aliases an input or output" in str(error)
+
+
+def region_operator() -> type | None:
+    """The tracker of a `nested_compile_region`. Its first argument is the region's function."""
+    module = importlib.import_module(_REGIONS) if RELEASE >= (2, 12) else higher_order_ops
+    return getattr(module, "InvokeSubgraphHigherOrderVariable", None)
+
+
+def trace_regions_anew(seams: Seams) -> None:
+    """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. They miss the class."""
+
+    def is_off(tx: Any) -> bool:
+        return has_met_a_subclass(tx.output) or has_failed(tx, _REGIONS)
+
+    def is_reuse_eligible(original: Callable[..., bool], tx: Any, *args: Any, **kwargs: Any) -> bool:
+        # Where the user gives a hash function, a unsupported is an error.
+        return bool(kwargs.get("has_reuse_hash_fn")) if is_off(tx) else original(tx, *args, **kwargs)
+
+    def unless_off(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if is_off(tx) else original(tx, *args, **kwargs)
+
+    def reuse(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(tx, *args, **kwargs)
+        if has_met_a_subclass(tx.output):
+            restart(tx, [_REGIONS], "a reused nested_compile_region has a tensor subclass among its weights")
+        return result
+
+    if RELEASE >= (2, 12):
+        module = importlib.import_module(_REGIONS)
+        seams.wrap(module, "is_reuse_eligible", is_reuse_eligible, ("tx",))
+        seams.wrap(module, "stamp_out_subgraph", reuse, ("tx",))
+        for name in ("save_reuse_entry", "find_reuse_match", "find_reuse_entry_by_key"):
+            seams.wrap(module, name, unless_off, ("tx",))

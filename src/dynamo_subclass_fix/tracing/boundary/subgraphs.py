@@ -1,0 +1,247 @@
+"""Carrying instances into and out of `checkpoint`, `autograd.Function` and other higher-order operators."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._dynamo import variables
+from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_disabled
+from dynamo_subclass_fix.torch_api.frames import is_within
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, new_tuple, sequence_items
+from dynamo_subclass_fix.tracing.boundary.old_releases import (
+    BODY_TRACERS,
+    body_result,
+    is_escaped_alias,
+    region_operator,
+    trace_regions_anew,
+    without_dispatch,
+)
+from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
+from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
+from dynamo_subclass_fix.tracing.python.objects import is_new_object
+from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, instances_in, is_tensor
+
+Original = Callable[..., Any]
+_AUTOGRAD_FUNCTION = "autograd.Function"
+#: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
+_BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
+
+
+@contextlib.contextmanager
+def _collecting(tx: Translator, bodies: list[Arguments] | None) -> Iterator[None]:
+    _BODIES.of(tx.output).append(bodies)
+    try:
+        yield
+    finally:
+        _BODIES.of(tx.output).pop()
+
+
+def _is_backward(tx: Translator, description: str) -> bool:
+    """Dynamo is strict while it traces the backward of an `autograd.Function`, and only then."""
+    return description == _AUTOGRAD_FUNCTION and tx.strict_checks_fn is not None
+
+
+def _is_control_flow(description: str) -> bool:
+    """These compile their bodies in eager too, return plain tensors there, and cannot break the graph."""
+    return any(name in description for name in ("cond", "while_loop", "map", "scan"))
+
+
+def _make_inputs(
+    original: Original,
+    sub_args: Any,
+    tracer: Any,
+    tx: Translator,
+    set_subgraph_inputs: str,
+    description: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Arguments:
+    """Torch would rebuild each tracker over a new placeholder, and so lose the object."""
+    instances = [] if set_subgraph_inputs == "automatic" else instances_in(sub_args)
+    if not instances:
+        return original(sub_args, tracer, tx, set_subgraph_inputs, description, *args, **kwargs)
+    inner = original([to_plain(arg) for arg in sub_args], tracer, tx, set_subgraph_inputs, description, *args, **kwargs)
+    if _is_backward(tx, description):
+        return inner  # These are gradients, for which the results only lend their shapes.
+    if description == _AUTOGRAD_FUNCTION:
+        # The body may use the outer object itself: gradients are routed by position, not by use.
+        return [outer if instances_in([outer]) else placeholder for outer, placeholder in zip(sub_args, inner)]
+    if claimants_among(tx, instances) and not _is_control_flow(description):
+        _refuse(instances[0], "enters")
+    return inner
+
+
+def _trace_body(
+    tracer_name: str,
+    original: Original,
+    tx: Translator,
+    f: VariableTracker,
+    sub_args: Any,
+    sub_kwargs: Any,
+    description: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    is_backward = _is_backward(tx, description)
+    # `loss.backward()` on a subclass goes through the default override, which turns dispatch off for the whole pass.
+    is_quiet = is_backward and bool(instances_in(sub_args)) and bool(claimants_among(tx, sub_args))
+    bodies = _BODIES.of(tx.output)[-1]
+    with _collecting(tx, None), subclass_dispatch_disabled(tx) if is_quiet else contextlib.nullcontext():
+        traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
+    if existing_state(tx.output) is not None and tracer_name == "speculate_subgraph" and not is_backward:
+        results = _tensors_in(body_result(tracer_name, traced))
+        if bodies is not None:
+            bodies.append(results)
+            if description == _AUTOGRAD_FUNCTION:
+                traced = _with_inner_proxies(traced)
+        elif not _is_control_flow(description):
+            for result in results:
+                if is_a(result, Instance):
+                    _refuse(result, "leaves")
+    return traced
+
+
+def _with_inner_proxies(traced: Any) -> Any:
+    """A forward that returns its input returned the outer object, where torch expects a value of the subgraph."""
+    (result, spec), graph, lifted = traced
+    holder = new_tuple([result])
+    for container, key, tensor in _containers_and_tensors(holder):
+        if is_a(tensor, Instance) and tensor.proxy in lifted:
+            container[key] = tensor.plain()
+            container[key].proxy = lifted[tensor.proxy]
+    return (holder.items[0], spec), graph, lifted
+
+
+def _refuse(instance: Instance, verb: str) -> None:
+    break_graph(
+        Cause.SUBGRAPH_BOUNDARY,
+        f"a {instance.class_type.__name__} {verb} a higher-order operator that would lose its class or attributes",
+    )
+
+
+def _containers_and_tensors(tracker: VariableTracker) -> Iterator[tuple[Any, Any, VariableTracker]]:
+    """Each tensor within lists, tuples and dictionaries, after the container that holds it and its key there."""
+    items = tracker.items if is_a(tracker, variables.ConstDictVariable) else sequence_items(tracker)
+    for key, item in list(items.items() if isinstance(items, dict) else enumerate(items or ())):
+        if isinstance(item, variables.TensorVariable):
+            yield items, key, item.realize()
+        else:
+            yield from _containers_and_tensors(item.realize())
+
+
+def _tensors_in(tracker: VariableTracker) -> Arguments:
+    return [tensor for _, _, tensor in _containers_and_tensors(new_tuple([tracker]))]
+
+
+def _call_keeping_instances(
+    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    if instances_in(args, kwargs):
+        original = without_dispatch(operator, original)
+    bodies: list[Arguments] = []
+    effects_within = tx.output.side_effects
+    try:
+        with _collecting(tx, bodies):
+            result = new_tuple([original(operator, tx, args, kwargs)])
+    except RuntimeError as error:
+        if existing_state(tx.output) is None or not is_escaped_alias(error):
+            raise
+        break_graph(
+            Cause.SAVED_VIEW,
+            "an autograd.Function both saves a view and has side effects, perhaps those of an override",
+        )
+    if existing_state(tx.output) is None:
+        return result.items[0]
+    _remember_inputs(tx, effects_within)
+    places = list(_containers_and_tensors(result))
+    inside = bodies[0] if bodies else [tensor for _, _, tensor in places]
+    for index, instance in enumerate(inside):
+        if is_a(instance, Instance):
+            if len(inside) != len(places):
+                _refuse(instance, "leaves")
+            container, key, outside = places[index]
+            container[key] = _bring_out(tx, operator, instance, outside)
+    return result.items[0]
+
+
+def _remember_inputs(tx: Translator, effects_within: Any) -> None:
+    """Torch forgets the tensors first met inside an `autograd.Function`, and would make a second input of each."""
+    effects = tx.output.side_effects
+    for value in () if effects is effects_within else effects_within.keepalive:
+        tracker = effects_within.id_to_variable.get(id(value))
+        if is_a(tracker, variables.TensorVariable) and tracker.source is not None and value not in effects:
+            effects.track_object_existing(value, tracker)
+
+
+def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: VariableTracker) -> VariableTracker:
+    """The object that a body returned, now over the operator's result."""
+    if instance is not outside and is_within(tx.output.current_tracer, instance.home):
+        if not isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable):
+            return instance
+        # Autograd returns `x.view_as(x)` for an input, so that the input keeps its own history.
+        if has_own_torch_function(instance.class_type) or "view_as" in overridden_names(instance.class_type):
+            return _viewed_by_own_code(tx, instance, outside)
+        return Instance.over(tx, outside, instance.class_type) if claimants_among(tx, [instance]) else outside
+
+    def check(part: VariableTracker) -> None:
+        if is_new_object(part) or (
+            is_a(part, (variables.TensorVariable, variables.SymNodeVariable))
+            and not is_within(tx.output.current_tracer, part.proxy.tracer)
+        ):
+            _refuse(instance, "leaves")
+
+    if instance is not outside:
+        VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
+    instance.hold(tx, outside)
+    instance.home = tx.output.current_tracer  # To the next body, it is an outer object.
+    return instance
+
+
+def _viewed_by_own_code(tx: Translator, instance: Instance, outside: VariableTracker) -> VariableTracker:
+    """Autograd takes whatever object the class makes for the view, and gives it the function's history."""
+    view = instance.call_method(tx, "view_as", [instance], {}).realize()
+    if view is instance or not is_tensor(view) or layout_of(view) != layout_of(instance):
+        _refuse(instance, "leaves")
+    if not is_a(view, Instance):
+        return outside
+    view.hold(tx, outside)
+    return view
+
+
+def _call_region(
+    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """In eager a `nested_compile_region` is an ordinary call. Dynamo would offer it to `__torch_function__`."""
+    if claimants_among(tx, instances_in(args, kwargs)):
+        return args[0].call_function(tx, args[1:], kwargs)
+    return original(operator, tx, args, kwargs)
+
+
+def wrap_operators(seams: Seams) -> None:
+    if region := region_operator():
+        seams.wrap(region, "call_function", _call_region, ("self", "tx", "args", "kwargs"))
+    trace_regions_anew(seams)
+    expected = ("sub_args", "tracer", "tx", "set_subgraph_inputs", "description")
+    seams.wrap(higher_order_ops, "validate_args_and_maybe_create_graph_inputs", _make_inputs, expected)
+    for name in BODY_TRACERS:
+        seams.wrap(
+            higher_order_ops,
+            name,
+            functools.partial(_trace_body, name),
+            ("tx", "f", "sub_args", "sub_kwargs", "description"),
+        )
+    for name in ("CheckpointHigherOrderVariable", "AutogradFunctionApplyVariable"):
+        operator = seams.require(higher_order_ops, name)
+        seams.wrap(operator, "call_function", _call_keeping_instances, ("self", "tx", "args", "kwargs"))

@@ -1,0 +1,141 @@
+"""Sends each call that involves our trackers to the code that models it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.functions import SkipFunctionVariable
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, known_value, pinned, unbroken
+from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class
+from dynamo_subclass_fix.tracing.dispatch import torch_function
+from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
+from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
+from dynamo_subclass_fix.tracing.dispatch.plain import Operation
+from dynamo_subclass_fix.tracing.dispatch.torch_calls import call_torch, is_idle_dropout, is_tensors_own
+from dynamo_subclass_fix.tracing.python import attributes, construction
+from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
+from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
+from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
+from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.trackers import Arguments, Class, Instance, Keywords, instances_in, is_class, look_at
+
+
+def intercept(
+    original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
+    if not (args or kwargs):  # One release makes a StopIteration this way, with something else in place of `tx`.
+        return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
+    if tx.output.export:
+        return original(callee, tx, args, kwargs)
+    # Looking at the first instance of a program is what brings the state into being.
+    seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
+    if is_a(callee, variables.TorchInGraphFunctionVariable):
+        instances_in(seen, kwargs)
+    elif vars(callee).get("fn") is operator.getitem:
+        instances_in(seen[1:])
+    if existing_state(tx.output) is not None:
+        result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
+        if result is not None:
+            return result
+    return original(callee, tx, args, kwargs)
+
+
+@unbroken
+def _route(
+    tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords, stock: Operation
+) -> VariableTracker | None:
+    if not all(is_a(arg, VariableTracker) for arg in args):
+        return None
+    function = known_value(callee)
+    if isinstance(function, type) and issubclass(function, Tensor):
+        return _construct_any(tx, function, args, kwargs)
+    if result := call_modelled(tx, function, args, kwargs):
+        return result
+    if isinstance(function, (type, types.BuiltinFunctionType)) and function.__module__ in (
+        "builtins",
+        "_operator",
+        "math",
+    ):
+        result = call_builtin_on(tx, function, args) if args and not kwargs else None
+        if result is not None:
+            return result
+    if (is_a(callee, variables.TorchInGraphFunctionVariable) or is_tensors_own(function)) and instances_in(
+        args, kwargs
+    ):
+        return call_torch(tx, function, args, kwargs, stock)
+    return call_torchs_helper(tx, function, args, kwargs) if is_a(callee, SkipFunctionVariable) else None
+
+
+@unbroken
+def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    """Call a function that we handed to the program ourselves, with or without an instance among the arguments."""
+    args = [look_at(arg) for arg in args]
+    result = call_modelled(tx, function, args, kwargs, always=True)
+    if result is not None:
+        return result
+    if is_tensors_own(function):
+        return call_torch(tx, function, args, kwargs, stock=None)  # type: ignore[arg-type]
+    if not instances_in(args, kwargs) and is_idle_dropout(function, args, kwargs):
+        return args[0]  # An override has unwrapped its arguments.
+    return pinned(tx, function).call_function(tx, args, kwargs)
+
+
+def _construct_any(tx: Translator, cls: type, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
+    if is_traced_class(cls):
+        return construct(tx, cls, args, kwargs)
+    if any(is_a(look_at(arg), Instance) for arg in (*args, *kwargs.values())):
+        if cls is Tensor:
+            return construction.tensor_new(tx, pinned(tx, cls), *args, **kwargs)
+        if cls is torch.nn.Parameter:
+            return call_modelled(tx, cls.__new__, [pinned(tx, cls), *args], kwargs)
+    return None
+
+
+def construct(tx: Translator, cls: type, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    if find_in_mro(type(cls), "__call__") is not vars(type)["__call__"]:
+        break_graph(Cause.METACLASS, f"the metaclass of {cls.__name__} defines __call__")
+    new: Any = attributes.find_class_attribute(tx, cls, "__new__")
+    made = look_at(new.call_function(tx, [Class.of(tx, cls), *args], kwargs))
+    if is_a(made, Instance) and issubclass(made.class_type, cls) and is_overridden(tx, made.class_type, "__init__"):
+        attributes.call_special(tx, made, "__init__", args, kwargs)
+    return made
+
+
+def call_plain_method(
+    original: Callable[..., VariableTracker],
+    tensor: VariableTracker,
+    tx: Translator,
+    name: str,
+    args: Arguments,
+    kwargs: Keywords,
+) -> VariableTracker:
+    """`plain.matmul(instance)` and `plain.as_subclass(cls)`."""
+    if (
+        name == "as_subclass"
+        and len(args) + len(kwargs) == 1
+        and _is_ours_to_convert(tx, tensor, *args, *kwargs.values())
+    ):
+        return construction.as_subclass(tx, tensor, *args, *kwargs.values())
+    if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
+        return call_native(tx, method, [tensor, *args], kwargs)
+    if name == "backward" and existing_state(tx.output) is not None:
+        note_gradient_use(tx, name)
+    return original(tensor, tx, name, args, kwargs)
+
+
+def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> bool:
+    # Code that unwraps whatever it is given also unwraps plain tensors, at which older releases crash.
+    is_unwrapping = known_value(cls.realize()) is Tensor and tensor.python_type() in (Tensor, torch.nn.Parameter)
+    return not tx.output.export and (is_unwrapping or is_class(cls))

@@ -1,0 +1,132 @@
+"""A call to one of torch's functions with an instance among the arguments."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Translator, call_builtin, const, known_value
+from dynamo_subclass_fix.tracing.classes import (
+    TENSOR_METHOD_NAMES,
+    computes_like_tensor,
+    is_tensor_accessor,
+    is_torch_code,
+)
+from dynamo_subclass_fix.tracing.dispatch.inlining import inline, would_notice
+from dynamo_subclass_fix.tracing.dispatch.plain import Operation, run_plain
+from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall, ask_eager
+from dynamo_subclass_fix.tracing.dispatch.tensor_methods import call_accessor, call_tensor_method, is_binary_operator
+from dynamo_subclass_fix.tracing.dispatch.torch_function import Claimants, claimants_among, dispatch
+from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
+
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_QUANTISERS = (torch.quantize_per_tensor, torch.quantize_per_channel, torch.quantize_per_tensor_dynamic)
+_PUBLIC_C_MODULES = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested"))}
+
+
+def is_tensors_own(function: object) -> bool:
+    return id(function) in TENSOR_METHOD_NAMES or is_tensor_accessor(function)
+
+
+def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, stock: Operation) -> VariableTracker:
+    """`stock` is how Dynamo traces the function on plain tensors."""
+    name = TENSOR_METHOD_NAMES.get(id(function))
+    if function is REDISPATCH:
+        return stock(tx, args, kwargs)
+    if name == "__iter__":
+        return _iterate(tx, args[0])
+    if is_skipping(tx) and isinstance(function, types.FunctionType):
+        return inline(tx, function, args, kwargs)  # Its own check passes, and the calls within it dispatch.
+    is_skipped = take_skip(tx)
+    claimants = {} if is_skipped else claimants_among(tx, (*args, *kwargs.values()))
+    if claimants or (traced_modes(tx) and not is_skipped):
+        report = _report(tx, function, args, kwargs, claimants)
+        result = None if report is None else dispatch(tx, report, claimants, is_binary_operator(name))
+        if result is not None:
+            return result
+    else:
+        report = None
+
+    instances = instances_in(args, kwargs)
+    if isinstance(function, types.FunctionType):
+        # A function that reports nothing itself may still call others that do.
+        is_observed = (bool(claimants) and report is None) or would_notice(tx, function, instances)
+        if is_observed and not _is_dynamos_business(function):
+            return inline(tx, function, args, kwargs)
+    elif not _is_operation(function):
+        for instance in instances:
+            if not computes_like_tensor(instance.class_type):
+                break_graph(
+                    Cause.UNSEEN_CLASS,
+                    f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}",
+                )
+    if function in _QUANTISERS:  # Their fake results are not quantised, so we would take `dequantize()` for a no-op.
+        break_graph(Cause.UNSEEN_CLASS, f"`{function.__name__}` is given a subclass")
+    if is_idle_dropout(function, args, kwargs):
+        return args[0]
+    if name is not None:
+        return call_tensor_method(name, tx, args, kwargs)
+    if is_tensor_accessor(function):
+        return call_accessor(function, tx, args, kwargs)
+    return run_plain(tx, stock, args, kwargs)
+
+
+def _is_operation(function: object) -> bool:
+    """Whether the function reaches a tensor through `__torch_function__` alone. Dynamo counts `math` as torch."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__module__ != "math"
+    return isinstance(function, _OPERATORS) or is_tensors_own(function)
+
+
+def _is_dynamos_business(function: types.FunctionType) -> bool:
+    """Dynamo models these itself. The wrappers of `vmap` and `grad` have no class in eager either."""
+    is_transform = str(function.__module__).startswith("torch._functorch")
+    return is_transform or function in variables.TorchInGraphFunctionVariable._get_handlers()
+
+
+def _report(
+    tx: Translator, function: Any, args: Arguments, kwargs: Keywords, claimants: Claimants
+) -> OverrideCall | None:
+    if isinstance(function, _OPERATORS):
+        return OverrideCall(function, list(claimants), args, kwargs)
+    return ask_eager(tx, function, args, kwargs, list(claimants)) if _is_safe_to_try(function) else None
+
+
+def _is_safe_to_try(function: Callable[..., Any]) -> bool:
+    """Whether calling it on dummies can do no harm."""
+    if isinstance(function, types.FunctionType):
+        is_overridable = "handle_torch_function" in function.__code__.co_names or function in _overridable()
+        return is_torch_code(function) and is_overridable
+    return is_tensors_own(function) or getattr(function, "__module__", None) in _PUBLIC_C_MODULES
+
+
+@functools.cache
+def _overridable() -> frozenset[object]:
+    return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
+
+
+def is_idle_dropout(function: Any, args: Arguments, kwargs: Keywords) -> bool:
+    """Dropout that drops nothing returns its very argument in eager, but a copy on fake tensors."""
+    if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
+        return False
+    given = {**dict(zip(("p", "training"), args[1:])), **kwargs}
+    rate, training = given.get("p", const(0.5)), given.get("training", given.get("train", const(True)))
+    rate = rate.evaluate_expr() if isinstance(rate, variables.SymNodeVariable) else known_value(rate.realize())
+    return rate == 0 or (rate is not None and 0 < rate <= 1 and known_value(training.realize()) is False)
+
+
+def _iterate(tx: Translator, tensor: VariableTracker) -> VariableTracker:
+    """`Tensor.__iter__` reports nothing itself; overrides see the `dim` and the `unbind` that it calls."""
+    if tensor.call_method(tx, "dim", [], {}).as_python_constant() == 0:
+        break_graph(Cause.FAILS_IN_EAGER, f"a 0-d {Tensor.__name__} is iterated over")
+    return call_builtin(tx, iter, tensor.call_method(tx, "unbind", [const(0)], {}))

@@ -1,0 +1,162 @@
+"""`copy.copy` and `copy.deepcopy`, with which overrides pass metadata on. Dynamo skips the `copy` module."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.guards import guard_type, guard_with
+from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import (
+    Translator,
+    call_builtin,
+    is_a,
+    is_unrealised,
+    new_list,
+    new_object,
+    new_tuple,
+    pending_writes,
+    unpack,
+    unrealised_value,
+)
+from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
+from dynamo_subclass_fix.tracing.dispatch.plain import graph_call
+from dynamo_subclass_fix.tracing.python import storage
+from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
+from dynamo_subclass_fix.tracing.python.construction import adopt
+from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object, traced_attributes
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+
+_IMMUTABLE = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    type,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+)
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__slots__", "__new__")
+
+
+class _Copier:
+    def __init__(self, tx: Translator, deep: bool) -> None:
+        self.tx, self.deep = tx, deep
+        self.storages: set[int] = set()
+        self.copies: dict[int, tuple[VariableTracker, VariableTracker]] = {}
+
+    def copy(self, original: VariableTracker) -> VariableTracker:
+        if is_unrealised(original) and isinstance(unrealised_value(original), _IMMUTABLE):
+            guard_type(original.source)  # but not its value, which would recompile for each name or number
+            return original
+        original = original.realize()
+        if id(original) not in self.copies:
+            self._remember(original, self._copy(original, original.python_type()))
+        return self.copies[id(original)][1]
+
+    def _remember(self, original: VariableTracker, copy: VariableTracker) -> VariableTracker:
+        self.copies[id(original)] = (original, copy)
+        return copy
+
+    def _part(self, part: VariableTracker) -> VariableTracker:
+        return self.copy(part) if self.deep else part
+
+    def _copy(self, original: VariableTracker, kind: type) -> VariableTracker:
+        tx = self.tx
+        if issubclass(kind, _IMMUTABLE) or (
+            kind in (tuple, frozenset) and (not self.deep or original.is_python_constant())
+        ):
+            return original
+        if kind is tuple:
+            return new_tuple(map(self.copy, unpack(tx, original)))
+        if kind is set:
+            return call_builtin(tx, set, new_tuple(map(self._part, unpack(tx, original))))
+        if kind is list:
+            copy = self._remember(original, new_list(tx, []))
+            copy.call_method(tx, "extend", [new_tuple(map(self._part, unpack(tx, original)))], {})
+            return copy
+        if kind is dict:
+            copy = self._remember(original, call_builtin(tx, dict))
+            for key, value in self._items(original):
+                copy.call_method(tx, "__setitem__", [key, self._part(value)], {})
+            return copy
+        if not self.deep and find_in_mro(kind, "__copy__") is not MISSING:
+            return original.call_method(tx, "__copy__", [], {})
+        if self.deep and not self.copies and is_a(original, Instance) and is_overridden(tx, kind, "__deepcopy__"):
+            return original.call_method(tx, "__deepcopy__", [call_builtin(tx, dict)], {})
+        if is_a(original, variables.TensorVariable):
+            return self._copy_tensor(original, kind)
+        if is_ordinary_object(original) and _inherits(kind, object):
+            return self._copy_object(original, kind)
+        return self._refuse(kind)
+
+    def _items(self, mapping: VariableTracker) -> list[Any]:
+        return [unpack(self.tx, pair) for pair in unpack(self.tx, mapping.call_method(self.tx, "items", [], {}))]
+
+    def _copy_tensor(self, original: VariableTracker, kind: type) -> VariableTracker:
+        is_shallow_instance = is_a(original, Instance) and not self.deep  # eager deep-copies few subclasses
+        is_ordinary = _inherits(kind, torch.Tensor) and find_in_mro(kind, "__torch_function__") is DEFAULT_DISPATCH
+        if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_shallow_instance):
+            return self._refuse(kind)
+        if not is_a(original, Instance) and not self._is_only_values(original):
+            return self._refuse(kind)
+        values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
+        copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
+        if is_a(original, Instance):
+            for key, value in self._items(storage.namespace_of(self.tx, original)):
+                storage.write_entry(self.tx, copy, key.as_python_constant(), self._part(value))
+        return copy
+
+    def _is_only_values(self, tensor: VariableTracker) -> bool:
+        """Eager also copies attributes, the gradient, and the whole of a storage that several tensors share."""
+        fake = fake_of(tensor)
+        if not torch._C._has_storage(fake) or torch._C._functorch.is_functorch_wrapped_tensor(fake):
+            return False
+        shared = fake.untyped_storage()._cdata
+        if self.deep and (fake._is_view() or shared in self.storages):
+            return False
+        self.storages.add(shared)
+        if tensor.source is not None:
+            argument = tensor.as_proxy().node.meta.get("grapharg")
+            if argument is None or not _is_bare(argument.example):
+                return False
+            guard_with(tensor.source, _is_bare, lambda place: f"{place} has no attribute, gradient or base")
+        return not pending_writes(self.tx, tensor)
+
+    def _copy_object(self, original: VariableTracker, kind: type) -> VariableTracker:
+        copy = self._remember(original, new_object(self.tx, kind))
+        for name, value in traced_attributes(self.tx, original).items():
+            self.tx.output.side_effects.store_attr(copy, name, self._part(value))
+        return copy
+
+    def _refuse(self, kind: type) -> VariableTracker:
+        break_graph(Cause.COPY, f"the `copy` module copies a {kind.__name__}")
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    return tensor._base is None and tensor.grad is None and all(name.startswith(DYNAMO_MARKS) for name in vars(tensor))
+
+
+def _inherits(kind: type, base: type) -> bool:
+    """Whether the class leaves copying as `base` does it."""
+    return all(find_in_mro(kind, name) is find_in_mro(base, name) for name in (*_PICKLING, "__deepcopy__"))
+
+
+def shallow_copy(tx: Translator, x: VariableTracker) -> VariableTracker:
+    return _Copier(tx, deep=False).copy(x)
+
+
+def deep_copy(tx: Translator, x: VariableTracker) -> VariableTracker:
+    return _Copier(tx, deep=True).copy(x)

@@ -1,0 +1,69 @@
+"""Ordinary Python objects within a trace."""
+
+from __future__ import annotations
+
+from torch._dynamo import variables
+from torch._dynamo.side_effects import AttributeMutationNew
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.frames import frames_of
+from dynamo_subclass_fix.torch_api.guards import guard_with
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.trackers import MUTATION_FIELD, Translator, is_a, lazy, pending_writes, unwrapped
+
+
+def is_ordinary_object(tracker: VariableTracker) -> bool:
+    return type(tracker).__name__ in ("UserDefinedObjectVariable", "FrozenDataClassVariable")
+
+
+def is_new_object(tracker: VariableTracker) -> bool:
+    """Whether traced code made this object, whose attributes are then in Dynamo's record of side effects alone."""
+    return is_a(tracker, variables.UserDefinedObjectVariable) and isinstance(
+        vars(tracker)[MUTATION_FIELD], AttributeMutationNew
+    )
+
+
+def is_tracked(tx: Translator, tracker: VariableTracker) -> bool:
+    """Whether Dynamo records writes to the attributes of this object, which existed before the call."""
+    return tracker.source is not None and tx.output.side_effects.is_attribute_mutation(tracker)
+
+
+def is_changed(tx: Translator, tracker: VariableTracker) -> bool:
+    return vars(tracker)[MUTATION_FIELD] is not None and bool(tx.output.side_effects.is_modified(tracker))
+
+
+def stored_values(tx: Translator) -> list[object]:
+    """All that traced code has put into objects and containers which outlive it."""
+    effects = tx.output.side_effects
+    changed = [tracker for tracker in effects.id_to_variable.values() if is_changed(tx, tracker)]
+    return [changed, list(effects.store_attr_mutations.values())]
+
+
+def traced_attributes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+    """The object's fields at this point of the trace."""
+    found = {}
+    if tracker.source is not None:
+        fields = stored_attributes(tracker.value)
+        names = list(fields)
+        guard_with(
+            tracker.source, lambda value: list(stored_attributes(value)) == names, lambda place: f"{place} has {names}"
+        )
+        found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in fields.items()}
+    found.update(pending_writes(tx, tracker))
+    return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}
+
+
+def rehash_key(tx: Translator, tensor: VariableTracker) -> None:
+    """Dynamo hashes a tensor by its fake value. After that has changed, mend the dicts and sets that it is a key of."""
+
+    def rehash(tracker: VariableTracker) -> None:
+        for name in ("items", "original_items"):
+            table = vars(tracker).get(name)
+            if isinstance(table, dict) and any(unwrapped(getattr(key, "vt", None)) is tensor for key in table):
+                entries = [(type(key)(key.vt), value) for key, value in table.items()]
+                table.clear()
+                table.update(entries)
+
+    effects, frames = tx.output.side_effects, [(frame.stack, frame.symbolic_locals) for frame in frames_of(tx)]
+    VariableTracker.visit(rehash, (frames, effects.id_to_variable, list(effects.store_attr_mutations.values())))

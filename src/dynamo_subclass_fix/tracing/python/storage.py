@@ -1,0 +1,144 @@
+"""Where an instance keeps its state: its `__dict__`, its slots and its `grad`."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.frames import is_within
+from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
+from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
+from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import Instance
+
+
+def real_entries(real: object) -> dict[str, Any]:
+    return object.__getattribute__(real, "__dict__")
+
+
+def read_entry(tx: Translator, instance: Instance, name: str) -> VariableTracker | None:
+    if instance.namespace is None:
+        if name in instance.entries or instance.real is None:
+            return instance.entries.get(name)
+        value = real_entries(instance.real).get(name, MISSING)
+        if value is MISSING or (name.isidentifier() and not _getattr_may_run_code(tx, instance, name)):
+            guard_instance_entry(instance.source, name, present=value is not MISSING)
+            return None if value is MISSING else lazy(value, AttrSource(instance.source, name))
+    namespace = namespace_of(tx, instance)
+    if namespace.call_method(tx, "__contains__", [const(name)], {}).as_python_constant():
+        return namespace.call_method(tx, "__getitem__", [const(name)], {})
+    return None
+
+
+def _getattr_may_run_code(tx: Translator, instance: Instance, name: str) -> bool:
+    """Guards fetch the name from other objects too, where a `cached_property` would be computed."""
+    member = find_in_mro(instance.class_type, name)
+    is_computed = is_descriptor(type(member)) and not (is_native(member) or isinstance(member, types.FunctionType))
+    return is_computed or _is_hooked(tx, instance)
+
+
+def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
+    """None deletes the entry."""
+    if instance.namespace is None:
+        note_write(tx, instance, name, value)
+        instance.entries[name] = value
+    else:
+        _write_item(tx, instance.namespace, name, value)
+
+
+def _write_item(tx: Translator, namespace: VariableTracker, name: str, value: VariableTracker | None) -> None:
+    if value is None:
+        namespace.call_method(tx, "pop", [const(name), const(None)], {})
+    else:
+        namespace.call_method(tx, "__setitem__", [const(name), value], {})
+
+
+def namespace_of(tx: Translator, instance: Instance) -> VariableTracker:
+    """The `__dict__` as an ordinary traced dictionary. It guards on all the keys, so it is made only on demand."""
+    if instance.namespace is None:
+        if instance.real is None:
+            instance.namespace = new_dict(tx, {k: v for k, v in instance.entries.items() if v is not None})
+        else:
+            if instance.real.__dict__ is not real_entries(instance.real):
+                break_graph(Cause.HIDDEN_STATE, f"{instance.class_type.__name__} hides its __dict__")
+            instance.namespace = build(tx, real_entries(instance.real), AttrSource(instance.source, "__dict__"))
+            for name, value in instance.entries.items():
+                withdraw_write(tx, instance.real, name)
+                _write_item(tx, instance.namespace, name, value)
+        instance.entries = {}
+    return instance.namespace
+
+
+def replace_namespace(tx: Translator, instance: Instance, namespace: VariableTracker) -> None:
+    note_write(tx, instance, "__dict__", namespace)
+    instance.namespace, instance.entries = namespace, {}
+
+
+def read_slot(tx: Translator, instance: Instance, slot: types.MemberDescriptorType) -> VariableTracker | None:
+    name = slot.__name__
+    if name in instance.fields or instance.real is None:
+        return instance.fields.get(name)
+
+    def content(real: object) -> object:
+        try:
+            return slot.__get__(real)
+        except AttributeError:
+            return MISSING
+
+    value = content(instance.real)
+    is_empty = value is MISSING
+    guard_with(
+        instance.source,
+        lambda real: (content(real) is MISSING) == is_empty,
+        lambda place: f"{place}.{name} is {'not ' * is_empty}set",
+    )
+    if not is_empty and _is_hooked(tx, instance) and getattr(instance.real, name) is not value:
+        break_graph(Cause.HIDDEN_STATE, f"__getattribute__ changes the slot `{name}`")
+    return None if is_empty else lazy(value, AttrSource(instance.source, name))
+
+
+def note_gradient_use(tx: Translator, use: str) -> None:
+    """Where Dynamo traces `backward()`, it keeps the gradients in its own record, apart from ours."""
+    uses = state_of(tx.output).gradient_uses
+    if uses - {use}:
+        break_graph(Cause.GRAD_AND_BACKWARD, "one graph both calls backward() and uses a subclass's `grad`")
+    uses.add(use)
+
+
+def read_grad(tx: Translator, instance: Instance) -> VariableTracker:
+    if instance.real is not None:
+        note_gradient_use(tx, "grad")
+    if "grad" in instance.fields or instance.real is None:
+        return instance.fields.get("grad") or const(None)
+    if is_overridden(tx, instance.class_type, "grad"):
+        break_graph(Cause.HIDDEN_STATE, f"{instance.class_type.__name__} overrides `grad`")
+    with torch._C.DisableTorchFunctionSubclass():
+        return build(tx, instance.real.grad, AttrSource(instance.source, "grad"))
+
+
+def write_field(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
+    note_write(tx, instance, name, value)
+    instance.fields[name] = value
+
+
+def note_write(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
+    if instance.real is not None:
+        record_write(tx, instance.real, instance, name, value)
+    elif not is_within(instance.home, tx.output.current_tracer):  # A subgraph may run twice or never.
+        break_graph(
+            Cause.WRITE_IN_SUBGRAPH,
+            f"`{name}` is set on a {instance.class_type.__name__} inside checkpoint() or an autograd.Function",
+        )
+
+
+def _is_hooked(tx: Translator, instance: Instance) -> bool:
+    return is_overridden(tx, instance.class_type, "__getattribute__")

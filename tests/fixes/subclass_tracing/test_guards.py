@@ -1,0 +1,177 @@
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+from subclass_zoo import Bare, Shifting, Weight, of, plain
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from harness import Compiler
+
+
+class Measured(torch.Tensor):
+    """Torch's own tensor guard would read this property."""
+
+    @property
+    def dtype(self):
+        return "metres"
+
+
+def calls_with(program, *factories):
+    def case(compile):
+        run = compile(program)
+        return [run(make()) for make in factories]
+
+    return case
+
+
+def test_many_weights_share_one_graph(same_as_eager):
+    factories = [of(Bare, gain=plain, **{f"unused_{i}": i}) for i in range(10)]
+    same_as_eager(calls_with(lambda x: x.t() * x.gain, *factories))
+
+
+def test_attribute_that_is_only_passed_on_is_not_guarded_by_value(same_as_eager):
+    def program(x):
+        y = x + hasattr(x, "origin")
+        y.origin = x.origin
+        return y
+
+    same_as_eager(calls_with(program, of(Bare, origin="a"), of(Bare, origin="b")))
+
+
+@pytest.mark.parametrize(
+    ("program", "factories"),
+    [
+        (lambda x: x.cos(), [of(Bare), of(Shifting), plain]),
+        (lambda x: x + len(x.mode), [of(Bare, mode="a"), of(Bare, mode="bb")]),
+        (lambda x: x + getattr(x, "gain", 0), [of(Bare), of(Bare, gain=2)]),
+        (lambda x: x + hasattr(x, "gain"), [of(Bare, gain=2), of(Bare)]),
+        (lambda x: x.sin() + 1, [of(Bare), of(Bare, sin=lambda: lambda: torch.ones(1))]),
+        (lambda x: x + x.numel(), [of(Measured, 2), of(Measured, 3, 1), lambda: of(Measured, 2)().double()]),
+    ],
+    ids=["class", "value", "absence", "presence", "shadowed method", "size and dtype past overrides"],
+)
+def test_difference_that_matters_recompiles(same_as_eager, program, factories):
+    same_as_eager(calls_with(program, *factories), graphs=len(factories))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("gain", 5),
+        ("gain", property(lambda self: 7)),
+        ("scaled", lambda self: self * 0),
+        ("sin", lambda self: self),
+        ("__add__", lambda self, other: self),
+        ("__torch_function__", torch._C._disabled_torch_function_impl),
+    ],
+)
+def test_change_to_the_class_recompiles(same_as_eager, name, value):
+    def case(compile):
+        class Parent(torch.Tensor):
+            gain = 2
+
+            def scaled(self):
+                return self * self.gain
+
+        class Child(Parent):
+            pass
+
+        x, run = of(Child)(), compile(lambda x: x.scaled().sin() + 1)
+        before = run(x)
+        setattr(Child, name, value)
+        return before, run(x)
+
+    same_as_eager(case, graphs=2)
+
+
+@pytest.mark.parametrize("cls", [Bare, Measured])
+@pytest.mark.parametrize("same_first", [True, False])
+def test_one_object_passed_twice_differs_from_two(same_as_eager, cls, same_first):
+    def program(a, b):
+        a.gain = 5
+        return b * b.gain + a
+
+    def case(compile):
+        run, results = compile(program), []
+        for is_same in (same_first, not same_first):
+            a = of(cls, gain=1)()
+            results.append(run(a, a if is_same else of(cls, gain=1)()))
+        return results
+
+    same_as_eager(case, graphs=2)
+
+
+def test_compiled_code_keeps_no_instance_alive():
+    run = Compiler()(lambda w: w * w.scale)
+    w = Weight(plain(), False, scale=plain())
+    run(w)
+    references = [weakref.ref(w), weakref.ref(w.scale), weakref.ref(w.untyped_storage())]
+    del w
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_identity_test_guards_on_the_other_operand(same_as_eager):
+    def case(compile):
+        x, run = of(Bare)(), compile(lambda query, key: query * (2 if key is query else 3))
+        return run(x, None), run(x, x)
+
+    same_as_eager(case, graphs=2)
+
+
+def test_building_the_guards_runs_no_override(same_as_eager):
+    class Sized(torch.nn.Parameter):
+        def nbytes(self):
+            return 3
+
+    class Counted(torch.nn.Parameter):
+        def numel(self):
+            raise NotImplementedError
+
+    same_as_eager(lambda compile: compile(lambda a, b: a * b * a.nbytes())(Sized(plain()), Counted(plain())))
+
+
+def test_constant_result_may_be_an_instance(same_as_eager):
+    def case(compile):
+        w = of(Shifting, gain=2)()
+
+        @torch._dynamo.assume_constant_result
+        def table():
+            return w
+
+        run = compile(lambda x: (table().cos() * table().gain + x, table()))
+        return run(plain()), run(plain()), w
+
+    same_as_eager(case)
+
+
+@pytest.mark.skipif(RELEASE >= (2, 6), reason="from torch 2.6 all guards run in C++")
+@pytest.mark.parametrize("cls", [Shifting, Measured])
+def test_guards_in_python_leave_an_instance_to_eager(same_result, cls):
+    with torch._dynamo.config.patch(enable_cpp_guard_manager=False):
+        same_result(lambda x: x.cos() * x.gain, of(cls, gain=2), graphs=None)
+
+
+@pytest.mark.parametrize("program", [lambda x: x + x.is_leaf, lambda x: x + (x.grad_fn is None)])
+def test_leaf_differs_from_a_tensor_with_history(same_as_eager, program):
+    factories = (lambda: of(Bare)().requires_grad_(), lambda: plain().requires_grad_().as_subclass(Bare))
+    same_as_eager(calls_with(program, *factories), graphs=None)
+
+
+def test_guards_compute_no_cached_property(same_as_eager):
+    class Lazy(torch.Tensor):
+        @functools.cached_property
+        def level(self):
+            return self.gain * 2
+
+    def program(x):
+        x.gain = 5
+        return x + x.level
+
+    def case(compile):
+        compiled, used, fresh = compile(program), of(Lazy, gain=1)(), of(Lazy, gain=1)()
+        return [compiled(x) for x in (used, used, fresh)]
+
+    same_as_eager(case, graphs=2)
