@@ -7,17 +7,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch._dynamo import config, variables
 from torch._dynamo.source import GlobalSource, Source
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
-Translator = Any
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
+
+#: What traces one frame. Dynamo annotates the translators of inlined frames with this class too.
+Translator = InstructionTranslator
+Kind = TypeVar("Kind")
 
 #: The method through which Dynamo reads an attribute of a tracker.
 GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
@@ -84,7 +90,7 @@ def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:
     return run if hasattr(config, "nested_graph_breaks") else hook
 
 
-def is_a(tracker: object, kind: type | tuple[type, ...]) -> bool:
+def is_a(tracker: object, kind: type[Kind] | tuple[type[Kind], ...]) -> TypeGuard[Kind]:
     """`isinstance` would realise a lazy tracker, which installs guards."""
     return issubclass(type(tracker), kind)
 
