@@ -3,14 +3,21 @@ import runpy
 
 import pytest
 
+from dynamo_subclass_fix.torch_api.causes import Cause
 from harness import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_list_of_patches_is_current():
-    page = runpy.run_path(str(ROOT / "tools" / "patch_list.py"))["page"]()
-    assert (ROOT / "docs" / "patches.md").read_text(encoding="utf-8") == page, "run python tools/patch_list.py"
+def test_generated_parts_are_current():
+    pages = runpy.run_path(str(ROOT / "tools" / "generate_docs.py"))["pages"]()
+    stale = [page.name for page, text in pages.items() if page.read_text(encoding="utf-8") != text]
+    assert stale == [], "run python tools/generate_docs.py"
+
+
+def test_each_refusal_stands_in_a_table():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [cause.label for cause in Cause if text.count(f"| `{cause.label}` |") != 1] == []
 
 
 def anchors(page):
@@ -32,4 +39,4 @@ def test_links_lead_somewhere(page):
 
 def test_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []

@@ -1,8 +1,10 @@
 """Write the parts of the docs that come from the source: the list of patches, and the tables of refusals."""
 
+import re
 from pathlib import Path
 
 from dynamo_subclass_fix.fixes import PATCHES
+from dynamo_subclass_fix.torch_api.causes import Cause, Topic
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 HEAD = """\
@@ -36,9 +38,23 @@ def section(patch):
     return f"\n## {patch.name}\n\n{patch.cures}\n\n{lines}"
 
 
-def page():
-    return HEAD + "".join(map(section, PATCHES))
+def refusals(topic):
+    rows = [f"| `{cause.label}` | {cause.summary} | {cause.advice} |\n" for cause in Cause if cause.topic is topic]
+    return "| refusal | the program | what to do |\n| --- | --- | --- |\n" + "".join(rows)
+
+
+def with_refusals(text):
+    """Fill each place that is marked with a topic."""
+    place = r"(?s)(<!-- refusals: (\w+) -->\n).*?(<!-- end of refusals -->)"
+    return re.sub(place, lambda found: f"{found[1]}\n{refusals(Topic[found[2].upper()])}\n{found[3]}", text)
+
+
+def pages():
+    """Each page as it should be."""
+    texts = {page: with_refusals(page.read_text(encoding="utf-8")) for page in DOCS.glob("*.md")}
+    return {**texts, DOCS / "patches.md": HEAD + "".join(map(section, PATCHES))}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")
