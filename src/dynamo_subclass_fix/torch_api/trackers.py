@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 #: What traces one frame. Dynamo annotates the translators of inlined frames with this class too.
 Translator = InstructionTranslator
+Arguments = list[VariableTracker]
+Keywords = dict[str, VariableTracker]
 Kind = TypeVar("Kind")
 
 #: The method through which Dynamo reads an attribute of a tracker.

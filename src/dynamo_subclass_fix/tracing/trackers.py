@@ -18,6 +18,8 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     GETATTR_HOOK,
     MUTATION_FIELD,
+    Arguments,
+    Keywords,
     Translator,
     call_builtin,
     const,
@@ -36,9 +38,6 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
-
-Arguments = list[VariableTracker]
-Keywords = dict[str, VariableTracker]
 
 _BOUND_TYPES: dict[type | None, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,

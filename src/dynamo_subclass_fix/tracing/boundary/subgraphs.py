@@ -17,7 +17,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_disabled
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, new_tuple, sequence_items
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, new_tuple, sequence_items
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     body_result,
@@ -31,7 +31,7 @@ from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, instances_in, is_tensor
+from dynamo_subclass_fix.tracing.trackers import Instance, instances_in, is_tensor
 
 Original = Callable[..., Any]
 _AUTOGRAD_FUNCTION = "autograd.Function"

@@ -16,7 +16,7 @@ from torch._dynamo.variables.functions import SkipFunctionVariable
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, known_value, pinned, unbroken
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, known_value, pinned, unbroken
 from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
@@ -28,7 +28,7 @@ from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.trackers import Arguments, Class, Instance, Keywords, instances_in, is_class, look_at
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, look_at
 
 
 def intercept(

@@ -14,7 +14,7 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.torch_api.introspection import code_objects
-from dynamo_subclass_fix.torch_api.trackers import Translator, pinned
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
     is_from_torch,
@@ -24,7 +24,7 @@ from dynamo_subclass_fix.tracing.classes import (
 )
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member
 from dynamo_subclass_fix.tracing.python.storage import real_entries
-from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords
+from dynamo_subclass_fix.tracing.trackers import Instance
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__)
 _COPIES_FOLDER = f"<inlined>{_TORCH_FOLDER}"

@@ -16,6 +16,8 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
     Translator,
     const,
     is_a,
@@ -30,9 +32,7 @@ from dynamo_subclass_fix.tracing.dispatch.inlining import inline
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
 from dynamo_subclass_fix.tracing.python import attributes, construction, copying
 from dynamo_subclass_fix.tracing.trackers import (
-    Arguments,
     Instance,
-    Keywords,
     fake_of,
     instances_in,
     is_class,

@@ -11,9 +11,9 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
 from dynamo_subclass_fix.tracing.classes import is_traced_class
-from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
+from dynamo_subclass_fix.tracing.trackers import instances_in
 
 
 def call_module(

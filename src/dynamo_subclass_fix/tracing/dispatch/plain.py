@@ -14,17 +14,18 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, is_unrealised, new_list, new_tuple, sequence_items
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
-from dynamo_subclass_fix.tracing.trackers import (
+from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
-    Instance,
     Keywords,
-    fake_of,
-    instances_in,
-    is_tensor,
-    look_at,
+    Translator,
+    is_a,
+    is_unrealised,
+    new_list,
+    new_tuple,
+    sequence_items,
 )
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor, look_at
 
 Operation = Callable[[Translator, Arguments, Keywords], VariableTracker]
 Change = Callable[[VariableTracker], VariableTracker]

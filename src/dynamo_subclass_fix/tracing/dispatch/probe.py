@@ -20,8 +20,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, build, is_a, new_list, new_tuple, sequence_items
-from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Translator,
+    build,
+    is_a,
+    new_list,
+    new_tuple,
+    sequence_items,
+)
 
 
 class OverrideCall(NamedTuple):

@@ -14,7 +14,15 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import TRACES_NEW_LEAVES, Translator, call_builtin, const, is_a
+from dynamo_subclass_fix.torch_api.trackers import (
+    TRACES_NEW_LEAVES,
+    Arguments,
+    Keywords,
+    Translator,
+    call_builtin,
+    const,
+    is_a,
+)
 from dynamo_subclass_fix.tracing.boundary.arguments import measure
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_history
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
@@ -28,7 +36,7 @@ from dynamo_subclass_fix.tracing.dispatch.plain import (
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
-from dynamo_subclass_fix.tracing.trackers import Arguments, Instance, Keywords, fake_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 # Dynamo knows these as operators and built-ins better than as methods.
 _FORWARD = {f"__{stem}__": function for function, stem in {**ARITHMETIC, **COMPARISONS}.items()}

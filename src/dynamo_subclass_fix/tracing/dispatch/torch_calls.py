@@ -15,7 +15,7 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, call_builtin, const, known_value
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, call_builtin, const, known_value
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
     computes_like_tensor,
@@ -27,7 +27,7 @@ from dynamo_subclass_fix.tracing.dispatch.plain import Operation, run_plain
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall, ask_eager
 from dynamo_subclass_fix.tracing.dispatch.tensor_methods import call_accessor, call_tensor_method, is_binary_operator
 from dynamo_subclass_fix.tracing.dispatch.torch_function import Claimants, claimants_among, dispatch
-from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, instances_in
+from dynamo_subclass_fix.tracing.trackers import instances_in
 
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _QUANTISERS = (torch.quantize_per_tensor, torch.quantize_per_channel, torch.quantize_per_tensor_dynamic)

@@ -16,7 +16,17 @@ from dynamo_subclass_fix.torch_api import dispatch_state
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, const, dict_items, is_a, new_tuple, pin, pinned, unpack
+from dynamo_subclass_fix.torch_api.trackers import (
+    Keywords,
+    Translator,
+    const,
+    dict_items,
+    is_a,
+    new_tuple,
+    pin,
+    pinned,
+    unpack,
+)
 from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mro, has_own_torch_function
 from dynamo_subclass_fix.tracing.dispatch.plain import map_result
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
@@ -25,7 +35,6 @@ from dynamo_subclass_fix.tracing.python.construction import adopt, view_as_class
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import (
     Instance,
-    Keywords,
     NativeFunction,
     fake_of,
     has_subclass,

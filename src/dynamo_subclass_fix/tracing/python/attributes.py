@@ -13,7 +13,7 @@ from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, const, lazy, pin, pinned
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, const, lazy, pin, pinned
 from dynamo_subclass_fix.tracing.boundary.journal import record_write
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor
 from dynamo_subclass_fix.tracing.dispatch.inlining import method_tracker
@@ -22,7 +22,7 @@ from dynamo_subclass_fix.tracing.python.class_lookup import Member, find_member,
 from dynamo_subclass_fix.tracing.python.construction import change_class
 from dynamo_subclass_fix.tracing.python.exceptions import call_unless_missing, raise_traced
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Arguments, BoundMethod, Class, Instance, Keywords, NativeFunction
+from dynamo_subclass_fix.tracing.trackers import BoundMethod, Class, Instance, NativeFunction
 
 
 def get_attribute(tx: Translator, instance: Instance, name: str) -> VariableTracker:

@@ -19,6 +19,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     GETATTR_HOOK,
     NEXT_TAKES_A_DEFAULT,
+    Arguments,
     Translator,
     call_builtin,
     const,
@@ -36,7 +37,6 @@ from dynamo_subclass_fix.tracing.python.class_lookup import find_member, is_over
 from dynamo_subclass_fix.tracing.python.construction import change_class
 from dynamo_subclass_fix.tracing.python.operators import BINARY_OPERATORS, apply_operator
 from dynamo_subclass_fix.tracing.trackers import (
-    Arguments,
     BoundMethod,
     Class,
     Instance,

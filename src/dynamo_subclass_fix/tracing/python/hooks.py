@@ -10,17 +10,15 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Translator, const, is_a
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, const, is_a
 from dynamo_subclass_fix.tracing.classes import hashes_by_identity
 from dynamo_subclass_fix.tracing.python import attributes
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.trackers import (
-    Arguments,
     BoundMethod,
     Class,
     Instance,
-    Keywords,
     NativeFunction,
     instances_in,
     is_class,

@@ -14,10 +14,10 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
-from dynamo_subclass_fix.torch_api.trackers import Translator, known_value, pinned
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, known_value, pinned
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Arguments, Keywords, fake_of, instances_in
+from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
 from dynamo_subclass_fix.tracing.wrappers.attributes import (
     Original,
