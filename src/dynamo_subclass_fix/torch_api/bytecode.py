@@ -5,17 +5,17 @@ from __future__ import annotations
 import dis
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch._dynamo import symbolic_convert
 from torch._dynamo.bytecode_transformation import Instruction, create_call_function, create_instruction
+from torch._dynamo.codegen import PyCodegen
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.patching.stacks import Site
 from dynamo_subclass_fix.torch_api.trackers import Translator, pin
 
 
-def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> None:
+def emit_call(codegen: PyCodegen, function: Callable[..., object], *arguments: object) -> None:
     """Leave `function(*arguments)` on the stack. An argument is a tracker, a source or a partial that emits it."""
     name = pin(codegen.tx, function).global_name
     codegen.extend_output(codegen.load_function_name(name, True))
@@ -26,7 +26,7 @@ def emit_call(codegen: Any, function: Callable[..., Any], *arguments: Any) -> No
     codegen.clear_tos()
 
 
-def emit_pop(codegen: Any) -> None:
+def emit_pop(codegen: PyCodegen) -> None:
     codegen.extend_output([create_instruction("POP_TOP")])
 
 

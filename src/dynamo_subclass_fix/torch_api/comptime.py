@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch._dynamo import guards, variables
-from torch._dynamo.comptime import comptime
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.source import is_constant_source
+from torch._dynamo.source import Source, is_constant_source
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import is_dynamo_tracing
 from dynamo_subclass_fix.torch_api.sources import value_of
+from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple
 
 #: A literal, a class, or a tuple of them.
 Answer = TypeVar("Answer")
@@ -25,10 +27,10 @@ _SERIAL_NUMBERS = Note("serial numbers", lambda: itertools.count(1))
 class Asked:
     """A value that a question is about."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
-    def python_type(self) -> Any:
+    def python_type(self) -> type:
         return type(self._value)
 
     def value(self) -> Any:
@@ -43,13 +45,13 @@ class Asked:
 
 
 class _TracedAsked(Asked):
-    def __init__(self, tx: Any, tracker: Any) -> None:
+    def __init__(self, tx: Translator, tracker: VariableTracker) -> None:
         self._output = tx.output
         self._tracker = tracker.realize() if hasattr(tracker, "realize") else tracker
         if not hasattr(guards, "install_guard"):  # 2.1 keeps guards on trackers until the graph uses them.
-            self._output.guards.update(self._tracker.guards)
+            self._output.guards.update(self._tracker.guards)  # type: ignore[attr-defined]
 
-    def python_type(self) -> Any:
+    def python_type(self) -> type:
         try:
             return self._tracker.python_type()
         except (NotImplementedError, Unsupported):
@@ -70,14 +72,14 @@ class _TracedAsked(Asked):
     def serial_number(self) -> int:
         return next(_SERIAL_NUMBERS.of(self._output))
 
-    def _source(self) -> Any:
-        source = self._tracker.source
+    def _source(self) -> Source | None:
+        source: Any = self._tracker.source
         if source is None or is_constant_source(source):  # What `assume_constant_result` gave is not in the frame.
             return None
         return source.base if type(source).__name__ == "NumpyTensorSource" else source
 
 
-def ask(question: Callable[..., Answer], asked: Any, details: tuple[Any, ...] = ()) -> Answer:
+def ask(question: Callable[..., Answer], asked: object, details: tuple[object, ...] = ()) -> Answer:
     """`question(Asked(asked), *details)`. Under Dynamo it runs while tracing, and its answer is a constant."""
     if not is_dynamo_tracing():
         return question(Asked(asked), *details)
@@ -86,16 +88,14 @@ def ask(question: Callable[..., Answer], asked: Any, details: tuple[Any, ...] = 
     return answer
 
 
-def _answer(context: Any) -> None:
+def _answer(context: ComptimeContext) -> None:
     tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     names = tx.symbolic_locals
     asked = _TracedAsked(tx, names["asked"])
     names["answer"] = _constant(names["question"].get_function()(asked, *names["details"].as_python_constant()))
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: object) -> VariableTracker:
     if isinstance(value, tuple):
-        return variables.TupleVariable([_constant(item) for item in value])
-    if isinstance(value, type):
-        return variables.UserDefinedClassVariable(value)
-    return getattr(variables.ConstantVariable, "create", variables.ConstantVariable)(value)
+        return new_tuple(map(_constant, value))
+    return variables.UserDefinedClassVariable(value) if isinstance(value, type) else const(value)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.output_graph import OutputGraph
 from torch.utils._device import DeviceContext
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
@@ -18,7 +19,7 @@ TRACES_DISABLING_ALL = RELEASE >= (2, 8)
 REDISPATCH = getattr(torch._C, "_skip_one_hop_torch_function", None)
 
 
-def _flags(tx: Translator) -> list[tuple[Any, str]]:
+def _flags(tx: Translator) -> Sequence[tuple[object, str]]:
     flags = [(tx.symbolic_torch_function_state, "torch_function_subclass_enabled")] if TRACES_MODES else []
     return [*flags, (tx.output, "torch_function_enabled")] if RELEASE < (2, 8) else flags
 
@@ -53,7 +54,7 @@ def no_mode_is_active(_: object = None) -> bool:
     return not depth or all(isinstance(torch._C._get_function_stack_at(i), DeviceContext) for i in range(depth))
 
 
-def has_inlined_modes(output: Any) -> bool:
+def has_inlined_modes(output: OutputGraph) -> bool:
     """Whether modes that are active around the call are already in the graph."""
     return TRACES_MODES and bool(output.torch_function_mode_stack)
 
@@ -70,11 +71,11 @@ def modes_suspended() -> Iterator[None]:
 
 def is_skipping(tx: Translator) -> bool:
     """Whether `torch.overrides.redispatch_function`, from 2.13, has asked the next dispatch to pass."""
-    return RELEASE >= (2, 13) and bool(tx.symbolic_torch_function_state.skip_next)
+    return RELEASE >= (2, 13) and bool(tx.symbolic_torch_function_state.skip_next)  # type: ignore[attr-defined]
 
 
 def take_skip(tx: Translator) -> bool:
     if not is_skipping(tx):
         return False
-    tx.symbolic_torch_function_state.skip_next = False
+    tx.symbolic_torch_function_state.skip_next = False  # type: ignore[attr-defined]
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch._dynamo
@@ -14,12 +14,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+if TYPE_CHECKING:
+    from dynamo_subclass_fix.torch_api.trackers import Translator
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 #: True only in code that Dynamo is tracing. Where both exist, `is_compiling` is also true in other threads.
 is_dynamo_tracing = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", torch._dynamo.is_compiling)
 #: Sets Dynamo's frame callback and returns the one before. It costs a tenth of `torch.compiler.disable`.
-set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame
+set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame  # type: ignore[attr-defined]
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -53,7 +56,7 @@ def never_a_root_frame(function: Function) -> Function:
     return function
 
 
-def frames_of(tx: Any) -> Iterator[Any]:
+def frames_of(tx: Translator | None) -> Iterator[Translator]:
     """The translator and those that inlined it, innermost first."""
     while tx is not None:
         yield tx

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard, make_dupe_guard
 from torch._dynamo.source import AttrSource, Source
+from torch._guards import Guard
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.release import RELEASE
+
+Check = Callable[[Any], bool]
 
 
 def guard_type(source: Source) -> None:
@@ -25,7 +28,12 @@ def guard_identity(source: Source) -> None:
 
 
 def guard_class_identity(source: Source) -> None:
-    install_guard(source.make_guard(GuardBuilder.ID_MATCH if RELEASE < (2, 10) else GuardBuilder.CLASS_MATCH))
+    install_guard(source.make_guard(getattr(GuardBuilder, "ID_MATCH" if RELEASE < (2, 10) else "CLASS_MATCH")))
+
+
+def guard_same_object(source: Source, other: Source) -> None:
+    if check := make_dupe_guard(source, other):
+        install_guard(source.make_guard(check))
 
 
 def guard_instance_entry(source: Source, name: str, present: bool) -> None:
@@ -33,29 +41,29 @@ def guard_instance_entry(source: Source, name: str, present: bool) -> None:
     if RELEASE < (2, 12):
         check = functools.partial(GuardBuilder.DICT_CONTAINS, key=name, invert=not present)
     else:
-        check = functools.partial(GuardBuilder.DICT_CONTAINS if present else GuardBuilder.DICT_NOT_CONTAINS, key=name)
+        check = functools.partial(getattr(GuardBuilder, "DICT_CONTAINS" if present else "DICT_NOT_CONTAINS"), key=name)
     install_guard(AttrSource(source, "__dict__").make_guard(check))
 
 
-def add_check(builder: Any, guard: Any, check: Callable[[Any], bool], text: str) -> None:
+def add_check(builder: GuardBuilder, guard: Guard, check: Check, text: str) -> None:
     stack = [] if RELEASE < (2, 11) else [guard.user_stack]
     builder.get_guard_manager(guard).add_lambda_guard(check, [text], *stack)
 
 
-def guarded_value(builder: Any, guard: Any) -> Any:
+def guarded_value(builder: Any, guard: Guard) -> Any:
     return builder.get(guard.name if RELEASE < (2, 10) else guard)
 
 
-def _install_own(source: Source, build: Callable[[Any, Any], None]) -> None:
+def _install_own(source: Source, build: Callable[[GuardBuilder, Guard], None]) -> None:
     if RELEASE < (2, 6) and not torch._dynamo.config.enable_cpp_guard_manager:
         break_graph(Cause.GUARD_MANAGER, "a tensor subclass needs Dynamo's guard manager")
     install_guard(source.make_guard(build))
 
 
-def guard_with(source: Source, check: Callable[[Any], bool], describe: Callable[[str], str]) -> None:
+def guard_with(source: Source, check: Check, describe: Callable[[str], str]) -> None:
     """Guard on `check(value)`. `describe` gets the value's name, once tracing is over, for recompilation logs."""
 
-    def SUBCLASS_CHECK(builder: Any, guard: Any) -> None:
+    def SUBCLASS_CHECK(builder: GuardBuilder, guard: Guard) -> None:
         add_check(builder, guard, check, describe(guard.name))
 
     _install_own(source, SUBCLASS_CHECK)
@@ -64,7 +72,7 @@ def guard_with(source: Source, check: Callable[[Any], bool], describe: Callable[
 def guard_tensor(source: Source) -> None:
     """Dynamo's own tensor guard, built without firing `__torch_function__`."""
 
-    def SUBCLASS_TENSOR_MATCH(builder: Any, guard: Any) -> None:
+    def SUBCLASS_TENSOR_MATCH(builder: GuardBuilder, guard: Guard) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             builder.TENSOR_MATCH(guard)
 
@@ -77,10 +85,9 @@ def guard_tensor_without_python(source: Source, tensor: torch.Tensor, fake: torc
     sizes, strides = ([n if isinstance(n, int) else None for n in dims] for dims in (fake.size(), fake.stride()))
     facts = f"{type(tensor).__name__}, {fake.dtype}, {fake.device}, requires_grad={fake.requires_grad}"
 
-    def SUBCLASS_TENSOR_MATCH(builder: Any, guard: Any) -> None:
-        checks = torch._C._dynamo.guards.TensorGuards(
-            reference(), dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides]
-        )
+    def SUBCLASS_TENSOR_MATCH(builder: GuardBuilder, guard: Guard) -> None:
+        make_checks = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        checks = make_checks(reference(), dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides])
         add_check(builder, guard, checks.check, f"check_tensor({guard.name}, {facts}, size={sizes}, stride={strides})")
         prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
         getattr(builder, f"{prefix}_names").append(guard.name)

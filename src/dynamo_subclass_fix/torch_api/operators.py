@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
@@ -18,35 +19,34 @@ NAMESPACE = "dynamo_subclass_fix"
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def tagged(tags: Sequence[Any]) -> dict[str, Any]:
+def tagged(tags: Sequence[torch.Tag]) -> dict[str, Any]:
     """The keywords for `Library.define`, which takes no tags on old releases."""
     return {"tags": list(tags)} if tags else {}
 
 
 def define_operator(
-    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[Any] = ()
-) -> Any:
+    name: str,
+    signature: str,
+    kernel: Callable[..., object],
+    fake: Callable[..., object],
+    tags: Sequence[torch.Tag] = (),
+) -> torch._ops.OpOverload:
     """Register an operator for every device, and return its overload."""
-    qualified = f"{NAMESPACE}::{name}"
     layout_tags = [tag for tag in ("needs_exact_strides", "needs_fixed_stride_order") if hasattr(torch.Tag, tag)]
     LIBRARY.define(name + signature, **tagged([*(getattr(torch.Tag, tag) for tag in layout_tags[:1]), *tags]))
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    if RELEASE >= (2, 2):
-        register_fake = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract
-        register_fake(qualified, fake, lib=LIBRARY)
-    else:
-        _register_fake_by_table(name, fake)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    overload = getattr(getattr(torch.ops, NAMESPACE), name).default
 
-
-def _register_fake_by_table(name: str, fake: Callable[..., Any]) -> None:
-    from torch._subclasses.fake_tensor import register_op_impl
-
-    def run(mode: Any, operator: Any, *args: Any) -> Any:
+    def run_fake(mode: fake_tensor.FakeTensorMode, _: object, *args: object) -> object:
         with mode:
             return fake(*args)
 
-    register_op_impl(getattr(getattr(torch.ops, NAMESPACE), name).default)(run)
+    if RELEASE >= (2, 2):
+        register_fake = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract
+        register_fake(f"{NAMESPACE}::{name}", fake, lib=LIBRARY)
+    else:
+        fake_tensor.register_op_impl(overload)(run_fake)  # type: ignore[attr-defined]
+    return overload
 
 
 def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:

@@ -11,32 +11,34 @@ from torch._dynamo import source as sources
 from torch._dynamo.source import ChainedSource, GetItemSource, NNModuleSource, Source
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.trackers import Translator
 
 
-def value_of(source: Any, locals: Mapping[str, Any], globals: Mapping[str, Any]) -> Any:
+def value_of(source: Source, locals: Mapping[str, object], globals: Mapping[str, object]) -> Any:
     """Evaluate the source as a guard would, in a frame with these variables."""
-    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else guards.CLOSURE_VARS
+    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else vars(guards)["CLOSURE_VARS"]
     name = source.name() if callable(source.name) else source.name
     return eval(name, {**helpers, "L": locals, "G": globals})
 
 
-def value_in(tx: Any, source: Any) -> Any:
+def value_in(tx: Translator, source: Source) -> Any:
     """The same, in the frame that is being traced."""
     return value_of(source, tx.output.local_scope, tx.output.global_scope)
 
 
 def unspecialised(source: Source) -> Source:
     """The same place, such that what is found there is an input of the graph and not baked into it."""
-    kind = source.guard_source() if callable(source.guard_source) else source.guard_source
+    kind: Any = source.guard_source() if callable(source.guard_source) else source.guard_source
     if RELEASE < (2, 5):
         source = without_module_slices(source)
-        return sources.NotNNModuleSource(source) if kind.is_nn_module() and not kind.is_fsdp_module() else source
-    if kind.is_specialized_nn_module() and not kind.is_fsdp_module():
+        if kind.is_nn_module() and not kind.is_fsdp_module():
+            return sources.NotNNModuleSource(source)  # type: ignore[attr-defined]
+    elif kind.is_specialized_nn_module() and not kind.is_fsdp_module():
         return sources.UnspecializedNNModuleSource(source)
     return source
 
 
-def without_module_slices(source: Any) -> Any:
+def without_module_slices(source: Source) -> Source:
     """`layers[2:][1]` as `layers[3]`. Reading the former builds a new module, in Python, on every call."""
     if not isinstance(source, ChainedSource):
         return source

@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
 
-def is_wrapper_class(cls: Any) -> bool:
-    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def is_wrapper_class(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def is_flattenable(tensor: torch.Tensor) -> bool:
+def is_flattenable(tensor: Tensor) -> bool:
     return hasattr(type(tensor), "__tensor_flatten__") and hasattr(type(tensor), "__tensor_unflatten__")
 
 
-def leaves_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def inner_names(wrapper: Any) -> list[str]:
+    return wrapper.__tensor_flatten__()[0]
+
+
+def metadata_of(wrapper: Any) -> object:
+    return wrapper.__tensor_flatten__()[1]
+
+
+def leaves_of(tensor: Tensor) -> Iterator[Tensor]:
     """The innermost tensors, through wrappers of any kind."""
     if is_flattenable(tensor):
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+        for name in inner_names(tensor):
+            if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from leaves_of(inner)
     else:
         yield tensor
 
 
-def storages_of(tensor: torch.Tensor) -> set[int]:
+def storages_of(tensor: Tensor) -> set[int]:
     """Numbers that tensors have in common if they share memory. Unlike addresses, fake tensors have them too."""
     with torch._C.DisableTorchFunctionSubclass():
         return {leaf.untyped_storage()._cdata for leaf in leaves_of(tensor) if leaf.layout is torch.strided}
 
 
-def is_no_grad_view(tensor: torch.Tensor) -> bool:
+def is_no_grad_view(tensor: Tensor) -> bool:
     """Whether it is a view that was made with grad mode off, or a view of such a view."""
     modes_without_grad = ("NO_GRAD_MODE", "INFERENCE_MODE")
-    return torch.Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad
+    return Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad
 
 
-def tensors_of(*nodes: torch.fx.Node) -> list[torch.Tensor]:
+def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
     values, _ = tree_flatten([node.meta.get("example_value") for node in nodes])
-    return [value for value in values if isinstance(value, torch.Tensor)]
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def times_written(node: torch.fx.Node) -> int | None:
     """None if it is no tensor or counts no writes, as before 2.8 one that was made in inference mode."""
     fake = node.meta.get("example_value")
     with torch._C.DisableTorchFunction():
-        return fake._version if isinstance(fake, torch.Tensor) and not fake.is_inference() else None
+        return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
 def is_autograd_recording() -> bool:
@@ -60,6 +69,6 @@ def is_autograd_recording() -> bool:
     return torch.is_grad_enabled() and not below_autograd
 
 
-def unflatten_wrapper(cls: Any, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> torch.Tensor:
+def unflatten_wrapper(cls: Any, inner: Mapping[str, object], context: object, size: object, stride: object) -> Tensor:
     geometry = (size, stride) if RELEASE >= (2, 3) else ()
     return cls.__tensor_unflatten__(inner, context, *geometry)

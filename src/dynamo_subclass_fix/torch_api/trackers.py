@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch._dynamo import config, variables
 from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import ConstantVariable
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
@@ -25,31 +24,20 @@ if TYPE_CHECKING:
 Translator = InstructionTranslator
 Arguments = list[VariableTracker]
 Keywords = dict[str, VariableTracker]
+#: The method of Dynamo's that a wrapper is put around, where that gives a tracker.
+Original = Callable[..., VariableTracker]
 Kind = TypeVar("Kind")
+Hook = TypeVar("Hook", bound=Callable[..., object])
 
 #: The method through which Dynamo reads an attribute of a tracker.
 GETATTR_HOOK = "var_getattr" if RELEASE < (2, 14) else "tp_getattro_impl"
-
-
-def const(value: object) -> VariableTracker:
-    return ConstantVariable(value) if RELEASE < (2, 2) else ConstantVariable.create(value)
-
-
-def pending_writes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
-    """The attributes that traced code has set or deleted on the object."""
-    key = tracker.mutable_local if RELEASE < (2, 6) else tracker
-    return tx.output.side_effects.store_attr_mutations.get(key, {})
-
-
-_PIN_PREFIX = "__subclass_fix"
-
 HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
 MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
 #: Whether `requires_grad_()` is traced on a tensor that the graph computes and does not return.
 TRACES_NEW_LEAVES = RELEASE >= (2, 12)
 NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
-
+_PIN_PREFIX = "__subclass_fix"
 _CALLABLES = {
     "builtin": "BuiltinVariable GetAttrBuiltinVariable HasAttrBuiltinVariable SetAttrBuiltinVariable "
     "IterBuiltinVariable IntBuiltinVariable FloatBuiltinVariable ComplexBuiltinVariable BoolBuiltinVariable "
@@ -61,6 +49,16 @@ _CALLABLES = {
     "user_defined": "UserDefinedClassVariable UserDefinedObjectVariable",
 }
 _DESCRIPTORS = "MethodWrapperVariable MethodDescriptorVariable WrapperDescriptorVariable BoundBuiltinMethodVariable"
+
+
+def const(value: object) -> VariableTracker:
+    return ConstantVariable(value) if RELEASE < (2, 2) else ConstantVariable.create(value)
+
+
+def pending_writes(tx: Translator, tracker: VariableTracker) -> Keywords:
+    """The attributes that traced code has set or deleted on the object."""
+    key = getattr(tracker, MUTATION_FIELD) if RELEASE < (2, 6) else tracker
+    return tx.output.side_effects.store_attr_mutations.get(key, {})
 
 
 def native_callable_trackers() -> list[type]:
@@ -77,19 +75,22 @@ def native_callable_trackers() -> list[type]:
 
 def key_wrapper() -> type:
     """The class in which Dynamo wraps each key of a dict or a set."""
-    return variables.ConstDictVariable._HashableTracker if RELEASE < (2, 12) else variables.hashable.HashableTracker
+    if RELEASE < (2, 12):
+        return variables.ConstDictVariable._HashableTracker
+    return variables.hashable.HashableTracker  # type: ignore[attr-defined]
 
 
-def unbroken(hook: Callable[..., Any]) -> Callable[..., Any]:
+def unbroken(hook: Hook) -> Hook:
     """With `nested_graph_breaks`, Dynamo would resume inside a function that the hook inlines, and skip the rest."""
+    settings: Any = config
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not config.nested_graph_breaks:
+    def run(*args: object, **kwargs: object) -> object:
+        if not settings.nested_graph_breaks:
             return hook(*args, **kwargs)
-        with config.patch(nested_graph_breaks=False):
+        with settings.patch(nested_graph_breaks=False):
             return hook(*args, **kwargs)
 
-    return run if hasattr(config, "nested_graph_breaks") else hook
+    return cast(Hook, run) if hasattr(config, "nested_graph_breaks") else hook
 
 
 def is_a(tracker: object, kind: type[Kind] | tuple[type[Kind], ...]) -> TypeGuard[Kind]:
@@ -101,13 +102,13 @@ def is_unrealised(tracker: VariableTracker) -> bool:
     return is_a(tracker, variables.LazyVariableTracker) and not tracker.is_realized()
 
 
-def unwrapped(tracker: Any) -> Any:
+def unwrapped(tracker: VariableTracker) -> VariableTracker:
     """What a lazy tracker has become. Dynamo now and then passes a bare string for a tracker, which stays as it is."""
     return tracker.unwrap() if is_a(tracker, variables.LazyVariableTracker) else tracker
 
 
 def unrealised_value(tracker: VariableTracker) -> object:
-    return getattr(tracker._cache, "value", None)
+    return getattr(vars(tracker)["_cache"], "value", None)
 
 
 def build(tx: Translator, value: object, source: Source | None = None) -> VariableTracker:
@@ -119,7 +120,7 @@ def lazy(value: object, source: Source) -> VariableTracker:
     return variables.LazyVariableTracker.create(value, source)
 
 
-def pin(tx: Translator, value: object) -> Source:
+def pin(tx: Translator, value: object) -> GlobalSource:
     """A source that gives this very object, to guards and to generated code."""
     return GlobalSource(tx.output.install_global_by_id(_PIN_PREFIX, value))
 
@@ -132,6 +133,15 @@ def pinned(tx: Translator, value: object) -> VariableTracker:
     return build(tx, value, pin(tx, value))
 
 
+def call_pinned(tx: Translator, function: object, *args: VariableTracker) -> VariableTracker:
+    return pinned(tx, function).call_function(tx, list(args), {})
+
+
+def add_call(tx: Translator, function: object, *args: object) -> VariableTracker:
+    """Put a call into the graph as it is. The arguments are proxies or literals."""
+    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", function, args, {}))
+
+
 def call_builtin(tx: Translator, function: object, *args: VariableTracker) -> VariableTracker:
     return builtin(tx, function).call_function(tx, list(args), {})
 
@@ -140,8 +150,8 @@ def builtin(tx: Translator, function: object) -> VariableTracker:
     return variables.BuiltinVariable(function) if RELEASE < (2, 12) else build(tx, function)
 
 
-def new_tuple(items: Iterable[VariableTracker]) -> VariableTracker:
-    return variables.TupleVariable(list(items))
+def new_tuple(items: Iterable[VariableTracker]) -> TupleVariable:
+    return TupleVariable(list(items))
 
 
 def new_list(tx: Translator, items: Iterable[VariableTracker]) -> VariableTracker:
@@ -152,31 +162,31 @@ def new_dict(tx: Translator, items: Mapping[str, VariableTracker]) -> VariableTr
     return builtin(tx, dict).call_function(tx, [], dict(items))
 
 
-def dict_items(tracker: VariableTracker) -> list[tuple[VariableTracker, VariableTracker]]:
+def dict_items(tracker: variables.ConstDictVariable) -> list[tuple[VariableTracker, VariableTracker]]:
     return [(key.vt, value) for key, value in tracker.items.items()]
 
 
-def unpack(tx: Translator, iterable: VariableTracker) -> list[VariableTracker]:
+def unpack(tx: Translator, iterable: VariableTracker) -> Arguments:
     if RELEASE < (2, 5):
         return list(iterable.unpack_var_sequence(tx))
     if RELEASE < (2, 13):
         return list(iterable.force_unpack_var_sequence(tx))
-    return list(call_builtin(tx, list, iterable).items)
+    return list(call_builtin(tx, list, iterable).items)  # type: ignore[attr-defined]
 
 
-_SEQUENCES: tuple[type, ...] = (variables.ListVariable, variables.TupleVariable)
+_SEQUENCES: tuple[type, ...] = (variables.ListVariable, TupleVariable)
 if RELEASE >= (2, 11):
-    _SEQUENCES += (variables.UserDefinedTupleVariable,)
+    _SEQUENCES += (variables.UserDefinedTupleVariable,)  # type: ignore[attr-defined]
 
 
-def sequence_items(tracker: VariableTracker) -> list[VariableTracker] | None:
+def sequence_items(tracker: VariableTracker) -> Arguments | None:
     """The very list that holds the items of a list, tuple or named tuple."""
     return getattr(tracker, "items", None) if is_a(tracker, _SEQUENCES) else None
 
 
 def _may_hold_natives(tracker: VariableTracker) -> bool:
     """Asking a container for its value would guard on all of its items."""
-    return not is_a(tracker, variables.ConstantVariable) and not hasattr(tracker, "items")
+    return not is_a(tracker, ConstantVariable) and not hasattr(tracker, "items")
 
 
 def known_value(tracker: VariableTracker, default: object = None) -> Any:
@@ -195,7 +205,7 @@ def known_value(tracker: VariableTracker, default: object = None) -> Any:
 
 def new_object(tx: Translator, cls: type) -> VariableTracker:
     """`object.__new__(cls)`."""
-    effects = tx.output.side_effects
+    effects: Any = tx.output.side_effects
     if RELEASE < (2, 7):
         return effects.track_object_new(pin(tx, cls), cls, variables.UserDefinedObjectVariable, {})
     extra = {"tx": tx} if "tx" in effects.track_new_user_defined_object.__code__.co_varnames else {}

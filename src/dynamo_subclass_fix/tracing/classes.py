@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import config
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 MISSING: Any = object()
 NO_DISPATCH = torch._C._disabled_torch_function_impl
@@ -18,13 +18,11 @@ ATTRIBUTE_HOOKS = frozenset(("__getattr__", "__getattribute__"))
 QUESTIONS_ABOUT_FUNCTIONS = (torch.overrides.resolve_name, torch.overrides.is_tensor_method_or_property)
 _IDENTITY_HASH_NAMES = frozenset(("id", "hash", "__hash__", "super", "object", "torch", "nn", "Tensor", "Parameter"))
 # Every class has its own of these, or they play no part in computing with an instance.
-_BOOKKEEPING = frozenset(
-    (
-        *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slots__", "__weakref__"),
-        *("__static_attributes__", "__init__", "__new__", "__torch_function__", "__repr__", "__str__"),
-        *("__deepcopy__", "__reduce_ex__", "__getstate__", "__setstate__"),
-    )
-)
+_BOOKKEEPING = {
+    *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slots__", "__weakref__"),
+    *("__static_attributes__", "__init__", "__new__", "__torch_function__", "__repr__", "__str__"),
+    *("__deepcopy__", "__reduce_ex__", "__getstate__", "__setstate__"),
+}
 
 
 def find_in_mro(cls: type, name: str) -> Any:
@@ -35,12 +33,14 @@ def is_from_torch(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] == "torch"
 
 
+def _is_users_subclass(cls: type) -> bool:
+    return cls is not Tensor and issubclass(cls, Tensor) and not is_from_torch(cls)
+
+
 def is_traced_class(cls: type) -> bool:
     """Whether we trace this class. Torch keeps its own subclasses, wrappers, and those that the user withholds."""
     return (
-        cls is not Tensor
-        and issubclass(cls, Tensor)
-        and not is_from_torch(cls)
+        _is_users_subclass(cls)
         and find_in_mro(cls, "__torch_dispatch__") is find_in_mro(Tensor, "__torch_dispatch__")
         and not issubclass(cls, UninitializedTensorMixin)
         and cls not in getattr(config, "nontraceable_tensor_subclasses", ())
@@ -49,13 +49,9 @@ def is_traced_class(cls: type) -> bool:
 
 def is_users_wrapper(cls: type) -> bool:
     """Whether it is a wrapper subclass that torch can trace, and not one of torch's own."""
-    return (
-        cls is not Tensor
-        and issubclass(cls, Tensor)
-        and not is_from_torch(cls)
-        and not is_traced_class(cls)
-        and all(hasattr(cls, name) for name in ("__tensor_flatten__", "__tensor_unflatten__"))
-    )
+    if not _is_users_subclass(cls) or is_traced_class(cls):
+        return False
+    return hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
 
 
 def own_names(cls: type) -> set[str]:

@@ -2,44 +2,63 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
+from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import Source
+from torch._dynamo.variables import VariableTracker
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 
+if TYPE_CHECKING:
+    from dynamo_subclass_fix.tracing.boundary.journal import Journal
+    from dynamo_subclass_fix.tracing.python.class_lookup import NamespaceGuard
+    from dynamo_subclass_fix.tracing.trackers import Instance
 
-@dataclasses.dataclass
+
+class Scope:
+    """A context manager that may nest, and is true while it is entered."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+    def __bool__(self) -> bool:
+        return self.depth > 0
+
+
 class GraphState:
-    #: The tracker of each subclass instance that entered the graph, by the id of the object.
-    inputs: dict[int, Any] = dataclasses.field(default_factory=dict)
-    #: By id, the plain tensors that torch was shown in their place, each with the class that it hides.
-    stand_ins: dict[int, tuple[Any, type]] = dataclasses.field(default_factory=dict)
-    #: The stand-in of each instance, by the id of the instance.
-    stand_in_of: dict[int, Any] = dataclasses.field(default_factory=dict)
-    input_sources: set[Any] = dataclasses.field(default_factory=set)
-    #: Graph nodes that hold an instance whose class affects computation, and the class.
-    owned_nodes: dict[Any, type] = dataclasses.field(default_factory=dict)
-    #: How many calls deep stock Dynamo is working on plain stand-ins.
-    plain_depth: int = 0
-    class_guards: dict[type, Any] = dataclasses.field(default_factory=dict)
-    class_writes: dict[tuple[type, str], Any] = dataclasses.field(default_factory=dict)
-    journal: Any = None
-    #: Which of "backward" and "grad" the program has used, on an input in the second case.
-    gradient_uses: set[str] = dataclasses.field(default_factory=set)
-    guards_modes: bool = False
-    #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
-    metadata_origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    #: The node of each wrapper whose inner tensor is an input too, by the wrapper's source and that tensor's name.
-    inner_inputs: dict[tuple[Any, str], Any] = dataclasses.field(default_factory=dict)
-    has_wrappers: bool = False
-    returns_trainable_wrapper: bool = False
-    #: How many of the wrappers' own methods are being inlined.
-    wrapper_method_depth: int = 0
-    #: How many of the wrappers' own `__torch_function__` are being inlined.
-    wrapper_override_depth: int = 0
+    def __init__(self) -> None:
+        #: The tracker of each subclass instance that entered the graph, by the id of the object.
+        self.inputs: dict[int, Instance] = {}
+        #: By id, the plain tensors that torch was shown in their place, each with the class that it hides.
+        self.stand_ins: dict[int, tuple[Tensor, type]] = {}
+        #: The stand-in of each instance, by the id of the instance.
+        self.stand_in_of: dict[int, Tensor] = {}
+        self.input_sources: set[Source] = set()
+        #: Graph nodes that hold an instance whose class affects computation, and the class.
+        self.owned_nodes: dict[Node, type] = {}
+        #: Entered while stock Dynamo works on plain tensors in place of instances.
+        self.on_plain = Scope()
+        self.class_guards: dict[type, NamespaceGuard] = {}
+        self.class_writes: dict[tuple[type, str], VariableTracker | None] = {}
+        self.journal: Journal | None = None
+        #: Which of "backward" and "grad" the program has used, on an input in the second case.
+        self.gradient_uses: set[str] = set()
+        self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False
+        #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
+        self.metadata_origins: dict[int, tuple[object, VariableTracker]] = {}
+        #: The node of each wrapper whose inner tensor is an input too, by the wrapper's source and that tensor's name.
+        self.inner_inputs: dict[tuple[Source, str], Node] = {}
+        #: Entered while a wrapper's own method, or its own `__torch_function__`, is inlined.
+        self.in_wrapper_method, self.in_wrapper_override = Scope(), Scope()
 
 
 _STATE = Note("subclasses", GraphState)
@@ -52,8 +71,8 @@ def has_met_a_subclass(output: OutputGraph) -> bool:
     return existing_state(output) is not None
 
 
-def clean_up(original: Callable[..., None], output: Any) -> None:
+def clean_up(original: Callable[..., None], output: OutputGraph) -> None:
     """Dynamo's graph object lives until the next collection, so drop the user's tensors. Guards are built later."""
     if (state := existing_state(output)) is not None:
-        _STATE.set(output, GraphState(returns_trainable_wrapper=state.returns_trainable_wrapper))
+        _STATE.set(output, GraphState()).returns_trainable_wrapper = state.returns_trainable_wrapper
     original(output)

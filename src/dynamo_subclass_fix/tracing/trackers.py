@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
@@ -39,6 +41,9 @@ from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
+
 _BOUND_TYPES: dict[type | None, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,
     types.WrapperDescriptorType: types.MethodWrapperType,
@@ -62,13 +67,13 @@ class Instance(TensorWithTFOverrideVariable):
     The base class only makes torch's `isinstance` checks treat it as a subclass.
     """
 
-    _nonvar_fields = frozenset(("real", "home", "is_detached", *TensorWithTFOverrideVariable._nonvar_fields))
+    _nonvar_fields = TensorWithTFOverrideVariable._nonvar_fields | {"real", "home", "is_detached"}
     _OWN_FIELDS = frozenset(("real", "home", "is_detached", "entries", "fields", "namespace"))
 
     #: The object itself if it existed before the call, else None.
-    real: Any
+    real: torch.Tensor | None
     #: The tracer of the graph, or subgraph, that made it.
-    home: Any
+    home: SubgraphTracer
     #: Whether it was made as a new leaf and not as a view.
     is_detached: bool
     #: Writes to its `__dict__` so far. None is a deletion.
@@ -81,7 +86,7 @@ class Instance(TensorWithTFOverrideVariable):
     @classmethod
     def over(cls, tx: Translator, tensor: VariableTracker, kind: type) -> Instance:
         """A new object of class `kind`, with the graph value of `tensor`."""
-        return cls.convert(tx, _copy_as(variables.TensorVariable, tensor), kind)
+        return cls.convert(tx, _plain_copy(tensor), kind)
 
     @classmethod
     def convert(cls, tx: Translator, tensor: Any, kind: type) -> Instance:
@@ -105,11 +110,11 @@ class Instance(TensorWithTFOverrideVariable):
         stale = dict.fromkeys(vars(self).keys() & {"size", "_size", "stride", "is_contiguous"})
         self.__dict__.update({**stale, **facts, "class_type": self.class_type})
 
-    def plain(self) -> VariableTracker:
+    def plain(self) -> variables.TensorVariable:
         """The same graph value as an ordinary tensor, for stock Dynamo to work on."""
-        return _copy_as(variables.TensorVariable, self)
+        return _plain_copy(self)
 
-    def clone(self, **_: Any) -> Instance:
+    def clone(self, **_: object) -> Instance:
         return self  # A copy would be a second Python object.
 
     @unbroken
@@ -151,7 +156,7 @@ class Instance(TensorWithTFOverrideVariable):
     def has_unpack_var_sequence(self, tx: Translator) -> bool:
         return True  # The inherited test would iterate to find out, and so fire the overrides once more.
 
-    # Each hook stands under every name that a release has given it.
+    # Releases have renamed these hooks, so each is defined under all of its names.
     tp_getattro_impl, call_obj_hasattr = var_getattr, call_hasattr
     has_force_unpack_var_sequence = has_unpack_var_sequence
     nb_absolute_impl = slot_hook("__abs__")
@@ -170,8 +175,8 @@ class Instance(TensorWithTFOverrideVariable):
     mp_ass_subscript_impl = sq_ass_item_impl = slot_hook("__setitem__")
 
 
-def _copy_as(kind: type, tensor: VariableTracker) -> Any:
-    copy: Any = object.__new__(kind)
+def _plain_copy(tensor: VariableTracker) -> variables.TensorVariable:
+    copy = object.__new__(variables.TensorVariable)
     vars(copy).update({name: value for name, value in vars(tensor).items() if name not in Instance._OWN_FIELDS})
     vars(copy).update({"class_type": torch.Tensor, "source": None, MUTATION_FIELD: None})
     return copy
@@ -204,7 +209,7 @@ class NativeFunction(variables.TorchInGraphFunctionVariable):
     def python_type(self) -> type:
         return type(self.value)
 
-    def reconstruct(self, codegen: Any) -> None:
+    def reconstruct(self, codegen: PyCodegen) -> None:
         codegen(pin(codegen.tx, self.value))
 
     @unbroken
@@ -235,7 +240,7 @@ class BoundMethod(VariableTracker):
     def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
         return self.function.call_function(tx, [self.receiver, *args], kwargs)
 
-    def reconstruct(self, codegen: Any) -> None:
+    def reconstruct(self, codegen: PyCodegen) -> None:
         emit_call(codegen, _bind, self.function, self.receiver)
 
     @unbroken
@@ -268,7 +273,7 @@ class ScriptedFunction(VariableTracker):
 
 
 @never_a_root_frame
-def _bind(function: Any, receiver: object) -> object:
+def _bind(function: Callable[..., object], receiver: object) -> object:
     return function.__get__(receiver) if hasattr(function, "__get__") else types.MethodType(function, receiver)
 
 
@@ -288,13 +293,19 @@ def is_tensor(tracker: VariableTracker) -> bool:
 
 
 def is_class(tracker: VariableTracker) -> bool:
-    if not is_unrealised(tracker):
-        return is_a(unwrapped(tracker), variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
-    value: Any = unrealised_value(tracker)
-    return issubclass(type(value), type) and is_traced_class(value)
+    if is_unrealised(tracker):
+        value: Any = unrealised_value(tracker)
+        return issubclass(type(value), type) and is_traced_class(value)
+    tracker = unwrapped(tracker)
+    return is_a(tracker, variables.UserDefinedClassVariable) and is_traced_class(tracker.value)
 
 
-def fake_of(tensor: VariableTracker) -> Any:
+def is_input(tracker: VariableTracker) -> TypeGuard[Instance]:
+    """Whether it is an instance that existed before the call."""
+    return is_a(tracker, Instance) and tracker.real is not None
+
+
+def fake_of(tensor: VariableTracker) -> torch.Tensor:
     return tensor.as_proxy().node.meta.get("example_value")
 
 
@@ -332,9 +343,7 @@ def has_subclass(tx: Translator) -> bool:
     return existing_state(tx.output) is not None or bool(instances_in(tx.symbolic_locals.values()))
 
 
-def instances_in(
-    args: Iterable[VariableTracker], kwargs: Mapping[str, VariableTracker] | None = None
-) -> list[Instance]:
+def instances_in(args: Iterable[VariableTracker], kwargs: Keywords | None = None) -> list[Instance]:
     return [leaf for leaf in leaves((*args, *(kwargs or {}).values())) if is_a(leaf, Instance)]
 
 

@@ -8,22 +8,26 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo import source, symbolic_convert, variables
+from torch._dynamo import source, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    LazyVariableTracker,
+    NNModuleVariable,
+    SuperVariable,
+    TensorVariable,
+    UserDefinedObjectVariable,
+)
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, key_wrapper, native_callable_trackers
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
-from dynamo_subclass_fix.tracing.dispatch import calls, modules, plain
-from dynamo_subclass_fix.tracing.old_releases import (
-    keep_shape_guards_from_overrides,
-    let_tensors_answer_hasattr,
-    let_torch_functions_be_compiled,
-)
-from dynamo_subclass_fix.tracing.python import hooks, instructions
+from dynamo_subclass_fix.tracing.dispatch import calls, plain
+from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
+from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
 from dynamo_subclass_fix.tracing.state import clean_up
 from dynamo_subclass_fix.tracing.wrappers.overrides import keep_dispatch_disabled
@@ -43,27 +47,23 @@ def install(seams: Seams) -> None:
     if hasattr(VariableBuilder, "mark_static_input"):
         seams.wrap(VariableBuilder, "mark_static_input", inputs.mark_static, ("self", "value", "guard"))
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
-    keep_shape_guards_from_overrides(seams)
-    let_tensors_answer_hasattr(seams)
+    mend_old_releases(seams)
 
-    let_torch_functions_be_compiled(seams)
     for special, slots in _SUBSCRIPT_SLOTS.items():
-        for slot in filter(vars(variables.TensorVariable).__contains__, slots):
-            seams.wrap(
-                variables.TensorVariable, slot, functools.partial(hooks.call_slot_of_plain, special), ("self", "tx")
-            )
-    seams.wrap(variables.SuperVariable, GETATTR_HOOK, hooks.super_getattr, ("self", "tx", "name"))
-    seams.wrap(variables.SuperVariable, "call_method", hooks.super_call_method, _METHOD_CALL)
-    seams.wrap(variables.UserDefinedObjectVariable, "call_method", hooks.look_up_function, _METHOD_CALL)
-    seams.wrap(variables.LazyVariableTracker, "realize_all", hooks.realize_all, ("value",))
-    seams.wrap(variables.BuiltinVariable, "_call_min_max_binary", refuse_ordering, ("self", "tx", "a", "b"))
+        for slot in filter(vars(TensorVariable).__contains__, slots):
+            seams.wrap(TensorVariable, slot, functools.partial(hooks.call_slot_of_plain, special), ("self", "tx"))
+    seams.wrap(SuperVariable, GETATTR_HOOK, hooks.super_getattr, ("self", "tx", "name"))
+    seams.wrap(SuperVariable, "call_method", hooks.super_call_method, _METHOD_CALL)
+    seams.wrap(UserDefinedObjectVariable, "call_method", hooks.look_up_function, _METHOD_CALL)
+    seams.wrap(LazyVariableTracker, "realize_all", hooks.realize_all, ("value",))
+    seams.wrap(BuiltinVariable, "_call_min_max_binary", refuse_ordering, ("self", "tx", "a", "b"))
     seams.wrap(key_wrapper(), "__init__", hooks.wrap_key, ("self", "vt"))
-    instructions.precede_instructions(seams)
+    hooks.precede_instructions(seams)
     for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)
     _route_comparisons(seams)
-    seams.wrap(variables.TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
-    seams.wrap(variables.NNModuleVariable, "call_function", modules.call_module, _CALL)
+    seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
+    seams.wrap(NNModuleVariable, "call_function", calls.call_module, _CALL)
     subgraphs.wrap_operators(seams)
     for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):
         seams.wrap(SubgraphTracer, "create_proxy", hook, ("self", "kind", "target", "args", "kwargs"))
@@ -83,7 +83,7 @@ def _route_comparisons(seams: Seams) -> None:
     for symbol, handler in handlers.items():
         if hasattr(handler, "__self__"):
 
-            def late_bound(*args: Any, tracker: Any = handler.__self__) -> Any:
+            def late_bound(*args: object, tracker: Any = handler.__self__) -> object:
                 return tracker.call_function(*args)
 
             seams.set_item(handlers, symbol, late_bound)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import AttrSource, Source
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, Source, TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
@@ -36,25 +39,25 @@ _MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
 
 
 @never_a_root_frame
-def measure(tensor: Tensor, method: str, *dim: int) -> Any:
+def measure(tensor: Tensor, method: str, *dim: int) -> object:
     with torch._C.DisableTorchFunction():
         return getattr(Tensor, method)(tensor, *dim)
 
 
 @never_a_root_frame
-def _grad(tensor: Tensor) -> Any:
+def _grad(tensor: Tensor) -> Tensor | None:
     with torch._C.DisableTorchFunction():
         return tensor.grad
 
 
-def _leads_to_instance(codegen: Any, source: Source) -> bool:
+def _leads_to_instance(codegen: PyCodegen, source: Source) -> bool:
     state = existing_state(codegen.tx.output)
     while state is not None and isinstance(source, AttrSource) and source.member == "_base":
         source = source.base
     return state is not None and source in state.input_sources
 
 
-def load_size(original: Callable[..., None], source: Any, codegen: Any) -> None:
+def load_size(original: Callable[..., None], source: TensorPropertySource, codegen: PyCodegen) -> None:
     """A symbolic size is passed to the graph as `x.size(i)`, which would fire `__torch_function__`."""
     if not _leads_to_instance(codegen, source.base):
         return original(source, codegen)
@@ -62,14 +65,14 @@ def load_size(original: Callable[..., None], source: Any, codegen: Any) -> None:
     return emit_call(codegen, measure, source.base, const(source.prop.name.lower()), *dim)
 
 
-def load_attribute(original: Callable[..., None], source: Any, codegen: Any) -> None:
+def load_attribute(original: Callable[..., None], source: AttrSource, codegen: PyCodegen) -> None:
     if source.member == "grad" and _leads_to_instance(codegen, source.base):
         return emit_call(codegen, _grad, source.base)
     return original(source, codegen)
 
 
-def call_backend(original: Compiled, output: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """A plain alias hides any class, but costs as much as the rest of a weight's handling. Make few."""
+def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *args: Any, **kwargs: Any) -> Compiled:
+    """A plain alias doubles a weight's cost per call, so we make one only where turning dispatch off is not enough."""
     state = existing_state(output)
     if state is None:
         return original(output, graph, *args, **kwargs)
@@ -98,11 +101,13 @@ def call_backend(original: Compiled, output: Any, graph: torch.fx.GraphModule, *
     if not can_run_quietly:
         return hiding(noticed)
     quiet = _within(torch._C.DisableTorchFunctionSubclass, hiding(overriding) if overriding else compiled)
-    # On its first call, AOTAutograd may check the operations under a mode that refuses classes it does not know.
+    # On its first call, AOTAutograd may check the operations under a mode that rejects classes it does not know.
     return _first_then(hiding(noticed), quiet)
 
 
-def _call_backend_late(original: Compiled, output: Any, graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+def _call_backend_late(
+    original: Compiled, output: OutputGraph, graph: GraphModule, example_inputs: list[object]
+) -> Compiled:
     """For `mark_dynamic(specialize_on=...)` the graph is compiled again during a call, with that call's inputs."""
     places = [i for i, value in enumerate(example_inputs) if is_traced_class(type(value))]
     strip = _within(torch.enable_grad, functools.partial(_strip, places))
@@ -114,24 +119,25 @@ def _is_inert_parameter(cls: type) -> bool:
     return issubclass(cls, torch.nn.Parameter) and find_in_mro(cls, "__torch_function__") is NO_DISPATCH
 
 
-def _all_nodes(graph: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
-    return (node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes)
+def _all_nodes(graph: GraphModule) -> Iterator[Node]:
+    parts: Iterator[Any] = graph.modules()
+    return (node for part in parts if hasattr(part, "graph") for node in part.graph.nodes)
 
 
-def _records_history(graph: torch.fx.GraphModule) -> bool:
+def _records_history(graph: GraphModule) -> bool:
     """Whether a backward pass may follow."""
     computed = (node for node in _all_nodes(graph) if node.op != "placeholder")
     return any(has_history(tensor) for node in computed for tensor in tensors_of(node))
 
 
-def _names_called(graph: torch.fx.GraphModule) -> set[str]:
+def _names_called(graph: GraphModule) -> set[str]:
     """The methods that the graph, its subgraphs and its Python functions call."""
     targets = [node.target for node in _all_nodes(graph)]
     functions = {target for target in targets if isinstance(target, types.FunctionType)}
     return {target for target in targets if isinstance(target, str)}.union(*map(names_used, functions))
 
 
-def _runs_alike_without_dispatch(graph: torch.fx.GraphModule) -> bool:
+def _runs_alike_without_dispatch(graph: GraphModule) -> bool:
     """Whether only torch's own code meets the inputs, and no backward pass will meet them after the call."""
     for node in graph.graph.nodes:
         if node.op in ("call_module", "get_attr") or (node.op == "call_function" and not _is_built_in(node.target)):
@@ -141,7 +147,7 @@ def _runs_alike_without_dispatch(graph: torch.fx.GraphModule) -> bool:
     return not _records_history(graph)
 
 
-def _is_built_in(target: Any) -> bool:
+def _is_built_in(target: object) -> bool:
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target).startswith("aten.")
     if isinstance(target, types.FunctionType):
@@ -152,7 +158,7 @@ def _is_built_in(target: Any) -> bool:
 def _first_then(first: Compiled, later: Compiled) -> Compiled:
     current = first
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> object:
         nonlocal current
         result = current(*inputs)
         current = later
@@ -161,15 +167,15 @@ def _first_then(first: Compiled, later: Compiled) -> Compiled:
     return run
 
 
-def _strip(places: list[int], inputs: tuple[Any, ...]) -> list[Any]:
+def _strip(places: list[int], inputs: Sequence[Tensor]) -> list[Tensor]:
     plain = list(inputs)
     for place in places:
         plain[place] = _as_subclass(plain[place], Tensor)
     return plain
 
 
-def _within(context: Callable[[], Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*inputs: Any) -> Any:
+def _within(context: Callable[[], Any], function: Compiled) -> Compiled:
+    def run(*inputs: object) -> object:
         with context():
             return function(*inputs)
 
@@ -177,12 +183,12 @@ def _within(context: Callable[[], Any], function: Callable[..., Any]) -> Callabl
 
 
 def merge_overlapping_inputs(
-    original: Callable[..., Any], wrapper: Any, compiled: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+    original: Compiled, wrapper: Any, compiled: Compiled, *args: object, **kwargs: object
+) -> object:
     """AOTAutograd replaces inputs that overlap by their `_base`, which may be the instance again."""
 
     @functools.wraps(compiled)
-    def run(inputs: list[Any]) -> Any:
+    def run(inputs: list[Tensor]) -> object:
         inputs[:] = [_as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs]
         return compiled(inputs)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import install_guard, make_dupe_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source, is_constant_source
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import handle_torch_function
@@ -19,7 +19,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.trackers import Translator, build, is_pin, pin
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_pin, pin
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, read, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
@@ -54,24 +54,24 @@ def _is_exporting(tx: Translator) -> bool:
     return bool(tx.output.export) or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
-def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: Any) -> VariableTracker:
-    kind = type(value)
-    if is_traced_class(kind) and not _is_exporting(builder.tx):
+def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> VariableTracker:
+    kind, tx = type(value), builder.tx
+    if is_traced_class(kind) and not _is_exporting(tx):
         if is_constant_source(builder.source):  # A result of `assume_constant_result`, which no guard can reach.
-            builder.source = pin(builder.tx, value)
-        known = builder.tx.output.input_source_to_var.get(builder.source)
-        if known is not None and id(value) not in state_of(builder.tx.output).inputs:
+            builder.source = pin(tx, value)
+        known = tx.output.input_source_to_var.get(builder.source)
+        if known is not None and id(value) not in state_of(tx.output).inputs:
             return known  # Compiled autograd has made it an input already, of a backward pass that knows no classes.
-        instance = _wrap_instance(builder.tx, value, builder.source)
+        instance = _wrap_instance(tx, value, builder.source)
         builder.source = instance.source  # which the builder goes on to give to the tracker
         return instance
-    if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(builder.tx):
-        state_of(builder.tx.output)
+    if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(tx):
+        state_of(tx.output)
         guards.guard_class_identity(builder.source)
         return Class(value, source=builder.source)
-    if id(value) in _BETTER_MODELLED and has_subclass(builder.tx) and not is_pin(builder.source):
+    if id(value) in _BETTER_MODELLED and has_subclass(tx) and not is_pin(builder.source):
         return NativeFunction(value, source=original(builder, value).source)
-    if kind is _SCRIPT_FUNCTION and has_subclass(builder.tx) and not _is_exporting(builder.tx):
+    if kind is _SCRIPT_FUNCTION and has_subclass(tx) and not _is_exporting(tx):
         return ScriptedFunction(original(builder, value), source=builder.source)
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
@@ -80,7 +80,7 @@ def wrap_value(original: Callable[..., VariableTracker], builder: Any, value: An
 
 
 def register_attribute(
-    original: Callable[..., VariableTracker], output: Any, target: Any, *names: Any, **options: Any
+    original: Original, output: OutputGraph, target: object, *names: object, **options: Any
 ) -> VariableTracker:
     """A specialised module would bake its weight into the graph, class and all."""
     if is_traced_class(type(target)) and not _is_exporting(output.current_tx):
@@ -88,7 +88,7 @@ def register_attribute(
     return original(output, target, *names, **options)
 
 
-def mark_static(original: Callable[..., None], builder: Any, value: torch.Tensor, guard: bool) -> None:
+def mark_static(original: Callable[..., None], builder: VariableBuilder, value: torch.Tensor, guard: bool) -> None:
     """Dynamo sets an attribute on each weight of a module, which the class's own `__setattr__` must not see."""
     if not is_traced_class(type(value)) or "__setattr__" not in overridden_names(type(value)):
         return original(builder, value, guard)
@@ -98,16 +98,14 @@ def mark_static(original: Callable[..., None], builder: Any, value: torch.Tensor
 
 def _wrap_instance(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):  # Fake tensors need that key.
-        break_graph(
-            Cause.DISPATCH_OFF,
-            f"torch calls a {type(real).__name__}'s code with dispatch turned off, as when it converts a list of them",
-        )
+        happened = f"torch calls a {type(real).__name__}'s code with dispatch turned off"
+        break_graph(Cause.DISPATCH_OFF, f"{happened}, as when it converts a list of them")
     state = state_of(tx.output)
     instance = state.inputs.get(id(real))
     if instance is None:
         instance = state.inputs[id(real)] = _new_input(tx, real, unspecialised(source))
-    elif same_object := make_dupe_guard(source, instance.source):
-        install_guard(source.make_guard(same_object))
+    else:
+        guards.guard_same_object(source, instance.source)
     state.input_sources.update((source, instance.source))
     if real not in tx.output.side_effects:  # Tracing a subgraph may forget what was first met inside it.
         tx.output.side_effects.track_object_existing(real, instance)
@@ -125,13 +123,10 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
         plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
     marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(DYNAMO_MARKS)}
     address_mark = marks.pop(_STATIC_ADDRESS_MARK, None)
-    if is_static:
-        plain._dynamo_static_indices = set(range(plain.dim()))
-    else:
-        vars(plain).update(marks)
+    vars(plain).update({"_dynamo_static_indices": set(range(plain.dim()))} if is_static else marks)
 
     builder = VariableBuilder(tx, source)
-    builder.install_guards = lambda *_: None  # They would describe the stand-in.
+    vars(builder)["install_guards"] = lambda *_: None  # They would describe the stand-in.
     tensor = builder.wrap_tensor(plain)
     node = tensor.as_proxy().node
     guards.guard_type(source)

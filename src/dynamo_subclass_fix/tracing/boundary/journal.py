@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple, pin
@@ -19,9 +18,8 @@ def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
     """Each write is a target, a name and a value; without a value it is a deletion."""
     with torch._C.DisableTorchFunction():
         for target, name, *value in writes:
-            if name in ("data", "grad") and issubclass(
-                type(target), torch.Tensor
-            ):  # A class may have its own property.
+            # Torch's own setter is called, as the class may have a property of that name.
+            if name in ("data", "grad") and issubclass(type(target), torch.Tensor):
                 vars(torch._C.TensorBase)[name].__set__(target, value[0])
                 continue
             raw: Any = type if issubclass(type(target), type) else object
@@ -41,17 +39,17 @@ class _Replayer:
     writes = property(lambda self: (), never_a_root_frame(lambda self, writes: make_writes(writes)))
 
 
-class _Journal:
+class Journal:
     def __init__(self, tx: Translator) -> None:
         self.replayer = _Replayer()
-        self.tracker = variables.UserDefinedObjectVariable(self.replayer, source=pin(tx, self.replayer))
+        self.tracker = UserDefinedObjectVariable(self.replayer, source=pin(tx, self.replayer))
         self.entries: dict[tuple[int, str], VariableTracker] = {}
         self.log = new_tuple([])
 
 
-def _open_journal(tx: Translator) -> _Journal:
+def _open_journal(tx: Translator) -> Journal:
     state, effects = state_of(tx.output), tx.output.side_effects
-    journal = state.journal = state.journal or _Journal(tx)
+    journal = state.journal = state.journal or Journal(tx)
     if journal.replayer not in effects:
         effects.track_object_existing(journal.replayer, journal.tracker)
     effects.store_attr(journal.tracker, "writes", journal.log)
@@ -60,7 +58,7 @@ def _open_journal(tx: Translator) -> _Journal:
 
 def keep_for_codegen(tx: Translator, trackers: list[VariableTracker]) -> None:
     """Have Dynamo generate each result through `PyCodegen`, where these objects must still be at hand."""
-    _open_journal(tx).tracker.kept = trackers
+    vars(_open_journal(tx).tracker)["kept"] = trackers
 
 
 def record_write(
@@ -74,6 +72,6 @@ def record_write(
 
 
 def withdraw_write(tx: Translator, real: object, name: str) -> None:
-    journal = state_of(tx.output).journal
-    del journal.entries[id(real), name]
-    journal.log.items[:] = journal.entries.values()
+    if journal := state_of(tx.output).journal:
+        del journal.entries[id(real), name]
+        journal.log.items[:] = journal.entries.values()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
-from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
 from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
 _REGIONS = "torch._dynamo.variables.invoke_subgraph"
@@ -22,14 +22,10 @@ BODY_TRACERS = ("speculate_subgraph", "speculate_subgraph_with_auto_output_flatt
 ]
 
 
-def body_result(tracer_name: str, traced: Any) -> Any:
-    return traced[0][0] if tracer_name == "speculate_subgraph" else traced[0]
-
-
-def without_dispatch(operator: Any, call_function: Callable[..., Any]) -> Callable[..., Any]:
+def without_dispatch(operator: VariableTracker, call_function: Original) -> Original:
     """From 2.9 Dynamo offers `checkpoint` itself to `__torch_function__`, which eager never does."""
     if RELEASE >= (2, 9) and isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable):
-        return type(operator)._call_function
+        return type(operator)._call_function  # type: ignore[attr-defined]
     return call_function
 
 
@@ -47,17 +43,17 @@ def region_operator() -> type | None:
 def trace_regions_anew(seams: Seams) -> None:
     """From 2.12 a `nested_compile_region` is reused if its guards hold for other arguments. They miss the class."""
 
-    def is_off(tx: Any) -> bool:
+    def is_off(tx: Translator) -> bool:
         return has_met_a_subclass(tx.output) or has_failed(tx, _REGIONS)
 
-    def is_reuse_eligible(original: Callable[..., bool], tx: Any, *args: Any, **kwargs: Any) -> bool:
-        # Where the user gives a hash function, a unsupported is an error.
+    def is_reuse_eligible(original: Callable[..., bool], tx: Translator, *args: object, **kwargs: object) -> bool:
+        # Where the user gives a hash function, it is an error to answer no.
         return bool(kwargs.get("has_reuse_hash_fn")) if is_off(tx) else original(tx, *args, **kwargs)
 
-    def unless_off(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def unless_off(original: Callable[..., object], tx: Translator, *args: object, **kwargs: object) -> object:
         return None if is_off(tx) else original(tx, *args, **kwargs)
 
-    def reuse(original: Callable[..., Any], tx: Any, *args: Any, **kwargs: Any) -> Any:
+    def reuse(original: Callable[..., object], tx: Translator, *args: object, **kwargs: object) -> object:
         result = original(tx, *args, **kwargs)
         if has_met_a_subclass(tx.output):
             restart(tx, [_REGIONS], "a reused nested_compile_region has a tensor subclass among its weights")

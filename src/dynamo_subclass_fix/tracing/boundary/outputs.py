@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
@@ -39,9 +39,9 @@ def _keeps_history(instance: Instance) -> bool:
     return not (fake.requires_grad and is_no_grad_view(fake)) or has_history(fake)
 
 
-def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *args: object, **kwargs: object) -> None:
     """Make each new instance once, with its attributes. Torch would make one for each use, without them."""
-    instance: Any = value.unwrap() if is_a(value, VariableTracker) else None
+    instance = value.unwrap() if is_a(value, VariableTracker) else None
     if not is_a(instance, Instance) or instance.real is not None:
         return original(codegen, value, *args, **kwargs)
     if codegen.tempvars.get(instance) is None:

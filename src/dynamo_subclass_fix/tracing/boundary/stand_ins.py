@@ -16,7 +16,7 @@ from dynamo_subclass_fix.tracing.state import GraphState
 
 class _NotALeaf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, values: list[Tensor]) -> Tensor:
+    def forward(ctx: object, anchor: Tensor, values: list[Tensor]) -> Tensor:
         return values[0]
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._dynamo import variables
-from torch._dynamo.variables import higher_order_ops
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -17,10 +17,17 @@ from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_disabled
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, new_tuple, sequence_items
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    is_a,
+    new_tuple,
+    sequence_items,
+)
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
-    body_result,
     is_escaped_alias,
     region_operator,
     trace_regions_anew,
@@ -30,10 +37,9 @@ from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridd
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
-from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Instance, instances_in, is_tensor
 
-Original = Callable[..., Any]
 _AUTOGRAD_FUNCTION = "autograd.Function"
 #: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
 _BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
@@ -59,14 +65,14 @@ def _is_control_flow(description: str) -> bool:
 
 
 def _make_inputs(
-    original: Original,
-    sub_args: Any,
-    tracer: Any,
+    original: Callable[..., Arguments],
+    sub_args: Arguments,
+    tracer: object,
     tx: Translator,
     set_subgraph_inputs: str,
     description: str,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Arguments:
     """Torch would rebuild each tracker over a new placeholder, and so lose the object."""
     instances = [] if set_subgraph_inputs == "automatic" else instances_in(sub_args)
@@ -85,23 +91,23 @@ def _make_inputs(
 
 def _trace_body(
     tracer_name: str,
-    original: Original,
+    original: Callable[..., Any],
     tx: Translator,
     f: VariableTracker,
-    sub_args: Any,
-    sub_kwargs: Any,
+    sub_args: Arguments,
+    sub_kwargs: object,
     description: str,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+    *args: object,
+    **kwargs: object,
+) -> object:
     is_backward = _is_backward(tx, description)
     # `loss.backward()` on a subclass goes through the default override, which turns dispatch off for the whole pass.
     is_quiet = is_backward and bool(instances_in(sub_args)) and bool(claimants_among(tx, sub_args))
     bodies = _BODIES.of(tx.output)[-1]
     with _collecting(tx, None), subclass_dispatch_disabled(tx) if is_quiet else contextlib.nullcontext():
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
-    if existing_state(tx.output) is not None and tracer_name == "speculate_subgraph" and not is_backward:
-        results = _tensors_in(body_result(tracer_name, traced))
+    if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph" and not is_backward:
+        results = _tensors_in(traced[0][0])
         if bodies is not None:
             bodies.append(results)
             if description == _AUTOGRAD_FUNCTION:
@@ -109,11 +115,11 @@ def _trace_body(
         elif not _is_control_flow(description):
             for result in results:
                 if is_a(result, Instance):
-                    _refuse(result, "leaves")
+                    _refuse(result)
     return traced
 
 
-def _with_inner_proxies(traced: Any) -> Any:
+def _with_inner_proxies(traced: Any) -> object:
     """A forward that returns its input returned the outer object, where torch expects a value of the subgraph."""
     (result, spec), graph, lifted = traced
     holder = new_tuple([result])
@@ -124,11 +130,9 @@ def _with_inner_proxies(traced: Any) -> Any:
     return (holder.items[0], spec), graph, lifted
 
 
-def _refuse(instance: Instance, verb: str) -> None:
-    break_graph(
-        Cause.SUBGRAPH_BOUNDARY,
-        f"a {instance.class_type.__name__} {verb} a higher-order operator that would lose its class or attributes",
-    )
+def _refuse(instance: Instance, verb: str = "leaves") -> None:
+    happened = f"a {instance.class_type.__name__} {verb} a higher-order operator"
+    break_graph(Cause.SUBGRAPH_BOUNDARY, f"{happened} that would lose its class or attributes")
 
 
 def _containers_and_tensors(tracker: VariableTracker) -> Iterator[tuple[Any, Any, VariableTracker]]:
@@ -146,7 +150,7 @@ def _tensors_in(tracker: VariableTracker) -> Arguments:
 
 
 def _call_keeping_instances(
-    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+    original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     if instances_in(args, kwargs):
         original = without_dispatch(operator, original)
@@ -156,13 +160,11 @@ def _call_keeping_instances(
         with _collecting(tx, bodies):
             result = new_tuple([original(operator, tx, args, kwargs)])
     except RuntimeError as error:
-        if existing_state(tx.output) is None or not is_escaped_alias(error):
+        if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):
             raise
-        break_graph(
-            Cause.SAVED_VIEW,
-            "an autograd.Function both saves a view and has side effects, perhaps those of an override",
-        )
-    if existing_state(tx.output) is None:
+        happened = "an autograd.Function both saves a view and has side effects, perhaps those of an override"
+        break_graph(Cause.SAVED_VIEW, happened)
+    if not has_met_a_subclass(tx.output):
         return result.items[0]
     _remember_inputs(tx, effects_within)
     places = list(_containers_and_tensors(result))
@@ -170,13 +172,13 @@ def _call_keeping_instances(
     for index, instance in enumerate(inside):
         if is_a(instance, Instance):
             if len(inside) != len(places):
-                _refuse(instance, "leaves")
+                _refuse(instance)
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside)
     return result.items[0]
 
 
-def _remember_inputs(tx: Translator, effects_within: Any) -> None:
+def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:
     """Torch forgets the tensors first met inside an `autograd.Function`, and would make a second input of each."""
     effects = tx.output.side_effects
     for value in () if effects is effects_within else effects_within.keepalive:
@@ -185,7 +187,9 @@ def _remember_inputs(tx: Translator, effects_within: Any) -> None:
             effects.track_object_existing(value, tracker)
 
 
-def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: VariableTracker) -> VariableTracker:
+def _bring_out(
+    tx: Translator, operator: VariableTracker, instance: Instance, outside: VariableTracker
+) -> VariableTracker:
     """The object that a body returned, now over the operator's result."""
     if instance is not outside and is_within(tx.output.current_tracer, instance.home):
         if not isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable):
@@ -198,9 +202,9 @@ def _bring_out(tx: Translator, operator: Any, instance: Instance, outside: Varia
     def check(part: VariableTracker) -> None:
         if is_new_object(part) or (
             is_a(part, (variables.TensorVariable, variables.SymNodeVariable))
-            and not is_within(tx.output.current_tracer, part.proxy.tracer)
+            and not is_within(tx.output.current_tracer, part.as_proxy().tracer)
         ):
-            _refuse(instance, "leaves")
+            _refuse(instance)
 
     if instance is not outside:
         VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
@@ -213,7 +217,7 @@ def _viewed_by_own_code(tx: Translator, instance: Instance, outside: VariableTra
     """Autograd takes whatever object the class makes for the view, and gives it the function's history."""
     view = instance.call_method(tx, "view_as", [instance], {}).realize()
     if view is instance or not is_tensor(view) or layout_of(view) != layout_of(instance):
-        _refuse(instance, "leaves")
+        _refuse(instance)
     if not is_a(view, Instance):
         return outside
     view.hold(tx, outside)
@@ -221,7 +225,7 @@ def _viewed_by_own_code(tx: Translator, instance: Instance, outside: VariableTra
 
 
 def _call_region(
-    original: Original, operator: Any, tx: Translator, args: Arguments, kwargs: Keywords
+    original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """In eager a `nested_compile_region` is an ordinary call. Dynamo would offer it to `__torch_function__`."""
     if claimants_among(tx, instances_in(args, kwargs)):
@@ -235,13 +239,9 @@ def wrap_operators(seams: Seams) -> None:
     trace_regions_anew(seams)
     expected = ("sub_args", "tracer", "tx", "set_subgraph_inputs", "description")
     seams.wrap(higher_order_ops, "validate_args_and_maybe_create_graph_inputs", _make_inputs, expected)
+    expected = ("tx", "f", "sub_args", "sub_kwargs", "description")
     for name in BODY_TRACERS:
-        seams.wrap(
-            higher_order_ops,
-            name,
-            functools.partial(_trace_body, name),
-            ("tx", "f", "sub_args", "sub_kwargs", "description"),
-        )
+        seams.wrap(higher_order_ops, name, functools.partial(_trace_body, name), expected)
     for name in ("CheckpointHigherOrderVariable", "AutogradFunctionApplyVariable"):
         operator = seams.require(higher_order_ops, name)
         seams.wrap(operator, "call_function", _call_keeping_instances, ("self", "tx", "args", "kwargs"))

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.functions import SkipFunctionVariable
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, known_value, pinned, unbroken
+from dynamo_subclass_fix.torch_api.sources import unspecialised
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    is_a,
+    known_value,
+    pinned,
+    unbroken,
+)
 from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
@@ -27,12 +37,14 @@ from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
-from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, look_at
+
+_BUILTIN_MODULES = ("builtins", "_operator", "math")
 
 
 def intercept(
-    original: Callable[..., VariableTracker], callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+    original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
     if not (args or kwargs):  # One release makes a StopIteration this way, with something else in place of `tx`.
@@ -45,7 +57,7 @@ def intercept(
         instances_in(seen, kwargs)
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
-    if existing_state(tx.output) is not None:
+    if has_met_a_subclass(tx.output):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result
@@ -63,27 +75,20 @@ def _route(
         return _construct_any(tx, function, args, kwargs)
     if result := call_modelled(tx, function, args, kwargs):
         return result
-    if isinstance(function, (type, types.BuiltinFunctionType)) and function.__module__ in (
-        "builtins",
-        "_operator",
-        "math",
-    ):
-        result = call_builtin_on(tx, function, args) if args and not kwargs else None
-        if result is not None:
-            return result
-    if (is_a(callee, variables.TorchInGraphFunctionVariable) or is_tensors_own(function)) and instances_in(
-        args, kwargs
-    ):
+    is_builtin = isinstance(function, (type, types.BuiltinFunctionType)) and function.__module__ in _BUILTIN_MODULES
+    if is_builtin and args and not kwargs and (result := call_builtin_on(tx, function, args)) is not None:
+        return result
+    is_torchs = is_a(callee, variables.TorchInGraphFunctionVariable) or is_tensors_own(function)
+    if is_torchs and instances_in(args, kwargs):
         return call_torch(tx, function, args, kwargs, stock)
     return call_torchs_helper(tx, function, args, kwargs) if is_a(callee, SkipFunctionVariable) else None
 
 
 @unbroken
-def call_native(tx: Translator, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
+def call_native(tx: Translator, function: object, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Call a function that we handed to the program ourselves, with or without an instance among the arguments."""
     args = [look_at(arg) for arg in args]
-    result = call_modelled(tx, function, args, kwargs, always=True)
-    if result is not None:
+    if (result := call_modelled(tx, function, args, kwargs, always=True)) is not None:
         return result
     if is_tensors_own(function):
         return call_torch(tx, function, args, kwargs, stock=None)  # type: ignore[arg-type]
@@ -114,23 +119,15 @@ def construct(tx: Translator, cls: type, args: Arguments, kwargs: Keywords) -> V
 
 
 def call_plain_method(
-    original: Callable[..., VariableTracker],
-    tensor: VariableTracker,
-    tx: Translator,
-    name: str,
-    args: Arguments,
-    kwargs: Keywords,
+    original: Original, tensor: VariableTracker, tx: Translator, name: str, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """`plain.matmul(instance)` and `plain.as_subclass(cls)`."""
-    if (
-        name == "as_subclass"
-        and len(args) + len(kwargs) == 1
-        and _is_ours_to_convert(tx, tensor, *args, *kwargs.values())
-    ):
-        return construction.as_subclass(tx, tensor, *args, *kwargs.values())
+    given = [*args, *kwargs.values()]
+    if name == "as_subclass" and len(given) == 1 and _is_ours_to_convert(tx, tensor, *given):
+        return construction.as_subclass(tx, tensor, *given)
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)
-    if name == "backward" and existing_state(tx.output) is not None:
+    if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
     return original(tensor, tx, name, args, kwargs)
 
@@ -139,3 +136,24 @@ def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTr
     # Code that unwraps whatever it is given also unwraps plain tensors, at which older releases crash.
     is_unwrapping = known_value(cls.realize()) is Tensor and tensor.python_type() in (Tensor, torch.nn.Parameter)
     return not tx.output.export and (is_unwrapping or is_class(cls))
+
+
+def call_module(
+    original: Original, tracker: variables.NNModuleVariable, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Torch's own layers become one `call_module` node, inside which we would see no instance. Trace into them.
+
+    Dynamo specialises on modules always on 2.4, and later with `inline_inbuilt_nn_modules=False`.
+    """
+    module = tx.output.get_submodule(tracker.module_key)
+    is_torchs = type(module).__module__.startswith(("torch.nn.", "torch.ao."))
+    is_one_node = is_torchs and not isinstance(module, torch.nn.Sequential)
+    if tx.output.export or not is_one_node or not (instances_in(args, kwargs) or _holds_instance(module)):
+        return original(tracker, tx, args, kwargs)
+    inlined = variables.UnspecializedNNModuleVariable(module, source=unspecialised(tracker.source))
+    return inlined.call_function(tx, args, kwargs)
+
+
+def _holds_instance(module: torch.nn.Module) -> bool:
+    held = (itertools.chain(m._parameters.values(), m._buffers.values(), vars(m).values()) for m in module.modules())
+    return any(is_traced_class(type(value)) for value in itertools.chain.from_iterable(held))

@@ -7,11 +7,10 @@ import functools
 import linecache
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import TorchInGraphFunctionVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
@@ -35,7 +34,7 @@ _OPERATOR = "an operator"
 _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
 
 
-def inline(tx: Translator, function: types.FunctionType, args: Arguments, kwargs: Keywords) -> VariableTracker:
+def inline(tx: Translator, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> VariableTracker:
     return pinned(tx, _inlinable_copy(function)).call_function(tx, list(args), kwargs)
 
 
@@ -46,7 +45,7 @@ def call_torchs_helper(tx: Translator, function: object, args: Arguments, kwargs
     if isinstance(function, types.FunctionType):
         return inline(tx, function, args, kwargs) if is_torch_code(function) else None
     is_operation = isinstance(function, types.BuiltinFunctionType) and is_from_torch(function)
-    return variables.TorchInGraphFunctionVariable(function).call_function(tx, args, kwargs) if is_operation else None
+    return TorchInGraphFunctionVariable(function).call_function(tx, args, kwargs) if is_operation else None
 
 
 def method_tracker(tx: Translator, function: object) -> VariableTracker:
@@ -109,6 +108,5 @@ def names_used(function: types.FunctionType) -> frozenset[str]:
 def _names_in(code: types.CodeType) -> set[str]:
     names = {name for part in code_objects(code) for name in part.co_names}
     opcodes = (step.opname for part in code_objects(code) for step in dis.get_instructions(part))
-    return (
-        names | {_OPERATOR} if "len" in names or any(name.startswith(_OPERATOR_OPCODES) for name in opcodes) else names
-    )
+    has_operator = "len" in names or any(name.startswith(_OPERATOR_OPCODES) for name in opcodes)
+    return names | {_OPERATOR} if has_operator else names

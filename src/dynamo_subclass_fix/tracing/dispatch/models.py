@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -41,13 +41,17 @@ from dynamo_subclass_fix.tracing.trackers import (
     without_sequences,
 )
 
+Model = Callable[..., VariableTracker]
+
 
 def _object_getattribute(tx: Translator, instance: Instance, name: VariableTracker, /) -> VariableTracker:
     key = name.as_python_constant()
     return attributes.object_getattribute(tx, instance, key) or attributes.raise_missing(tx, instance, key)
 
 
-def _object_setattr(tx: Translator, instance: Instance, name: VariableTracker, value: Any, /) -> VariableTracker:
+def _object_setattr(
+    tx: Translator, instance: Instance, name: VariableTracker, value: VariableTracker | None, /
+) -> VariableTracker:
     attributes.object_setattr(tx, instance, name.as_python_constant(), value)
     return const(None)
 
@@ -80,7 +84,7 @@ def _parameter_new(
     return inline(tx, torch.nn.Parameter.__new__, arguments, {})
 
 
-def _answer_now(question: Callable[[Any], Any], tx: Translator, function: VariableTracker) -> VariableTracker:
+def _answer_now(question: Callable[..., object], tx: Translator, function: VariableTracker) -> VariableTracker:
     value = known_value(function.realize())
     if value is None:
         break_graph(
@@ -92,7 +96,7 @@ def _answer_now(question: Callable[[Any], Any], tx: Translator, function: Variab
 def _parse_to(tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Overrides of `to` ask torch what their arguments mean."""
 
-    def value(tracker: VariableTracker) -> object:
+    def value(tracker: VariableTracker) -> Any:
         return fake_of(tracker) if is_tensor(tracker) else known_value(tracker.realize(), MISSING)
 
     try:
@@ -108,7 +112,7 @@ def _parse_to(tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTrac
     return new_tuple(map(const, parsed))
 
 
-def _by_id(*pairs: tuple[object, Callable[..., VariableTracker]]) -> dict[int, Callable[..., VariableTracker]]:
+def _by_id(*pairs: tuple[object, Model]) -> dict[int, Model]:
     return {id(function): model for function, model in pairs}
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables import ListVariable, SliceVariable, TupleVariable, VariableTracker
+from torch.fx import Proxy
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -18,13 +17,15 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
     Translator,
+    add_call,
+    builtin,
     is_a,
     is_unrealised,
     new_list,
     new_tuple,
     sequence_items,
 )
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.state import Scope, existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor, look_at
 
 Operation = Callable[[Translator, Arguments, Keywords], VariableTracker]
@@ -34,16 +35,15 @@ Change = Callable[[VariableTracker], VariableTracker]
 def map_argument(change: Change, tracker: VariableTracker) -> VariableTracker:
     """Apply `change` inside lists, tuples and slices, leaving the caller's containers as they are."""
     tracker = look_at(tracker, containers=True)
-    is_slice = is_a(tracker, variables.SliceVariable)
-    items = tracker.items if is_slice else sequence_items(tracker)
+    items = tracker.items if is_a(tracker, SliceVariable) else sequence_items(tracker)
     if items is None:
         return change(tracker)
     changed = [map_argument(change, item) for item in items]
     if all(new is old.unwrap() for new, old in zip(changed, items)):
         return tracker
-    if is_slice:
-        return variables.SliceVariable(changed)
-    return variables.ListVariable(changed) if is_a(tracker, variables.ListVariable) else new_tuple(changed)
+    if is_a(tracker, SliceVariable):
+        return SliceVariable(changed)
+    return ListVariable(changed) if is_a(tracker, ListVariable) else new_tuple(changed)
 
 
 def map_result(tx: Translator, change: Change, result: VariableTracker) -> VariableTracker:
@@ -55,9 +55,9 @@ def map_result(tx: Translator, change: Change, result: VariableTracker) -> Varia
     changed = [map_result(tx, change, item) for item in items]
     if all(new is old.unwrap() for new, old in zip(changed, items)):
         return result
-    if type(result) is variables.ListVariable:
+    if type(result) is ListVariable:
         return new_list(tx, changed)
-    if type(result) is variables.TupleVariable:
+    if type(result) is TupleVariable:
         return new_tuple(changed)
     items[:] = changed  # a named tuple that an operation has just made
     return result
@@ -67,14 +67,8 @@ def to_plain(tracker: VariableTracker) -> VariableTracker:
     return map_argument(lambda item: item.plain() if is_a(item, Instance) else item, tracker)
 
 
-@contextlib.contextmanager
-def working_on_plain(tx: Translator) -> Iterator[None]:
-    state = state_of(tx.output)
-    state.plain_depth += 1
-    try:
-        yield
-    finally:
-        state.plain_depth -= 1
+def working_on_plain(tx: Translator) -> Scope:
+    return state_of(tx.output).on_plain
 
 
 def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Keywords) -> VariableTracker:
@@ -93,6 +87,10 @@ def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Key
     return map_result(
         tx, lambda r: by_fake.get(id(fake_of(r)), r) if not is_unrealised(r) and is_tensor(r) else r, result
     )
+
+
+def run_builtin(tx: Translator, function: object, *args: VariableTracker) -> VariableTracker:
+    return run_plain(tx, builtin(tx, function).call_function, list(args), {})
 
 
 def _grad_state(instance: Instance) -> tuple[bool, bool]:
@@ -118,40 +116,32 @@ def refuse_change_of_input(instance: Instance, what: str) -> None:
     )
 
 
-def graph_call(tx: Translator, function: Callable[..., Any], *tensors: VariableTracker) -> VariableTracker:
+def graph_call(tx: Translator, function: object, *tensors: VariableTracker) -> VariableTracker:
     """Put a call into the graph as it is, past every override."""
     with working_on_plain(tx):
-        proxies = tuple(tensor.as_proxy() for tensor in tensors)
-        return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", function, proxies, {}))
+        return add_call(tx, function, *(tensor.as_proxy() for tensor in tensors))
 
 
+_ATEN = torch.ops.aten
 # These take a tensor's values or sizes for Dynamo's own bookkeeping.
-_BOOKKEEPING = (
-    torch._assert_async,
-    torch.ops.aten.sym_size.int,
-    torch.ops.aten.sym_stride.int,
-    torch.ops.aten.sym_storage_offset.default,
-)
+_BOOKKEEPING = (torch._assert_async, _ATEN.sym_size.int, _ATEN.sym_stride.int, _ATEN.sym_storage_offset.default)
 
 
 def refuse_unmodelled_use(
-    original: Callable[..., Any], tracer: Any, kind: str, target: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., Proxy], tracer: SubgraphTracer, kind: str, target: object, *args: Any, **kwargs: Any
+) -> Proxy:
     """An instance that reaches the graph by a route that we do not model would lose its class silently."""
     state = existing_state(tracer.output_graph)
-    if state is not None and not state.plain_depth and not _passes_tensors_on(target):
+    if state is not None and not state.on_plain and not _passes_tensors_on(target):
 
         def check(value: object) -> None:
-            if isinstance(value, torch.fx.Proxy) and value.node in state.owned_nodes:
-                break_graph(
-                    Cause.UNSEEN_CLASS,
-                    f"`{getattr(target, '__name__', target)}` would not see that its argument is a "
-                    f"{state.owned_nodes[value.node].__name__}",
-                )
+            if isinstance(value, Proxy) and value.node in state.owned_nodes:
+                name, cls = getattr(target, "__name__", target), state.owned_nodes[value.node]
+                break_graph(Cause.UNSEEN_CLASS, f"`{name}` would not see that its argument is a {cls.__name__}")
 
         torch.fx.node.map_aggregate((args[:2], kwargs.get("args"), kwargs.get("kwargs")), check)
     return original(tracer, kind, target, *args, **kwargs)
 
 
-def _passes_tensors_on(target: Any) -> bool:
+def _passes_tensors_on(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator) or any(target is known for known in _BOOKKEEPING)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -33,7 +33,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 
 
 class OverrideCall(NamedTuple):
-    function: Any
+    function: Callable[..., object]
     #: In the order of the arguments.
     types: list[type]
     args: Arguments
@@ -46,7 +46,7 @@ class _Heard(BaseException):
 
 
 class _Listener(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: object, types: object, args: object = (), kwargs: object = None) -> None:
         raise _Heard(func, types, args, kwargs)
 
 
@@ -71,12 +71,12 @@ class _Dummies:
         }
         self._trackers: dict[int, tuple[object, VariableTracker]] = {}
 
-    def make(self, tracker: VariableTracker) -> Any:
+    def make(self, tracker: VariableTracker) -> object:
         dummy = self._make(tracker.realize())
         self._trackers[id(dummy)] = (dummy, tracker)
         return dummy
 
-    def _make(self, tracker: VariableTracker) -> Any:
+    def _make(self, tracker: VariableTracker) -> object:
         if is_a(tracker, variables.SymNodeVariable):
             return tracker.python_type()(1000 + len(self._trackers))  # an object of its own, so that it can be found
         if is_a(tracker, variables.TensorVariable):
@@ -91,7 +91,7 @@ class _Dummies:
             return self.classes[tracker.python_type()]()
         return tracker.as_python_constant() if tracker.is_python_constant() else object()
 
-    def tracker_of(self, tx: Translator, value: Any) -> VariableTracker:
+    def tracker_of(self, tx: Translator, value: object) -> VariableTracker:
         if id(value) in self._trackers:
             return self._trackers[id(value)][1]
         if isinstance(value, (list, tuple)):
@@ -101,7 +101,7 @@ class _Dummies:
 
 
 def ask_eager(
-    tx: Translator, function: Callable[..., Any], args: Arguments, kwargs: Keywords, overriding: Sequence[type]
+    tx: Translator, function: Callable[..., object], args: Arguments, kwargs: Keywords, overriding: Sequence[type]
 ) -> OverrideCall | None:
     """What the call would report, if anything. `overriding` are the arguments' classes that have a say."""
     dummies = _Dummies(overriding)

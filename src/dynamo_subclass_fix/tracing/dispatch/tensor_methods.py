@@ -8,8 +8,9 @@ import operator
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch import Tensor
+from torch._dynamo.source import Source
+from torch._dynamo.variables import GetAttrVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
@@ -29,6 +30,7 @@ from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridd
 from dynamo_subclass_fix.tracing.dispatch.plain import (
     graph_call,
     refuse_change_of_input,
+    run_builtin,
     run_plain,
     to_plain,
     working_on_plain,
@@ -36,7 +38,7 @@ from dynamo_subclass_fix.tracing.dispatch.plain import (
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 # Dynamo knows these as operators and built-ins better than as methods.
 _FORWARD = {f"__{stem}__": function for function, stem in {**ARITHMETIC, **COMPARISONS}.items()}
@@ -62,7 +64,7 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
     if not args:
         break_graph(Cause.UNUSUAL_CALL, f"Tensor.{name} is given no tensor by position")
     receiver = args[0].realize()
-    if not is_a(receiver, variables.TensorVariable):
+    if not is_a(receiver, TensorVariable):
         break_graph(Cause.FAILS_IN_EAGER, f"Tensor.{name} is called on something else than a tensor")
     if is_binary_operator(name):
         operands = [*args[1:], *kwargs.values()]
@@ -70,12 +72,12 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             break_graph(Cause.FAILS_IN_EAGER, f"Tensor.{name} is given {len(operands)} operands")
         return _apply_operator(tx, name, receiver, operands[0].realize())
     if name in _BUILTINS:
-        return run_plain(tx, lambda tx, args, _: call_builtin(tx, _BUILTINS[name], *args), args, {})
+        return run_builtin(tx, _BUILTINS[name], *args)
     if name in _NEED_THE_VALUES:
         break_graph(Cause.TENSOR_VALUES, f"{name} reads the values of a {receiver.python_type().__name__}")
     if name == "requires_grad_":
         return _set_requires_grad(tx, receiver, *args[1:], **kwargs)
-    if is_a(receiver, Instance) and receiver.real is not None:
+    if is_input(receiver):
         if name in _CHANGE_THE_OBJECT:
             break_graph(Cause.INPUT_CHANGE, f"`{name}` is called on a {receiver.class_type.__name__} input")
         if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
@@ -97,25 +99,19 @@ def _storage_offset(instance: Instance) -> VariableTracker:
     return const(offset)
 
 
-def _guard_history(instance: Instance) -> None:
-    expected = has_history(instance.real)
-    guard_with(
-        instance.source,
-        lambda real: has_history(real) == expected,
-        lambda place: f"{place}.is_leaf == {not expected}",
-    )
+def _guard_history(source: Source, expected: bool) -> None:
+    guard_with(source, lambda real: has_history(real) == expected, lambda place: f"{place}.is_leaf == {not expected}")
 
 
 def _apply_operator(tx: Translator, name: str, receiver: VariableTracker, other: VariableTracker) -> VariableTracker:
-    if not is_a(other, (variables.TensorVariable, variables.SymNodeVariable)):
+    if not is_a(other, (TensorVariable, SymNodeVariable)):
         number = other.as_python_constant() if other.is_python_constant() else None
         if not isinstance(number, (int, float, complex)):
             return const(NotImplemented)
         other = const(number.value if isinstance(number, enum.Enum) else number)
-    function, operands = (
-        (_FORWARD[name], [receiver, other]) if name in _FORWARD else (_REFLECTED[name], [other, receiver])
-    )
-    return run_plain(tx, lambda tx, args, _: call_builtin(tx, function, *args), operands, {})
+    if name in _FORWARD:
+        return run_builtin(tx, _FORWARD[name], receiver, other)
+    return run_builtin(tx, _REFLECTED[name], other, receiver)
 
 
 def _set_requires_grad(
@@ -123,7 +119,7 @@ def _set_requires_grad(
 ) -> VariableTracker:
     wanted = const(True) if requires_grad is None else requires_grad
     if fake_of(tensor).requires_grad != wanted.as_python_constant():
-        if is_a(tensor, Instance) and tensor.real is not None:
+        if is_input(tensor):
             refuse_change_of_input(tensor, "`requires_grad`")
         if is_a(tensor, Instance) and not TRACES_NEW_LEAVES:
             break_graph(Cause.TENSOR_PROPERTY, f"`requires_grad` of a {tensor.class_type.__name__} changes")
@@ -137,7 +133,8 @@ def _register_hook(tx: Translator, instance: Instance, name: str, args: Argument
     if is_noticed and instance.real is not None:
         break_graph(Cause.INPUT_CHANGE, f"`{name}` is called on a {instance.class_type.__name__} input")
     plain = instance.plain()
-    plain.source = None if instance.real is None else instance.source
+    if instance.real is not None:
+        plain.source = instance.source
     with working_on_plain(tx):
         handle = plain.call_method(tx, name, args, kwargs)
     instance.hold(tx, plain)  # On any other tensor the hook is a new node, which later uses must go through.
@@ -157,7 +154,7 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
         if tensor.real is not None:
             storage.note_gradient_use(tx, "grad")
         storage.write_field(tx, tensor, name, value)
-    elif name == "data" and isinstance(value, variables.TensorVariable):
+    elif name == "data" and isinstance(value, TensorVariable):
         _set_data(tx, tensor, value.realize())
     elif name == "requires_grad" and accessor.__name__ == "__set__":
         _set_requires_grad(tx, tensor, value)
@@ -170,29 +167,28 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
     if is_a(tensor, Instance) and name == "grad":
         return storage.read_grad(tx, tensor)
     if is_a(tensor, Instance) and tensor.real is not None and name in ("is_leaf", "grad_fn"):
-        _guard_history(tensor)
+        _guard_history(tensor.source, has_history(tensor.real))
     if not (is_a(tensor, Instance) and name == "_base"):
         # A backward may not ask such things of its gradient, which is a guess while tracing. An input is no guess.
-        is_known = name == "data" or (is_a(tensor, Instance) and tensor.real is not None)
-        is_lifted = is_known and tx.strict_checks_fn is not None
+        is_lifted = (name == "data" or is_input(tensor)) and tx.strict_checks_fn is not None
         with tx.strict_translation_mode(lambda _: False) if is_lifted else contextlib.nullcontext():
-            value = run_plain(tx, lambda tx, args, _: call_builtin(tx, getattr, args[0], const(name)), [tensor], {})
-        if not is_a(value, variables.GetAttrVariable):
+            value = run_builtin(tx, getattr, tensor, const(name))
+        if not is_a(value, GetAttrVariable):
             return value
     break_graph(Cause.TENSOR_PROPERTY, f"`{name}` of a {tensor.python_type().__name__} is read")
 
 
 class _KeepGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, old: Tensor, values: Tensor) -> Tensor:
         return values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-def with_new_data(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def with_new_data(old: Tensor, values: Tensor) -> Tensor:
     with torch.enable_grad():
         return _KeepGradient.apply(old, values)
 

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import SymNodeVariable, TorchInGraphFunctionVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
@@ -49,13 +47,12 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
         return inline(tx, function, args, kwargs)  # Its own check passes, and the calls within it dispatch.
     is_skipped = take_skip(tx)
     claimants = {} if is_skipped else claimants_among(tx, (*args, *kwargs.values()))
+    report = None
     if claimants or (traced_modes(tx) and not is_skipped):
         report = _report(tx, function, args, kwargs, claimants)
         result = None if report is None else dispatch(tx, report, claimants, is_binary_operator(name))
         if result is not None:
             return result
-    else:
-        report = None
 
     instances = instances_in(args, kwargs)
     if isinstance(function, types.FunctionType):
@@ -66,10 +63,8 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
     elif not _is_operation(function):
         for instance in instances:
             if not computes_like_tensor(instance.class_type):
-                break_graph(
-                    Cause.UNSEEN_CLASS,
-                    f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}",
-                )
+                happened = f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}"
+                break_graph(Cause.UNSEEN_CLASS, happened)
     if function in _QUANTISERS:  # Their fake results are not quantised, so we would take `dequantize()` for a no-op.
         break_graph(Cause.UNSEEN_CLASS, f"`{function.__name__}` is given a subclass")
     if is_idle_dropout(function, args, kwargs):
@@ -91,18 +86,18 @@ def _is_operation(function: object) -> bool:
 def _is_dynamos_business(function: types.FunctionType) -> bool:
     """Dynamo models these itself. The wrappers of `vmap` and `grad` have no class in eager either."""
     is_transform = str(function.__module__).startswith("torch._functorch")
-    return is_transform or function in variables.TorchInGraphFunctionVariable._get_handlers()
+    return is_transform or function in TorchInGraphFunctionVariable._get_handlers()
 
 
 def _report(
-    tx: Translator, function: Any, args: Arguments, kwargs: Keywords, claimants: Claimants
+    tx: Translator, function: Callable[..., object], args: Arguments, kwargs: Keywords, claimants: Claimants
 ) -> OverrideCall | None:
     if isinstance(function, _OPERATORS):
         return OverrideCall(function, list(claimants), args, kwargs)
     return ask_eager(tx, function, args, kwargs, list(claimants)) if _is_safe_to_try(function) else None
 
 
-def _is_safe_to_try(function: Callable[..., Any]) -> bool:
+def _is_safe_to_try(function: object) -> bool:
     """Whether calling it on dummies can do no harm."""
     if isinstance(function, types.FunctionType):
         is_overridable = "handle_torch_function" in function.__code__.co_names or function in _overridable()
@@ -115,18 +110,18 @@ def _overridable() -> frozenset[object]:
     return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
 
 
-def is_idle_dropout(function: Any, args: Arguments, kwargs: Keywords) -> bool:
+def is_idle_dropout(function: object, args: Arguments, kwargs: Keywords) -> bool:
     """Dropout that drops nothing returns its very argument in eager, but a copy on fake tensors."""
     if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
         return False
     given = {**dict(zip(("p", "training"), args[1:])), **kwargs}
     rate, training = given.get("p", const(0.5)), given.get("training", given.get("train", const(True)))
-    rate = rate.evaluate_expr() if isinstance(rate, variables.SymNodeVariable) else known_value(rate.realize())
+    rate = rate.evaluate_expr() if isinstance(rate, SymNodeVariable) else known_value(rate.realize())
     return rate == 0 or (rate is not None and 0 < rate <= 1 and known_value(training.realize()) is False)
 
 
 def _iterate(tx: Translator, tensor: VariableTracker) -> VariableTracker:
     """`Tensor.__iter__` reports nothing itself; overrides see the `dim` and the `unbind` that it calls."""
     if tensor.call_method(tx, "dim", [], {}).as_python_constant() == 0:
-        break_graph(Cause.FAILS_IN_EAGER, f"a 0-d {Tensor.__name__} is iterated over")
+        break_graph(Cause.FAILS_IN_EAGER, "a 0-d Tensor is iterated over")
     return call_builtin(tx, iter, tensor.call_method(tx, "unbind", [const(0)], {}))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.ctx_manager import TorchFunctionDisableVariable
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
 from dynamo_subclass_fix.torch_api import dispatch_state
@@ -90,15 +88,13 @@ def dispatch(
         if is_wrapper_with_override(claimant):
             result = inline_override(tx, claimant, function, kinds_tracker, call.args, call.kwargs)
         else:
-            result = claimant.call_torch_function(tx, function, kinds_tracker, call.args, kwargs)
+            result = claimant.call_torch_function(tx, function, kinds_tracker, call.args, kwargs)  # type: ignore[attr-defined]
         if not is_not_implemented(result):
             return result
     if is_operator:
         return const(NotImplemented)  # Torch's operators turn the TypeError into this.
-    break_graph(
-        Cause.FAILS_IN_EAGER,
-        f"no __torch_function__ of {', '.join(kind.__name__ for kind in kinds)} accepts `{call.function.__name__}`",
-    )
+    names = ", ".join(kind.__name__ for kind in kinds)
+    break_graph(Cause.FAILS_IN_EAGER, f"no __torch_function__ of {names} accepts `{call.function.__name__}`")
 
 
 def _most_derived_first(kinds: Iterable[type]) -> list[type]:
@@ -113,10 +109,8 @@ def _refuse_untraced_overrides(tx: Translator, call: OverrideCall) -> None:
     for leaf in leaves((*call.args, *(call.kwargs or {}).values())):
         is_in_graph = type(leaf.realize()) is variables.TensorVariable and not is_wrapper_with_override(leaf.realize())
         if is_in_graph and has_own_torch_function(leaf.python_type()):
-            break_graph(
-                Cause.MIXED_OVERRIDES,
-                f"a {leaf.python_type().__name__} meets another subclass that has __torch_function__",
-            )
+            happened = f"a {leaf.python_type().__name__} meets another subclass that has __torch_function__"
+            break_graph(Cause.MIXED_OVERRIDES, happened)
     _refuse_untraced_modes(tx)
 
 
@@ -138,7 +132,12 @@ def disable_all_dispatch(tx: Translator, callee: VariableTracker) -> VariableTra
     if tx.output.export or not has_subclass(tx):
         return None
     _refuse_untraced_modes(tx)
-    return TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.
+    return variables.ctx_manager.TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.
+
+
+def _keywords(kwargs: VariableTracker | None) -> Keywords:
+    items = dict_items(kwargs) if isinstance(kwargs, variables.ConstDictVariable) else ()
+    return {key.as_python_constant(): value for key, value in items}
 
 
 def call_without_dispatch(
@@ -149,9 +148,7 @@ def call_without_dispatch(
     kwargs: VariableTracker | None = None,
 ) -> VariableTracker:
     """`torch._C._disabled_torch_function_impl`."""
-    keywords: Keywords = {}
-    if isinstance(kwargs, variables.ConstDictVariable):
-        keywords = {key.as_python_constant(): value for key, value in dict_items(kwargs)}
+    keywords = _keywords(kwargs)
     with dispatch_state.subclass_dispatch_disabled(tx):
         return func.call_function(tx, [] if args is None else unpack(tx, args), keywords)
 
@@ -169,13 +166,10 @@ def default_torch_function(
     if not all(issubclass(kind, other.as_python_constant()) for other in unpack(tx, types)):
         return const(NotImplemented)
     result = call_without_dispatch(tx, func, types, args, kwargs)
-    function: Any = func.value if isinstance(func, variables.TorchInGraphFunctionVariable) else None
+    function = func.value if isinstance(func, variables.TorchInGraphFunctionVariable) else None
     if kind is Tensor or function in torch.overrides.get_default_nowrap_functions():
         return result
-    given = [
-        *(unpack(tx, args) if args else ()),
-        *(v for _, v in (dict_items(kwargs) if isinstance(kwargs, variables.ConstDictVariable) else ())),
-    ]
+    given = [*(unpack(tx, args) if args else ()), *_keywords(kwargs).values()]
     given_fakes = {id(fake_of(leaf)) for leaf in leaves(given) if is_a(leaf, variables.TensorVariable)}
 
     def convert(item: VariableTracker) -> VariableTracker:

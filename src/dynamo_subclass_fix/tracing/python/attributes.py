@@ -7,9 +7,8 @@ import functools
 import types
 from typing import NoReturn
 
-from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import ConstDictVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -41,8 +40,7 @@ def raise_missing(tx: Translator, instance: Instance, name: str) -> NoReturn:
 def _look_up(tx: Translator, instance: Instance, name: str, catch: bool) -> VariableTracker | None:
     has_fallback = is_overridden(tx, instance.class_type, "__getattr__")
     if is_overridden(tx, instance.class_type, "__getattribute__"):
-        hook = special_method(tx, instance, "__getattribute__")
-        found = _call(tx, hook, [const(name)], catch or has_fallback)
+        found = _call(tx, special_method(tx, instance, "__getattribute__"), [const(name)], catch or has_fallback)
     else:
         found = object_getattribute(tx, instance, name, catch or has_fallback)
     if found is None and has_fallback:
@@ -50,7 +48,9 @@ def _look_up(tx: Translator, instance: Instance, name: str, catch: bool) -> Vari
     return found
 
 
-def _call(tx: Translator, function: VariableTracker, args: Arguments, catch: bool) -> VariableTracker | None:
+def _call(tx: Translator, function: VariableTracker | None, args: Arguments, catch: bool) -> VariableTracker | None:
+    if function is None:
+        return None
     return call_unless_missing(tx, function, *args) if catch else function.call_function(tx, args, {})
 
 
@@ -132,10 +132,8 @@ def _read_builtin_descriptor(tx: Translator, member: Member, instance: Instance,
 
 
 def _refuse_descriptor(member: Member) -> NoReturn:
-    break_graph(
-        Cause.DESCRIPTOR,
-        f"{member.owner.__name__}.{member.name} is a {type(member.raw).__name__}, which cannot be traced",
-    )
+    happened = f"{member.owner.__name__}.{member.name} is a {type(member.raw).__name__}, which cannot be traced"
+    break_graph(Cause.DESCRIPTOR, happened)
 
 
 def object_setattr(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
@@ -151,7 +149,7 @@ def object_setattr(tx: Translator, instance: Instance, name: str, value: Variabl
 
 def _write_descriptor(tx: Translator, member: Member, instance: Instance, value: VariableTracker | None) -> None:
     raw, hook = member.raw, "__delete__" if value is None else "__set__"
-    arguments = [instance] if value is None else [instance, value]
+    arguments: Arguments = [instance] if value is None else [instance, value]
     setter = find_in_mro(type(raw), hook)
     if isinstance(setter, types.FunctionType):
         pinned(tx, setter).call_function(tx, [pinned(tx, raw), *arguments], {})
@@ -168,7 +166,7 @@ def _write_descriptor(tx: Translator, member: Member, instance: Instance, value:
         _function(tx, function).call_function(tx, arguments, {})
     elif setter is not MISSING and is_tensor_accessor(getattr(raw, hook)):
         NativeFunction(getattr(raw, hook)).call_function(tx, arguments, {})
-    elif member.name == "__dict__" and isinstance(value, variables.ConstDictVariable):
+    elif member.name == "__dict__" and isinstance(value, ConstDictVariable):
         storage.replace_namespace(tx, instance, value)
     elif member.name == "__class__" and value is not None:
         change_class(tx, instance, value.as_python_constant())

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_type
@@ -20,17 +20,18 @@ from dynamo_subclass_fix.torch_api.trackers import (
     GETATTR_HOOK,
     NEXT_TAKES_A_DEFAULT,
     Arguments,
+    Original,
     Translator,
     call_builtin,
+    call_pinned,
     const,
     is_a,
     is_unrealised,
     known_value,
-    pinned,
     sequence_items,
 )
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
-from dynamo_subclass_fix.tracing.dispatch.plain import run_plain
+from dynamo_subclass_fix.tracing.dispatch.plain import run_builtin
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import is_tensors_own
 from dynamo_subclass_fix.tracing.python import attributes
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member, is_overridden
@@ -46,44 +47,20 @@ from dynamo_subclass_fix.tracing.trackers import (
     look_at,
 )
 
-_SPECIAL_METHODS: dict[Callable[..., Any], str] = {
-    abs: "__abs__",
-    complex: "__complex__",
-    delattr: "__delattr__",
-    float: "__float__",
-    int: "__int__",
-    iter: "__iter__",
-    len: "__len__",
-    next: "__next__",
-    pow: "__pow__",
-    reversed: "__reversed__",
-    round: "__round__",
-    setattr: "__setattr__",
-    math.ceil: "__ceil__",
-    math.floor: "__floor__",
-    math.trunc: "__trunc__",
-    **{
-        getattr(operator, name): f"__{name}__"
-        for name in ["abs", "neg", "pos", "invert", "index", "getitem", "setitem", "delitem", "contains"]
-    },
+_SPECIAL_METHODS: dict[object, str] = {
+    function: f"__{function.__name__}__"
+    for function in (
+        *(abs, complex, delattr, float, int, iter, len, next, pow, reversed, round, setattr),
+        *(math.ceil, math.floor, math.trunc, operator.abs, operator.neg, operator.pos, operator.invert),
+        *(operator.index, operator.getitem, operator.setitem, operator.delitem, operator.contains),
+    )
 }
 # Stock Dynamo has its own ways with these, which are right unless the class defines the method.
-_UNLESS_INHERITED: dict[Callable[..., Any], str] = {
-    bool: "__bool__",
-    operator.truth: "__bool__",
-    hash: "__hash__",
-    repr: "__repr__",
-    str: "__str__",
-    format: "__format__",
-    dir: "__dir__",
-}
+_UNLESS_INHERITED: dict[object, str] = {f: f"__{f.__name__}__" for f in (bool, hash, repr, str, format, dir)}
+_UNLESS_INHERITED[operator.truth] = "__bool__"
 _IDENTITY_TESTS = (operator.is_, operator.is_not)
 _KNOWN_INSTANCE_CHECKS = ("abc", "typing", "torch.nn.parameter")
-_MARKS = {
-    getattr(torch.nn, kind): mark
-    for kind, mark in (("Parameter", "_is_param"), ("Buffer", "_is_buffer"))
-    if hasattr(torch.nn, kind)
-}
+_MARKS = {"Parameter": "_is_param", "Buffer": "_is_buffer"}
 
 
 def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableTracker | None:
@@ -99,38 +76,38 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
         if is_a(first, Instance):
             return _on_instance(tx, function, first, args[1:])
         if function is setattr and args[1].as_python_constant() == "data" and is_tensor(first):
-            return run_plain(tx, lambda tx, plain, _: call_builtin(tx, setattr, *plain), args, {})
+            return run_builtin(tx, setattr, *args)
     if function in (operator.getitem, operator.setitem) and instances_in(args[1:]) and is_tensor(first):
         return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
     if function is math.prod and len(args) == 1 and instances_in(args):
-        return pinned(tx, _product).call_function(tx, args, {})
+        return call_pinned(tx, _product, *args)
     if function is next and len(args) == 2 and not NEXT_TAKES_A_DEFAULT and sequence_items(first.realize()) is None:
-        return pinned(tx, _next_or_default).call_function(tx, args, {})
+        return call_pinned(tx, _next_or_default, *args)
     if is_a(first, Class):
         return _on_class(tx, function, first.value, args[1:])
     is_class_assignment = function is setattr and is_a(args[2], Class) and args[1].as_python_constant() == "__class__"
     if is_class_assignment and isinstance(first, variables.TensorVariable):
-        change_class(tx, first.realize(), args[2].value)
+        change_class(tx, first.realize(), args[2].as_python_constant())
         return const(None)
     if any(is_a(arg, (NativeFunction, BoundMethod)) for arg in args) or _is_accessor_test(function, args):
         return _on_function(tx, function, args)
     return None
 
 
-def _product(factors: Iterable[Any]) -> Any:
+def _product(factors: Iterable[int]) -> int:
     result = 1
     for factor in factors:
         result = result * factor
     return result
 
 
-def _next_or_default(iterator: Iterator[Any], default: Any) -> Any:
+def _next_or_default(iterator: Iterator[object], default: object) -> object:
     for item in iterator:
         return item
     return default
 
 
-def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Arguments) -> VariableTracker | None:
+def _on_instance(tx: Translator, function: object, instance: Instance, rest: Arguments) -> VariableTracker | None:
     cls = instance.class_type
     if function is getattr and len(rest) == 1:
         return attributes.get_attribute(tx, instance, rest[0].as_python_constant())
@@ -161,7 +138,7 @@ def _on_instance(tx: Translator, function: Any, instance: Instance, rest: Argume
 
 
 @functools.cache
-def _calls_made_by(container: Callable[[Any], object]) -> list[str]:
+def _calls_made_by(container: Callable[..., object]) -> list[str]:
     """`list(x)` also asks for `len(x)`, which overrides see. When and how often is up to the interpreter."""
     calls = []
 
@@ -185,33 +162,34 @@ def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTrac
         check = find_in_mro(type(kind), "__instancecheck__")
         if isinstance(check, types.FunctionType) and check.__module__ not in _KNOWN_INSTANCE_CHECKS:
             break_graph(Cause.METACLASS, f"the metaclass of {kind.__name__} defines __instancecheck__")
-    for kind, name in _MARKS.items():
-        if kind in alternatives and not issubclass(instance.class_type, kinds):
+    for marked, name in _MARKS.items():
+        if getattr(torch.nn, marked, MISSING) in alternatives and not issubclass(instance.class_type, kinds):
             mark = attributes.find_attribute(tx, instance, name)
             if mark is not None and mark.as_python_constant():
                 return const(True)
     return None
 
 
-def _alternatives(kinds: Any) -> list[Any]:
+def _alternatives(kinds: Any) -> list[type]:
     """The classes in the second argument of `isinstance`, where tuples and unions may nest."""
     parts = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", None)
     return [kinds] if parts is None else [kind for part in parts for kind in _alternatives(part)]
 
 
-def refuse_ordering(original: Callable[..., Any], callee: Any, tx: Translator, a: Any, b: Any) -> Any:
+def refuse_ordering(
+    original: Original, callee: variables.BuiltinVariable, tx: Translator, a: VariableTracker, b: VariableTracker
+) -> object:
     """Stock turns each step of `max()` into `torch.maximum`, where eager compares and returns one of the two."""
     operands = [look_at(a), look_at(b)]
     for instance in (operand for operand in operands if is_a(operand, Instance)):
         kinds = {operand.python_type() for operand in operands if is_tensor(operand)}
         if len(kinds) > 1 or not _is_only_a_value(tx, instance):
-            name = callee.fn.__name__
-            break_graph(Cause.MIN_OR_MAX, f"{name}() branches on a {instance.class_type.__name__}")
+            break_graph(Cause.MIN_OR_MAX, f"{callee.fn.__name__}() branches on a {instance.class_type.__name__}")
     return original(callee, tx, a, b)
 
 
 def _is_only_a_value(tx: Translator, instance: Instance) -> bool:
-    """Whether it compares as a tensor does, and an operation's result of the same value could stand in for it."""
+    """Whether it compares as a tensor does, and an operation's result of the same value could take its place."""
     cls, has_state = instance.class_type, instance.entries or instance.fields or instance.namespace is not None
     return (
         instance.real is None
@@ -221,7 +199,7 @@ def _is_only_a_value(tx: Translator, instance: Instance) -> bool:
     )
 
 
-def _on_class(tx: Translator, function: Any, cls: type, rest: Arguments) -> VariableTracker | None:
+def _on_class(tx: Translator, function: object, cls: type, rest: Arguments) -> VariableTracker | None:
     if function in (setattr, delattr):
         attributes.set_class_attribute(tx, cls, rest[0].as_python_constant(), rest[1] if function is setattr else None)
         return const(None)
@@ -235,7 +213,7 @@ def _on_class(tx: Translator, function: Any, cls: type, rest: Arguments) -> Vari
     return None
 
 
-def _is_accessor_test(function: Any, args: Arguments) -> bool:
+def _is_accessor_test(function: object, args: Arguments) -> bool:
     return function in (operator.eq, operator.ne) and any(
         is_a(arg, (variables.GetAttrVariable, variables.MethodWrapperVariable)) and is_tensors_own(known_value(arg))
         for arg in args

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import DeletedVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.trackers import Translator, pin
 from dynamo_subclass_fix.tracing.classes import MISSING, TORCH_BASES, find_in_mro
 from dynamo_subclass_fix.tracing.state import state_of
 
-_ANY_DATA: Any = object()
+_ANY_DATA = object()
 
 
 class Member(NamedTuple):
@@ -37,7 +36,7 @@ def is_descriptor(kind: type) -> bool:
     return find_in_mro(kind, "__get__") is not MISSING
 
 
-class _NamespaceGuard:
+class NamespaceGuard:
     """One guard for all that was read from one class, however many instances there are."""
 
     def __init__(self, tx: Translator, cls: type) -> None:
@@ -76,7 +75,7 @@ def find_member(tx: Translator, cls: type, name: str, after: type | None = None)
             if assigned is not MISSING:
                 return Member(None, base, name, assigned)
             if base not in state.class_guards:
-                state.class_guards[base] = _NamespaceGuard(tx, base)
+                state.class_guards[base] = NamespaceGuard(tx, base)
             state.class_guards[base].expect(name)
         if name in vars(base):
             return Member(vars(base)[name], base, name)
@@ -91,7 +90,7 @@ def _assigned(tx: Translator, cls: type, name: str) -> Any:
             value = effects.load_attr(effects[cls], name, deleted_ok=True)
         except KeyError:
             return MISSING
-        return None if isinstance(value, variables.DeletedVariable) else value
+        return None if isinstance(value, DeletedVariable) else value
     return state_of(tx.output).class_writes.get((cls, name), MISSING)
 
 

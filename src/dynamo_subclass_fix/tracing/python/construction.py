@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import NumpyNdarrayVariable, TensorVariable, VariableTracker
 from torch._dynamo.variables.lists import SizeVariable
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -17,10 +14,10 @@ from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, pinned, seq
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.python.storage import note_write
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_tensor
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input, is_tensor
 
 
-def _check_convertible(tensor: VariableTracker, cls: Any) -> None:
+def _check_convertible(tensor: VariableTracker, cls: type) -> None:
     if not is_tensor(tensor):
         break_graph(Cause.CONSTRUCTION, f"a {cls.__name__} is made from something that is not a tensor")
     if is_traceable_wrapper_subclass(fake_of(tensor)):
@@ -78,25 +75,24 @@ def tensor_new(
 
 def _needs_real_values(data: VariableTracker) -> bool:
     """A graph holds an array as a tensor, whose dtype the constructor would keep, and cannot read a list's tensors."""
-    if isinstance(data, variables.NumpyNdarrayVariable):
+    if isinstance(data, NumpyNdarrayVariable):
         return fake_of(data).dtype != torch.get_default_dtype()
     return _holds_tensor(data)
 
 
 def _holds_tensor(data: VariableTracker) -> bool:
-    return isinstance(data, variables.TensorVariable) or any(map(_holds_tensor, sequence_items(data.realize()) or ()))
+    return isinstance(data, TensorVariable) or any(map(_holds_tensor, sequence_items(data.realize()) or ()))
 
 
 def change_class(tx: Translator, tensor: VariableTracker, cls: type) -> None:
     """`tensor.__class__ = cls`."""
     _check_convertible(tensor, cls)
-    is_instance = is_a(tensor, Instance)
-    if is_instance and tensor.real is not None:
+    if is_input(tensor):
         refuse_change_of_input(tensor, "the class")
-    is_input = not is_instance and (tensor.source is not None or tensor.as_proxy().node.op == "placeholder")
-    if is_input or cls is Tensor or cls.__basicsize__ != tensor.python_type().__basicsize__:
+    is_given = not is_a(tensor, Instance) and (tensor.source is not None or tensor.as_proxy().node.op == "placeholder")
+    if is_given or cls is Tensor or cls.__basicsize__ != tensor.python_type().__basicsize__:
         break_graph(Cause.CLASS_ASSIGNMENT, f"`__class__` is set to {cls.__name__}")
-    if is_instance:
+    if is_a(tensor, Instance):
         note_write(tx, tensor, "__class__", None)
         tensor.class_type = cls
         tensor.hold(tx, tensor)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import NoReturn
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_type, guard_with
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
     Translator,
     call_builtin,
     is_a,
@@ -33,21 +33,8 @@ from dynamo_subclass_fix.tracing.python.construction import adopt
 from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object, traced_attributes
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
-_IMMUTABLE = (
-    type(None),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    type,
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    torch.Size,
-)
+_LITERALS = (type(None), bool, int, float, complex, str, bytes)
+_IMMUTABLE = (*_LITERALS, range, type, enum.Enum, torch.dtype, torch.device, torch.Size)
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__slots__", "__new__")
 
 
@@ -96,25 +83,28 @@ class _Copier:
             return original.call_method(tx, "__copy__", [], {})
         if self.deep and not self.copies and is_a(original, Instance) and is_overridden(tx, kind, "__deepcopy__"):
             return original.call_method(tx, "__deepcopy__", [call_builtin(tx, dict)], {})
-        if is_a(original, variables.TensorVariable):
+        if is_a(original, TensorVariable):
             return self._copy_tensor(original, kind)
-        if is_ordinary_object(original) and _inherits(kind, object):
-            return self._copy_object(original, kind)
-        return self._refuse(kind)
+        if not (is_ordinary_object(original) and _inherits(kind, object)):
+            _refuse(kind)
+        copy = self._remember(original, new_object(tx, kind))
+        for name, value in traced_attributes(tx, original).items():
+            tx.output.side_effects.store_attr(copy, name, self._part(value))
+        return copy
 
-    def _items(self, mapping: VariableTracker) -> list[Any]:
+    def _items(self, mapping: VariableTracker) -> list[Arguments]:
         return [unpack(self.tx, pair) for pair in unpack(self.tx, mapping.call_method(self.tx, "items", [], {}))]
 
     def _copy_tensor(self, original: VariableTracker, kind: type) -> VariableTracker:
         is_shallow_instance = is_a(original, Instance) and not self.deep  # eager deep-copies few subclasses
         is_ordinary = _inherits(kind, torch.Tensor) and find_in_mro(kind, "__torch_function__") is DEFAULT_DISPATCH
         if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_shallow_instance):
-            return self._refuse(kind)
+            _refuse(kind)
         if not is_a(original, Instance) and not self._is_only_values(original):
-            return self._refuse(kind)
+            _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
-        if is_a(original, Instance):
+        if is_a(original, Instance) and is_a(copy, Instance):
             for key, value in self._items(storage.namespace_of(self.tx, original)):
                 storage.write_entry(self.tx, copy, key.as_python_constant(), self._part(value))
         return copy
@@ -135,14 +125,9 @@ class _Copier:
             guard_with(tensor.source, _is_bare, lambda place: f"{place} has no attribute, gradient or base")
         return not pending_writes(self.tx, tensor)
 
-    def _copy_object(self, original: VariableTracker, kind: type) -> VariableTracker:
-        copy = self._remember(original, new_object(self.tx, kind))
-        for name, value in traced_attributes(self.tx, original).items():
-            self.tx.output.side_effects.store_attr(copy, name, self._part(value))
-        return copy
 
-    def _refuse(self, kind: type) -> VariableTracker:
-        break_graph(Cause.COPY, f"the `copy` module copies a {kind.__name__}")
+def _refuse(kind: type) -> NoReturn:
+    break_graph(Cause.COPY, f"the `copy` module copies a {kind.__name__}")
 
 
 def _is_bare(tensor: torch.Tensor) -> bool:

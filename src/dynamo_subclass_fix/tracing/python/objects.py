@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from torch._dynamo import variables
+from typing import TYPE_CHECKING
+
 from torch._dynamo.side_effects import AttributeMutationNew
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import DeletedVariable, UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.trackers import MUTATION_FIELD, Translator, is_a, lazy, pending_writes, unwrapped
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
 
-def is_ordinary_object(tracker: VariableTracker) -> bool:
+
+def is_ordinary_object(tracker: VariableTracker) -> TypeGuard[UserDefinedObjectVariable]:
     return type(tracker).__name__ in ("UserDefinedObjectVariable", "FrozenDataClassVariable")
 
 
 def is_new_object(tracker: VariableTracker) -> bool:
     """Whether traced code made this object, whose attributes are then in Dynamo's record of side effects alone."""
-    return is_a(tracker, variables.UserDefinedObjectVariable) and isinstance(
-        vars(tracker)[MUTATION_FIELD], AttributeMutationNew
-    )
+    is_object = is_a(tracker, UserDefinedObjectVariable)
+    return is_object and isinstance(vars(tracker)[MUTATION_FIELD], AttributeMutationNew)
 
 
 def is_tracked(tx: Translator, tracker: VariableTracker) -> bool:
@@ -40,7 +43,7 @@ def stored_values(tx: Translator) -> list[object]:
     return [changed, list(effects.store_attr_mutations.values())]
 
 
-def traced_attributes(tx: Translator, tracker: VariableTracker) -> dict[str, VariableTracker]:
+def traced_attributes(tx: Translator, tracker: UserDefinedObjectVariable) -> dict[str, VariableTracker]:
     """The object's fields at this point of the trace."""
     found = {}
     if tracker.source is not None:
@@ -51,7 +54,7 @@ def traced_attributes(tx: Translator, tracker: VariableTracker) -> dict[str, Var
         )
         found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in fields.items()}
     found.update(pending_writes(tx, tracker))
-    return {name: value for name, value in found.items() if not is_a(value, variables.DeletedVariable)}
+    return {name: value for name, value in found.items() if not is_a(value, DeletedVariable)}
 
 
 def rehash_key(tx: Translator, tensor: VariableTracker) -> None:
@@ -60,7 +63,7 @@ def rehash_key(tx: Translator, tensor: VariableTracker) -> None:
     def rehash(tracker: VariableTracker) -> None:
         for name in ("items", "original_items"):
             table = vars(tracker).get(name)
-            if isinstance(table, dict) and any(unwrapped(getattr(key, "vt", None)) is tensor for key in table):
+            if isinstance(table, dict) and any(hasattr(key, "vt") and unwrapped(key.vt) is tensor for key in table):
                 entries = [(type(key)(key.vt), value) for key, value in table.items()]
                 table.clear()
                 table.update(entries)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -20,7 +19,7 @@ from dynamo_subclass_fix.tracing.python.class_lookup import find_member
 from dynamo_subclass_fix.tracing.trackers import Instance, NativeFunction
 
 _STEMS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
-Operator = Callable[..., Any]
+Operator = Callable[..., object]
 
 #: Each operator, and the stem of its special methods.
 ARITHMETIC: dict[Operator, str] = {getattr(operator, f"__{stem}__"): stem for stem in _STEMS}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import types
-from typing import Any
 
 import torch
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import is_within
@@ -21,7 +20,7 @@ from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
 
-def real_entries(real: object) -> dict[str, Any]:
+def real_entries(real: object) -> dict[str, object]:
     return object.__getattribute__(real, "__dict__")
 
 
@@ -134,10 +133,8 @@ def note_write(tx: Translator, instance: Instance, name: str, value: VariableTra
     if instance.real is not None:
         record_write(tx, instance.real, instance, name, value)
     elif not is_within(instance.home, tx.output.current_tracer):  # A subgraph may run twice or never.
-        break_graph(
-            Cause.WRITE_IN_SUBGRAPH,
-            f"`{name}` is set on a {instance.class_type.__name__} inside checkpoint() or an autograd.Function",
-        )
+        happened = f"`{name}` is set on a {instance.class_type.__name__} inside checkpoint() or an autograd.Function"
+        break_graph(Cause.WRITE_IN_SUBGRAPH, happened)
 
 
 def _is_hooked(tx: Translator, instance: Instance) -> bool:

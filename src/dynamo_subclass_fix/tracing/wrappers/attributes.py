@@ -6,21 +6,22 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import variables
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import SuperVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import inner_names
 from dynamo_subclass_fix.torch_api.trackers import (
+    Original,
     Translator,
     build,
+    call_pinned,
     const,
     is_a,
     is_unrealised,
@@ -39,7 +40,6 @@ from dynamo_subclass_fix.tracing.python.objects import is_tracked
 from dynamo_subclass_fix.tracing.trackers import BoundMethod, fake_of
 from dynamo_subclass_fix.tracing.wrappers import inner_tensors, metadata
 
-Original = Callable[..., VariableTracker]
 _WRITING_OPCODES = frozenset(("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL"))
 _WRITING_CALLS = frozenset(("append", "extend", "setattr"))
 
@@ -47,15 +47,14 @@ _WRITING_CALLS = frozenset(("append", "extend", "setattr"))
 def is_graph_value(tracker: VariableTracker) -> bool:
     """Whether it is, or holds, something that must reach a call through the graph."""
     tracker = tracker.realize()
-    return is_a(tracker, (variables.TensorVariable, variables.SymNodeVariable)) or any(
-        map(is_graph_value, sequence_items(tracker) or ())
-    )
+    is_node = is_a(tracker, (TensorVariable, SymNodeVariable))
+    return is_node or any(map(is_graph_value, sequence_items(tracker) or ()))
 
 
-def own_member(tx: Translator, tensor: VariableTracker, name: str) -> Any:
+def own_member(tx: Translator, tensor: VariableTracker, name: str) -> object:
     if not metadata.is_wrapper(tensor) or name not in own_names(type(fake_of(tensor))) or tx.output.export:
         return None
-    return find_member(tx, type(fake_of(tensor)), name).raw  # type: ignore[union-attr]
+    return getattr(find_member(tx, type(fake_of(tensor)), name), "raw", None)
 
 
 def may_write(function: types.FunctionType) -> bool:
@@ -76,8 +75,8 @@ def get_attribute(original: Original, tensor: VariableTracker, tx: Translator, n
     if name in vars(fake) and not isinstance(member, property):
         origin = metadata.origin_of(tx, vars(fake)[name]) if tensor.source is None else None
         return origin or original(tensor, tx, name)
-    if isinstance(member, property) and inspect.isfunction(member.fget) and name not in fake.__tensor_flatten__()[0]:
-        trace = functools.partial(pinned(tx, member.fget).call_function, tx, [tensor], {})
+    if isinstance(member, property) and inspect.isfunction(member.fget) and name not in inner_names(fake):
+        trace = functools.partial(call_pinned, tx, member.fget, tensor)
         if _needs_tracing(tensor, name, member.fget):
             return trace()
         if not hasattr(torch.Tensor, name) and (result := trace_or_restart(tx, member.fget, trace)):
@@ -100,7 +99,7 @@ def _is_method(member: object) -> bool:
     return inspect.isfunction(member) or is_native(member)
 
 
-def get_inherited(original: Original, proxy: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+def get_inherited(original: Original, proxy: SuperVariable, tx: Translator, name: str) -> VariableTracker:
     """Dynamo takes all that `super()` finds for a method of the instance: always true, and never None."""
     if proxy.objvar is None or tx.output.export or not is_wrapper_lazily(proxy.objvar):
         return original(proxy, tx, name)
@@ -112,7 +111,7 @@ def get_inherited(original: Original, proxy: VariableTracker, tx: Translator, na
         return original(proxy, tx, name)
     if not member.is_torchs:
         if isinstance(member.raw, property) and inspect.isfunction(member.raw.fget):
-            return pinned(tx, member.raw.fget).call_function(tx, [tensor], {})
+            return call_pinned(tx, member.raw.fget, tensor)
         if found := member.assigned or _bind_to_class(tx, member.raw, cls) or _class_data(tx, member):
             return found
     break_graph(Cause.WRAPPER_SUPER, f"a {cls.__name__} reads `{name}` through super()")
@@ -149,8 +148,7 @@ def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTr
     if is_input:
         guard_instance_entry(tensor.source, name, present=False)
     if member is None:
-        is_traceable = inspect.isfunction(fallback)
-        return pinned(tx, fallback).call_function(tx, [tensor, const(name)], {}) if is_traceable else None
+        return call_pinned(tx, fallback, tensor, const(name)) if inspect.isfunction(fallback) else None
     return _class_data(tx, member)
 
 
@@ -165,7 +163,7 @@ def _needs_tracing(tensor: VariableTracker, name: str, getter: types.FunctionTyp
     if name in ("shape", "dtype", "device", "ndim"):
         return str(getattr(fake, name)) != str(getattr(torch.Tensor, name).__get__(fake))
     if hasattr(torch.Tensor, name):
-        return hasattr(variables.TensorVariable, f"method_attr_{name}")
+        return hasattr(TensorVariable, f"method_attr_{name}")
     return may_write(getter) or tensor.as_proxy().node.op != "placeholder"
 
 
@@ -179,18 +177,18 @@ def refuse_unseen_write(tensor: VariableTracker, name: str) -> None:
         break_graph(Cause.WRAPPER_NAMESPACE, f"`{name}` of a {type(fake).__name__} is deleted, or set past `setattr`")
 
 
-def set_attribute(tx: Translator, tensor: VariableTracker, name: str, value: VariableTracker) -> VariableTracker | None:
+def set_attribute(tx: Translator, tensor: Any, name: str, value: VariableTracker) -> VariableTracker | None:
     """Dynamo records a write to a wrapper's attribute for later, so operations on the fake would not see it."""
     fake = fake_of(tensor)
     member = find_in_mro(type(fake), name)
     if isinstance(member, property) and isinstance(member.fset, types.FunctionType):
-        return pinned(tx, member.fset).call_function(tx, [tensor, value], {})
+        return call_pinned(tx, member.fset, tensor, value)
     if hasattr(member, "__set__") and name != "data":
         return None
     is_recorded = tx.output.side_effects.is_attribute_mutation(tensor)
     if name not in ("data", *vars(fake)) and is_recorded and (tensor.source is not None or is_graph_value(value)):
         return None  # It is no metadata, and Dynamo can keep it.
-    if name in ("data", *fake.__tensor_flatten__()[0]) or "__setattr__" in own_names(type(fake)):
+    if name in ("data", *inner_names(fake)) or "__setattr__" in own_names(type(fake)):
         break_graph(Cause.WRAPPER_REPLACED, f"`{name}` of a {type(fake).__name__} is replaced")
     changes = {name: metadata.materialise(tx, value)}
     tensor.proxy = metadata.relabelled(tx, tx.output.current_tracer, tensor.as_proxy(), changes).as_proxy()
@@ -201,8 +199,6 @@ def set_attribute(tx: Translator, tensor: VariableTracker, name: str, value: Var
 
 
 def is_wrapper_lazily(tracker: VariableTracker) -> bool:
-    return (
-        is_users_wrapper(type(unrealised_value(tracker)))
-        if is_unrealised(tracker)
-        else metadata.is_wrapper(unwrapped(tracker))
-    )
+    if is_unrealised(tracker):
+        return is_users_wrapper(type(unrealised_value(tracker)))
+    return metadata.is_wrapper(unwrapped(tracker))

@@ -5,22 +5,28 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch._dynamo import variables
+from torch import Tensor
 from torch._dynamo.exc import SkipFrame, Unsupported
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, known_value, pinned
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    add_call,
+    call_pinned,
+    known_value,
+    pinned,
+)
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
 from dynamo_subclass_fix.tracing.wrappers.attributes import (
-    Original,
     is_graph_value,
     is_wrapper_lazily,
     may_write,
@@ -33,7 +39,9 @@ from dynamo_subclass_fix.tracing.wrappers.attributes import (
 _CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
 
 
-def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+def construct(
+    original: Original, cls: UserDefinedClassVariable, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
     """Graph nodes take tensors and literals only, so the other arguments go into the function that the node calls."""
     if not is_users_wrapper(cls.value) or tx.output.export:
         return original(cls, tx, args, kwargs)
@@ -50,11 +58,11 @@ def construct(original: Original, cls: Any, tx: Translator, args: Arguments, kwa
         return original(cls, tx, args, kwargs)  # It takes some arguments that we do not, or says why not.
     keys, positions, names = list(passed), range(len(args)), list(kwargs)
 
-    def make_wrapper(*values: Any) -> Any:
+    def make_wrapper(*values: object) -> object:
         everything = {**fixed, **dict(zip(keys, values))}
         return kind(*(everything[i] for i in positions), **{name: everything[name] for name in names})
 
-    return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", make_wrapper, proxies, {}))
+    return add_call(tx, make_wrapper, *proxies)
 
 
 def call_method(
@@ -67,16 +75,12 @@ def call_method(
     method = own_member(tx, tensor, name)
     if not isinstance(method, types.FunctionType):
         return original(tensor, tx, name, args, kwargs)
-    is_passed_over = hasattr(variables.TensorVariable, f"method_{name}") and not name.startswith("__")
+    is_passed_over = hasattr(TensorVariable, f"method_{name}") and not name.startswith("__")
     is_override = name in overridden_names(type(fake_of(tensor)))
 
     def trace() -> VariableTracker:
-        state = state_of(tx.output)
-        state.wrapper_method_depth += 1
-        try:
+        with state_of(tx.output).in_wrapper_method:
             return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
-        finally:
-            state.wrapper_method_depth -= 1
 
     if not is_passed_over and (is_override or not may_write(method)):
         if (not is_override or instances_in(args, kwargs)) and (result := trace_or_restart(tx, method, trace)):
@@ -112,22 +116,17 @@ def call_builtin_on_wrapper(
             result = pinned(tx, type(fake_of(args[0].realize())))
         elif function in _CONVERSIONS and len(args) == 1:
             method = own_member(tx, args[0].realize(), _CONVERSIONS[function])
-            result = pinned(tx, method).call_function(tx, list(args), {}) if inspect.isfunction(method) else None
+            result = call_pinned(tx, method, *args) if inspect.isfunction(method) else None
     return result or original(callee, tx, args, kwargs)
 
 
-def describe_tensor(original: Callable[[Any], dict[str, Any]], value: Any) -> dict[str, Any]:
+def describe_tensor(original: Callable[..., dict[str, object]], value: Tensor) -> dict[str, object]:
     """Dynamo asks each fake for its size, contiguity and so on, with arguments that an override may not take."""
-    if not is_users_wrapper(type(value)) or overridden_names(type(value)).isdisjoint(
-        ("is_contiguous", "size", "stride")
-    ):
+    kind = type(value)
+    if not is_users_wrapper(kind) or overridden_names(kind).isdisjoint(("is_contiguous", "size", "stride")):
         return original(value)
-    with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.maybe_get_fake_mode(value):
-        size, stride = torch.Tensor.size(value), torch.Tensor.stride(value)
+    with torch._C.DisableTorchFunction(), torch._subclasses.fake_tensor.maybe_get_fake_mode(value):  # type: ignore[union-attr]
+        size, stride = Tensor.size(value), Tensor.stride(value)
         facts = original(torch.empty_strided(size, stride, dtype=value.dtype, device=value.device))
-        return {
-            **facts,
-            "class_type": type(value),
-            "requires_grad": value.requires_grad,
-            "has_grad_fn": value.grad_fn is not None,
-        }
+        facts.update(class_type=kind, requires_grad=value.requires_grad, has_grad_fn=value.grad_fn is not None)
+        return facts

@@ -7,31 +7,32 @@ the wrapper, nor the other way round. So where there is a write, the graph reads
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, Source
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
-from dynamo_subclass_fix.torch_api.tensors import times_written
-from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.torch_api.tensors import inner_names, times_written
+from dynamo_subclass_fix.torch_api.trackers import Translator, add_call
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 
 def read(tx: Translator, wrapper: VariableTracker, name: str) -> VariableTracker | None:
     """None leaves it to Dynamo."""
-    if wrapper.source is None or name not in fake_of(wrapper).__tensor_flatten__()[0]:
+    if wrapper.source is None or name not in inner_names(fake_of(wrapper)):
         return None
     state = state_of(tx.output)
-    if state.wrapper_method_depth or state.wrapper_override_depth or has_failed(tx, (wrapper.source, name)):
-        return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", getattr, (wrapper.as_proxy(), name), {}))
+    if state.in_wrapper_method or state.in_wrapper_override or has_failed(tx, (wrapper.source, name)):
+        return add_call(tx, getattr, wrapper.as_proxy(), name)
     state.inner_inputs[wrapper.source, name] = wrapper.as_proxy().node
     return None
 
 
-def check_for_writes(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
+def check_for_writes(
+    original: Callable[..., object], output: OutputGraph, tx: Translator, *args: object, **kwargs: object
+) -> object:
     state = existing_state(output)
     reads = {} if state is None else state.inner_inputs
     stale = [
@@ -44,6 +45,6 @@ def check_for_writes(original: Callable[..., Any], output: Any, tx: Translator, 
     return original(output, tx, *args, **kwargs)
 
 
-def _is_input_written(output: Any, source: Any) -> bool:
+def _is_input_written(output: OutputGraph, source: Source) -> bool:
     tracker = output.input_source_to_var.get(source)
     return tracker is not None and bool(times_written(tracker.as_proxy().node))

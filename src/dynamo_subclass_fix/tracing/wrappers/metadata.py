@@ -7,16 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo import variables
-from torch._dynamo.guards import install_guard, make_dupe_guard
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch._dynamo.source import AttrSource, Source
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx import Proxy
 from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.guards import guard_same_object
 from dynamo_subclass_fix.torch_api.introspection import store_attribute
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -44,12 +48,15 @@ from dynamo_subclass_fix.tracing.wrappers.snapshots import (
     without_symbols,
 )
 
+_Made = dict[VariableTracker, object]
+_Changes = dict[str, object]
+
 
 def is_wrapper(tracker: VariableTracker) -> bool:
     return is_a(tracker, variables.TensorVariable) and is_users_wrapper(type(fake_of(tracker)))
 
 
-def note_input(tx: Translator, wrapper: torch.Tensor, source: Any) -> None:
+def note_input(tx: Translator, wrapper: Tensor, source: Source) -> None:
     """A fake wrapper shares its metadata objects with the real one."""
     state = state_of(tx.output)
     state.has_wrappers = True
@@ -57,8 +64,8 @@ def note_input(tx: Translator, wrapper: torch.Tensor, source: Any) -> None:
         if name.isidentifier() and (is_mutable(value) or is_record(value)):
             place = AttrSource(source, name)
             _, origin = state.metadata_origins.setdefault(id(value), (value, lazy(value, place)))
-            if origin.source is not None and (same_object := make_dupe_guard(place, origin.source)):
-                install_guard(place.make_guard(same_object))
+            if origin.source is not None:
+                guard_same_object(place, origin.source)
 
 
 def origin_of(tx: Translator, value: object) -> VariableTracker | None:
@@ -67,7 +74,7 @@ def origin_of(tx: Translator, value: object) -> VariableTracker | None:
     return None if state is None or id(value) not in state.metadata_origins else state.metadata_origins[id(value)][1]
 
 
-def materialise(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, Any] | None = None) -> Any:
+def materialise(tx: Translator, tracker: VariableTracker, made: _Made | None = None) -> Any:
     """A real object with the present content of a traced one, for a wrapper's own code to run on."""
     tracker, made = tracker.realize(), {} if made is None else made
     if tracker not in made:
@@ -75,30 +82,28 @@ def materialise(tx: Translator, tracker: VariableTracker, made: dict[VariableTra
         if not is_a(tracker, variables.TensorVariable):
             made[tracker] = _make(tx, tracker, made)
     if made[tracker] is MISSING:
-        break_graph(
-            Cause.WRAPPER_METADATA,
-            "a wrapper subclass's metadata holds a tensor, or itself",
-            "List tensors in __tensor_flatten__",
-        )
+        happened = "a wrapper subclass's metadata holds a tensor, or itself"
+        break_graph(Cause.WRAPPER_METADATA, happened, "List tensors in __tensor_flatten__")
     return made[tracker]
 
 
-def _make(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, Any]) -> Any:
+def _make(tx: Translator, tracker: VariableTracker, made: _Made) -> object:
     value: Any
+    make = functools.partial(materialise, tx, made=made)
     if is_a(tracker, variables.SymNodeVariable):
         return tracker.evaluate_expr(tx.output)
     if type(tracker) in (variables.ListVariable, variables.TupleVariable):
-        value = tracker.python_type()(materialise(tx, item, made) for item in sequence_items(tracker) or ())
+        value = tracker.python_type()(map(make, sequence_items(tracker) or ()))
     elif (items := sequence_items(tracker)) is not None and hasattr(tracker.python_type(), "_make"):
-        value = tracker.python_type()._make(materialise(tx, item, made) for item in items)
+        value = tracker.python_type()._make(map(make, items))
     elif is_a(tracker, variables.lists.SizeVariable):
-        value = torch.Size(materialise(tx, item, made) for item in tracker.items)
+        value = torch.Size(map(make, tracker.items))
     elif type(tracker) is variables.ConstDictVariable:
-        value = {materialise(tx, key, made): materialise(tx, item, made) for key, item in dict_items(tracker)}
+        value = {make(key): make(item) for key, item in dict_items(tracker)}
     elif is_ordinary_object(tracker) and is_record(tracker.value):
         value = object.__new__(tracker.python_type())
         for name, item in traced_attributes(tx, tracker).items():
-            store_attribute(value, name, materialise(tx, item, made))
+            store_attribute(value, name, make(item))
     elif (value := known_value(tracker, MISSING)) is MISSING:
         break_graph(Cause.WRAPPER_METADATA, f"a wrapper subclass is given a {tracker.python_type().__name__}")
     else:
@@ -108,7 +113,7 @@ def _make(tx: Translator, tracker: VariableTracker, made: dict[VariableTracker, 
     return value
 
 
-def _copy(wrapper: Any, changes: dict[str, Any]) -> Any:
+def _copy(wrapper: Any, changes: _Changes) -> Tensor:
     names, context = wrapper.__tensor_flatten__()
     inner = {name: getattr(wrapper, name) for name in names}
     copy = type(wrapper).__tensor_unflatten__(inner, context, wrapper.size(), wrapper.stride())
@@ -118,18 +123,18 @@ def _copy(wrapper: Any, changes: dict[str, Any]) -> Any:
 
 class _Relabel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, wrapper: Any, changes: dict[str, Any]) -> Any:
+    def forward(ctx: object, wrapper: Tensor, changes: _Changes) -> Tensor:
         return _copy(wrapper, changes)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, None]:
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
-def relabelled(tx: Translator, tracer: Any, wrapper: torch.fx.Proxy, changes: dict[str, Any]) -> VariableTracker:
+def relabelled(tx: Translator, tracer: SubgraphTracer, wrapper: Proxy, changes: _Changes) -> VariableTracker:
     """A wrapper over the same inner tensors with other metadata. The real one changes only after the graph."""
 
-    def with_metadata(wrapper: Any) -> Any:
+    def with_metadata(wrapper: Tensor) -> Tensor:
         if not wrapper.requires_grad:
             return _copy(wrapper, changes)
         with torch.enable_grad():
@@ -139,7 +144,7 @@ def relabelled(tx: Translator, tracer: Any, wrapper: torch.fx.Proxy, changes: di
     return wrap_fx_proxy(tx, tracer.create_proxy("call_function", with_metadata, (wrapper,), {}))
 
 
-def _changes_to(tx: Translator, fake: Any) -> dict[str, Any]:
+def _changes_to(tx: Translator, fake: Tensor) -> _Changes:
     effects, changes = tx.output.side_effects, {}
     for name, value in vars(fake).items():
         origin = origin_of(tx, value)
@@ -156,27 +161,27 @@ def _changes_to(tx: Translator, fake: Any) -> dict[str, Any]:
 
 
 def refresh_arguments(
-    original: Callable[..., Any],
-    tracer: Any,
+    original: Callable[..., Proxy],
+    tracer: SubgraphTracer,
     kind: str,
-    target: Any,
-    args: Any,
-    kwargs: Any,
-    *rest: Any,
-    **options: Any,
-) -> Any:
+    target: object,
+    args: object,
+    kwargs: object,
+    *rest: object,
+    **options: object,
+) -> Proxy:
     """Traced writes to a metadata object are pending, so an operation on the fake wrapper would not see them."""
     state = existing_state(tracer.output_graph)
     if state is not None and state.metadata_origins and getattr(target, "sets_metadata", None) is not True:
         tx = tracer.output_graph.current_tx
 
-        def refresh(argument: Any) -> Any:
-            fake = argument.node.meta.get("example_value")
+        def refresh(argument: Proxy) -> Proxy:
+            fake: Any = argument.node.meta.get("example_value")
             changes = _changes_to(tx, fake) if is_users_wrapper(type(fake)) else None
             # Not the current tracer: within a subgraph, `x.T` of an outer `x` becomes a node of the outer graph.
             return relabelled(tx, tracer, argument, changes).as_proxy() if changes else argument
 
-        args, kwargs = tree_map_only(torch.fx.Proxy, refresh, (args, kwargs))
+        args, kwargs = tree_map_only(Proxy, refresh, (args, kwargs))
     return original(tracer, kind, target, args, kwargs, *rest, **options)
 
 
@@ -194,7 +199,9 @@ def _specialised(tx: Translator, value: object) -> VariableTracker | None:
     return None if concrete is value else lazy(concrete, pin(tx, concrete))
 
 
-def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *args: Any, **kwargs: Any) -> Any:
+def prepare_results(
+    original: Callable[..., object], output: OutputGraph, tx: Translator, *args: object, **kwargs: object
+) -> object:
     state = existing_state(output)
     if state is not None and state.has_wrappers:
         origins: list[VariableTracker] = []
@@ -206,12 +213,14 @@ def prepare_results(original: Callable[..., Any], output: Any, tx: Translator, *
 
 
 @never_a_root_frame
-def _with_objects(wrapper: torch.Tensor, names: tuple[str, ...], *values: object) -> torch.Tensor:
+def _with_objects(wrapper: Tensor, names: tuple[str, ...], *values: object) -> Tensor:
     vars(wrapper).update(zip(names, values))
     return wrapper
 
 
-def generate(original: Callable[..., None], codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+def generate(
+    original: Callable[..., None], codegen: PyCodegen, value: VariableTracker, *args: object, **kwargs: object
+) -> None:
     """A wrapper that leaves the graph carries the objects of the first call. Give it those of this call."""
     origins = _origins_on(codegen.tx, value) if is_a(value, variables.TensorVariable) else None
     if not origins:

@@ -26,19 +26,18 @@ def is_record(value: object) -> bool:
     return has_fields and not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: object) -> list[object] | None:
     if type(value) in _LITERALS:
         return None
     if isinstance(value, (list, tuple)):
         return list(value)
     if isinstance(value, dict) or is_record(value):
-        return [
-            part for item in (value if isinstance(value, dict) else stored_attributes(value)).items() for part in item
-        ]
+        fields = value if isinstance(value, dict) else stored_attributes(value)
+        return [part for item in fields.items() for part in item]
     return None
 
 
-def objects_within(value: object) -> Iterator[Any]:
+def objects_within(value: object) -> Iterator[object]:
     """The value and all that it holds apart from literals, each once."""
     seen, waiting = set(), [value]
     while waiting:
@@ -56,7 +55,7 @@ def without_symbols(value: object) -> object:
     return copy.deepcopy(value, {**{id(atom): atom for atom in atoms}, **numbers}) if numbers else value
 
 
-def is_mutable(value: Any) -> bool:
+def is_mutable(value: object) -> bool:
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         return False
     return isinstance(value, (list, dict, set)) or is_record(value)
@@ -68,12 +67,12 @@ def defeats_comparison(metadata: object) -> bool:
     return has_no_eq or not equals_its_copy(metadata)
 
 
-def snapshot(value: Any) -> list[list[Any]]:
+def snapshot(value: object) -> list[list[object]]:
     """Something that equals a later snapshot only if the content is then the same: a row for each container."""
-    containers: list[tuple[type, list[Any]]] = [(list, [value])]
+    containers: list[tuple[type, list[object]]] = [(list, [value])]
     numbers: dict[int, int] = {}
 
-    def describe(part: Any) -> Any:
+    def describe(part: object) -> object:
         if id(part) not in numbers:
             parts = _parts(part)
             if parts is None:
@@ -85,7 +84,7 @@ def snapshot(value: Any) -> list[list[Any]]:
     return [[kind, *map(describe, parts)] for kind, parts in containers]  # The list grows as it is read.
 
 
-def _content(atom: Any) -> Any:
+def _content(atom: Any) -> object:
     if isinstance(atom, torch.Tensor):
         return id(atom)
     if type(atom).__module__ == "numpy" and hasattr(atom, "tobytes"):
