@@ -2,7 +2,7 @@
 
 A compiled call goes through three stages:
 
-1. `record` is traced by Dynamo. It calls `like`, and `description` takes arguments and results apart.
+1. `record` is traced by Dynamo. It calls `like`, and takes arguments and results apart into descriptions.
 2. `graph_call` is a node of Dynamo's graph. It splits descriptions into `skeleton`s and tensors, and adds autograd.
 3. `operator` is a node of the backend's graph. At run time it restores the `layout` and calls the function.
 """

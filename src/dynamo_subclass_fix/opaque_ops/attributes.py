@@ -23,7 +23,7 @@ _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
 
 @functools.lru_cache(maxsize=1024)
-def mentioned_names(declaration: Declaration, cls: Any) -> tuple[str, ...]:
+def mentioned_names(declaration: Declaration, cls: type) -> tuple[str, ...]:
     """The data attributes of a `cls` that the function, its backward, or a method that they name might read."""
     pending = [*_names_in(declaration.function), *_names_in(declaration.backward)]
     seen: set[str] = set()
@@ -41,7 +41,7 @@ def mentioned_names(declaration: Declaration, cls: Any) -> tuple[str, ...]:
     return tuple(sorted(data))
 
 
-def reachable(declaration: Declaration, value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
+def reachable(declaration: Declaration, value: object, label: str = "") -> Iterator[tuple[str, object]]:
     """The objects that the function can reach from `value` by the names in its code. It runs none of their code."""
     for item in items_within(value):
         if isinstance(item, _WITHOUT_STATE):
@@ -53,7 +53,7 @@ def reachable(declaration: Declaration, value: Any, label: str = "") -> Iterator
                     yield from reachable(declaration, held, f"{label}.{name}")
 
 
-def _stored(owner: Any, name: str) -> Any:
+def _stored(owner: object, name: str) -> object:
     state = getattr(owner, "__dict__", {})
     if name in state:
         return state[name]
@@ -70,9 +70,8 @@ def _names_in(function: Any) -> Iterator[str]:
     # `x.to` must not be taken for `Module.to`, which leads to everything that a module holds.
     if hasattr(function, "__code__") and not (function.__module__ or "").startswith("torch."):
         for code in code_objects(function.__code__):
-            yield from (
-                step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            )
+            steps = dis.get_instructions(code)
+            yield from (step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
             # Any identifier among the constants may be meant for getattr() or hasattr().
             yield from (text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
 
@@ -84,27 +83,28 @@ class Carried:
     """
 
     __slots__ = ("__dict__", "_carried_from")
+    _carried_from: tuple[Declaration, type, str, tuple[str, ...]]
 
-    def __init__(self, declaration: Declaration, cls: type, label: str, attributes: dict[str, Any] | None) -> None:
+    def __init__(self, declaration: Declaration, cls: type, label: str, attributes: dict[str, object] | None) -> None:
         """`attributes` is None for an object that lies too deep to be carried."""
         known = () if attributes is None else mentioned_names(declaration, cls)
         object.__setattr__(self, "_carried_from", (declaration, cls, label, known))
         vars(self).update(attributes or {})
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self._carried_from[1]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         _, cls, _, known = self._carried_from
-        member: Any = inspect.getattr_static(cls, name, _ABSENT)
+        member = inspect.getattr_static(cls, name, _ABSENT)
         if isinstance(member, _CODE):
             return member.__get__(self, cls)
         if name in known or name.startswith("__"):
             raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
         _refuse(self, f"reads `{{}}.{name}`, which its own code does not name")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         _refuse(self, f"assigns `{{}}.{name}`", "Assign it outside the function")
 
     def __delattr__(self, name: str) -> None:
@@ -116,7 +116,7 @@ class Carried:
             self._use_whole()
         return True
 
-    def _use_whole(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _use_whole(self, *args: object, **kwargs: object) -> NoReturn:
         _refuse(self, "uses `{}` other than through its attributes")
 
     __call__ = __getitem__ = __iter__ = __len__ = _use_whole

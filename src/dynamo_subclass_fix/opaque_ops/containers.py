@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 
-def items_within(value: Any) -> list[Any]:
+
+def items_within(value: object) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
     return [leaf for item in value for leaf in items_within(item)] if isinstance(value, (list, tuple)) else [value]
 
 
-def map_within(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def tensors_among(value: object) -> list[Tensor]:
+    return [leaf for leaf in items_within(value) if isinstance(leaf, Tensor)]
+
+
+def map_within(value: object, kind: type, change: Callable[[Any], object]) -> Any:
     """`value` with each item of this kind changed. A container that holds none is kept as it is."""
     if not any(isinstance(leaf, kind) for leaf in items_within(value)):
         return value
@@ -23,5 +29,5 @@ def map_within(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def sequence_of(cls: Any, items: Sequence[Any]) -> Any:
+def sequence_of(cls: type, items: Sequence[object]) -> object:
     return cls(*items) if hasattr(cls, "_fields") else cls(items)

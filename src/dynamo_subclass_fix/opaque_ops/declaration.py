@@ -1,4 +1,4 @@
-"""What the user declared about one function, and the mistakes that can be made in declaring it."""
+"""What the user declared about a function, the mistakes in that, and the names by which graphs refer to objects."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ import dis
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from dynamo_subclass_fix.opaque_ops.containers import items_within
 
+Hook = Callable[..., object]
+_objects: dict[str, object] = {}
+_tokens_by_kind: defaultdict[str, list[str]] = defaultdict(list)
+_lock = threading.RLock()
+
 
 class Declaration:
     def __init__(
-        self,
-        function: Callable[..., Any],
-        like: Callable[..., Any] | None,
-        mutates: str | Iterable[str],
-        backward: Callable[..., Any] | None,
-        capturable: bool,
+        self, function: Hook, like: Hook | None, mutates: Iterable[str], backward: Hook | None, capturable: bool
     ) -> None:
         self.function, self.like, self.backward, self.capturable = function, like, backward, capturable
         self.title = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
@@ -46,6 +47,10 @@ class Declaration:
                 raise ValueError(self.says(f"`mutates` names {name!r}. Use the names of its parameters: {known}."))
         self.name = _enrol(self)
 
+    def __repr__(self) -> str:
+        """Part of the key that disk caches see, so it holds no address."""
+        return self.name
+
     def says(self, problem: str) -> str:
         return f"opaque function `{self.title}`: {problem}"
 
@@ -55,10 +60,6 @@ class Declaration:
             named = place in self.positional or place in self.keyword_only
             return place if named else self._rest[inspect.Parameter.VAR_KEYWORD]
         return self.positional[place] if place < len(self.positional) else self._rest[inspect.Parameter.VAR_POSITIONAL]
-
-    def mutated_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        return [value for place, value in given if self.parameter_at(place) in self.mutates]
 
     def may_return_a_value(self) -> bool:
         """False if every `return` in the function's own code is of `None`."""
@@ -97,7 +98,7 @@ class Declaration:
                 continue
             raise RuntimeError(self.says(f"{problem} {without}"))
 
-    def gradients_from(self, returned: Any, count: int) -> list[torch.Tensor | None]:
+    def gradients_from(self, returned: object, count: int) -> list[torch.Tensor | None]:
         """What `backward` returned, as one entry for each of the `count` tensor arguments."""
         gradients = items_within(returned)
         if len(gradients) != count or not all(g is None or isinstance(g, torch.Tensor) for g in gradients):
@@ -107,7 +108,7 @@ class Declaration:
         return gradients
 
 
-def is_differentiable(value: Any) -> bool:
+def is_differentiable(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
@@ -116,13 +117,12 @@ class _Declarations:
 
 
 DECLARATIONS = _Declarations()
-_enrolling = threading.Lock()
 
 
 def _enrol(declaration: Declaration) -> str:
     """Give a name that is unique in this process, and the same in the next run of the program."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", declaration.title).strip("_0123456789") or "kernel"
-    with _enrolling:
+    with _lock:
         number = 1
         while hasattr(DECLARATIONS, f"{stem}_{number}"):
             number += 1
@@ -132,3 +132,20 @@ def _enrol(declaration: Declaration) -> str:
 
 def declaration_of(name: str) -> Declaration:
     return getattr(DECLARATIONS, name)
+
+
+def token_for(value: object, is_equivalent: Callable[[object], bool] = lambda other: False) -> str:
+    """A name for an object that cannot be written into a graph. It holds no address, so disk caches stay valid."""
+    kind = value.__qualname__ if isinstance(value, type) else type(value).__qualname__
+    with _lock:
+        tokens = _tokens_by_kind[kind]
+        for token in tokens:
+            if _objects[token] is value or is_equivalent(_objects[token]):
+                return token
+        tokens.append(f"{kind}#{len(tokens)}")
+        _objects[tokens[-1]] = value
+        return tokens[-1]
+
+
+def object_of(token: str) -> Any:
+    return _objects[token]

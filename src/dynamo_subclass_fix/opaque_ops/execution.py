@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dynamo_subclass_fix.opaque_ops import layout
-from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, object_of
 from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
-from dynamo_subclass_fix.opaque_ops.tokens import object_of
 from dynamo_subclass_fix.opaque_ops.wrappers import Packing, pack, same_context
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame, set_frame_callback
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 #: Inputs are compared before and after this many runs, and then ever more rarely: on runs 16, 32, 64...
 _CHECKED_RUNS = 8
+_OTHER_STRIDES = (
+    "it returned strides {} where `like` gives {}. The result is copied, so later code sees another layout than in "
+    "eager. Correct `like`: `x.new_empty(x.shape)` is contiguous, whereas `torch.empty_like(x)` follows `x`."
+)
 
 
-class Body(Protocol):
-    """The work of an operator. Its `repr` must be the same in every process."""
-
-    def __call__(self, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]: ...
+#: The work of an operator, on its tensors and integers. Its `repr` must be the same in every process.
+Body = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 
 
 class View(NamedTuple):
@@ -32,7 +34,7 @@ class View(NamedTuple):
     stride: slice
     offset: slice
 
-    def of(self, base: torch.Tensor, integers: list[int]) -> torch.Tensor:
+    def of(self, base: Tensor, integers: list[int]) -> Tensor:
         offset = base.storage_offset() + integers[self.offset][0]
         return base.as_strided(integers[self.size], integers[self.stride], offset)
 
@@ -55,42 +57,35 @@ class Output(NamedTuple):
 class Plan(NamedTuple):
     """All that is constant about a call. Each slice selects from the integers that the operator is given."""
 
-    name: str
+    declaration: Declaration
     body: Body
     is_backward: bool
-    inputs: tuple[Input, ...]
-    packings: tuple[Packing, ...]
+    inputs: list[Input]
+    packings: list[Packing]
     #: Inputs that share memory, one of them written to; and where each starts.
-    overlaps: tuple[tuple[tuple[int, ...], slice], ...]
-    outputs: tuple[Output, ...]
-    result_packings: tuple[Packing, ...]
+    overlaps: list[tuple[tuple[int, ...], slice]]
+    outputs: list[Output]
+    result_packings: list[Packing]
     autocasts: tuple[tuple[str, torch.dtype], ...]
 
 
 class Execution:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._declaration = declaration_of(plan.name)
-        self._runs = 0
-        self._warned_of_strides = False
+        self.plan, self._declaration = plan, plan.declaration
+        self._runs, self._warned_of_strides = 0, False
 
     @never_a_root_frame
-    def run(
-        self, integers: list[int], reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def run(self, integers: list[int], reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Tensor]:
         callback = set_frame_callback(None)
         try:
             with torch.no_grad():
-                return self._run(integers, reads, writes)
+                sources = iter(reads), iter(writes)
+                return self._run([next(sources[entry.is_written]) for entry in self.plan.inputs], integers)
         finally:
             set_frame_callback(callback)
 
-    def _run(
-        self, integers: list[int], reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def _run(self, given: list[Tensor], integers: list[int]) -> list[Tensor]:
         plan = self.plan
-        sources = iter(reads), iter(writes)
-        given = [next(sources[entry.is_written]) for entry in plan.inputs]
         tensors = self._lay_out(given, integers)
         snapshots = self._snapshots(tensors)
         arguments = [entry.view.of(t, integers) if entry.view else t for entry, t in zip(plan.inputs, tensors)]
@@ -112,9 +107,9 @@ class Execution:
                 original.copy_(tensor)
         return results
 
-    def _lay_out(self, given: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+    def _lay_out(self, given: list[Tensor], integers: list[int]) -> list[Tensor]:
         strides = [integers[entry.stride] for entry in self.plan.inputs]
-        placed: dict[int, torch.Tensor] = {}
+        placed: dict[int, Tensor] = {}
         for group, where in self.plan.overlaps:
             origins = {given[index].data_ptr() - start for index, start in zip(group, integers[where])}
             is_intact = len(origins) == 1 and all(layout.is_laid_out(given[index], strides[index]) for index in group)
@@ -127,7 +122,7 @@ class Execution:
                 placed[index] = (layout.copy_of if must_copy else layout.with_strides)(given[index], strides[index])
         return [placed[index] for index in range(len(given))]
 
-    def _snapshots(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    def _snapshots(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """A write through a raw pointer leaves no trace but the contents."""
         number = self._runs + 1
         if number > _CHECKED_RUNS and number & (number - 1):
@@ -148,11 +143,9 @@ class Execution:
             problem = f"it wrote to `{label}`. Add {label.partition('.')[0]!r} to `mutates`, or write to a clone."
         return RuntimeError(self._declaration.says(problem))
 
-    def _conform(
-        self, returned: list[torch.Tensor], inputs: list[torch.Tensor], integers: list[int]
-    ) -> list[torch.Tensor]:
+    def _conform(self, returned: list[Tensor], inputs: list[Tensor], integers: list[int]) -> list[Tensor]:
         """The results as the compiler assumes them to be: shaped as promised, and each with memory of its own."""
-        plain: list[torch.Tensor] = []
+        plain: list[Tensor] = []
         for packing, tensor in zip(self.plan.result_packings, returned):
             self._unpack(packing, tensor, plain)
         taken = {storage for tensor in inputs for storage in storages_of(tensor)}
@@ -161,40 +154,30 @@ class Execution:
             found = (list(tensor.shape), tensor.dtype, tensor.device)
             promised = (integers[output.size], output.dtype, output.device)
             if found != promised:
-                raise self._declaration.disagrees_with_like(*map(_summary, (found, promised)))
+                summary = "shape {}, {} on {}".format
+                raise self._declaration.disagrees_with_like(summary(*found), summary(*promised))
             strides = integers[output.stride]
             if not layout.is_laid_out(tensor, strides) and not self.plan.is_backward:
                 if any(step == 0 and size > 1 for size, step in zip(tensor.shape, strides)):
                     raise self._declaration.disagrees_with_like(f"strides {tensor.stride()}", "an expanded tensor")
-                self._warn_of_strides(tensor.stride(), tuple(strides))
+                if not self._warned_of_strides:
+                    self._warned_of_strides = True
+                    problem = _OTHER_STRIDES.format(tensor.stride(), tuple(strides))
+                    warnings.warn(self._declaration.says(problem), stacklevel=1)
             is_borrowed = tensor.storage_offset() or storages_of(tensor) & taken
             results.append((layout.copy_of if is_borrowed else layout.with_strides)(tensor, strides))
             taken |= storages_of(tensor)
         return results
 
-    def _unpack(self, packing: Packing, tensor: torch.Tensor, plain: list[torch.Tensor]) -> None:
-        promised = torch.Tensor if isinstance(packing, int) else object_of(packing.cls)
-        if type(tensor) is not promised and not (promised is torch.Tensor and type(tensor) is torch.nn.Parameter):
+    def _unpack(self, packing: Packing, tensor: Tensor, plain: list[Tensor]) -> None:
+        promised = Tensor if isinstance(packing, int) else object_of(packing.cls)
+        if type(tensor) is not promised and not (promised is Tensor and type(tensor) is torch.nn.Parameter):
             raise self._declaration.disagrees_with_like(f"a {type(tensor).__name__}", f"a {promised.__name__}")
         if isinstance(packing, int):
             plain.append(tensor.detach() if tensor.requires_grad else tensor)
             return
-        context = tensor.__tensor_flatten__()[1]
+        context = tensor.__tensor_flatten__()[1]  # type: ignore[attr-defined]
         if not same_context(context, object_of(packing.context)):
             raise self._declaration.disagrees_with_like(f"the metadata {context!r}", repr(object_of(packing.context)))
         for name, part in packing.inner:
             self._unpack(part, getattr(tensor, name), plain)
-
-    def _warn_of_strides(self, found: tuple[int, ...], promised: tuple[int, ...]) -> None:
-        if not self._warned_of_strides:
-            self._warned_of_strides = True
-            problem = (
-                f"it returned strides {found} where `like` gives {promised}. The result is copied, so later code sees "
-                "another layout than in eager. Correct `like`: `x.new_empty(x.shape)` is contiguous, whereas "
-                "`torch.empty_like(x)` follows `x`."
-            )
-            warnings.warn(self._declaration.says(problem), stacklevel=2)
-
-
-def _summary(geometry: tuple[list[int], torch.dtype, torch.device]) -> str:
-    return "shape {}, {} on {}".format(*geometry)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from dynamo_subclass_fix.opaque_ops.containers import items_within
-from dynamo_subclass_fix.opaque_ops.declaration import declaration_of, is_differentiable
+from dynamo_subclass_fix.opaque_ops.containers import tensors_among
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, declaration_of, is_differentiable
 from dynamo_subclass_fix.opaque_ops.operator import Operands, call_operator
 from dynamo_subclass_fix.opaque_ops.skeleton import Builder, Node, Pieces
 from dynamo_subclass_fix.torch_api.frames import is_trial_run
@@ -16,31 +17,30 @@ from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storage
 
 
 class _Forward(NamedTuple):
-    name: str
+    declaration: Declaration
     #: Each argument's position or keyword, and its skeleton.
     arguments: tuple[tuple[int | str, Node], ...]
     result: Node
     #: The indices of the result's tensors that `like` took from a mutated argument.
     returned_arguments: tuple[int, ...]
 
-    def __call__(self, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]:
-        declaration = declaration_of(self.name)
+    def __call__(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
+        declaration = self.declaration
         builder = Builder(declaration, tensors, integers)
         args, kwargs = self.build_arguments(builder)
         result = declaration.function(*args, **kwargs)
         if result is not None and declaration.like is None:
             raise declaration.missing_like()
         builder.check_unchanged()
-        found: list[torch.Tensor] = []
+        found: list[Tensor] = []
         builder.match(self.result, result, found)
         for index in self.returned_arguments:
             if not any(storages_of(found[index]) & storages_of(tensor) for tensor in tensors):
                 raise declaration.disagrees_with_like("a new tensor", "a mutated argument")
         return [tensor for index, tensor in enumerate(found) if index not in self.returned_arguments]
 
-    def build_arguments(self, builder: Builder) -> tuple[list[Any], dict[str, Any]]:
-        declaration = declaration_of(self.name)
-        built = {place: builder.build(node, declaration.parameter_at(place)) for place, node in self.arguments}
+    def build_arguments(self, builder: Builder) -> tuple[list[object], dict[str, object]]:
+        built = {place: builder.build(node, self.declaration.parameter_at(place)) for place, node in self.arguments}
         args = [value for place, value in built.items() if isinstance(place, int)]
         return args, {place: value for place, value in built.items() if isinstance(place, str)}
 
@@ -56,66 +56,60 @@ class _Backward(NamedTuple):
     #: The outputs that are results, rather than attributes of results.
     result_indices: tuple[int, ...]
 
-    def __call__(self, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> list[torch.Tensor]:
-        declaration = declaration_of(self.forward.name)
+    def __call__(self, tensors: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
+        declaration = self.forward.declaration
         assert declaration.backward is not None
         inputs, rest = tensors[: self.input_count], tensors[self.input_count :]
         outputs, grads = rest[: len(rest) // 2], rest[len(rest) // 2 :]
         args, kwargs = self.forward.build_arguments(Builder(declaration, inputs, integers))
-        results = items_within(Builder(declaration, outputs, integers).build(self.forward.result, "result"))
-        returned = declaration.backward(
-            tuple(grads[index] for index in self.result_indices),
-            tuple(result for result in results if isinstance(result, torch.Tensor)),
-            *args,
-            **kwargs,
-        )
-        totals: dict[int, torch.Tensor] = {}
-        for index, gradient in zip(
-            self.argument_indices, declaration.gradients_from(returned, len(self.argument_indices))
-        ):
+        results = tensors_among(Builder(declaration, outputs, integers).build(self.forward.result, "result"))
+        returned = declaration.backward(tuple(grads[i] for i in self.result_indices), tuple(results), *args, **kwargs)
+        gradients = declaration.gradients_from(returned, len(self.argument_indices))
+        totals: dict[int, Tensor] = {}
+        for index, gradient in zip(self.argument_indices, gradients):
             if gradient is not None and index in self.wanted:
                 gradient = self._reduce(gradient, inputs[index])
                 totals[index] = totals[index] + gradient if index in totals else gradient
         return [totals[index] if index in totals else _empty_gradient(inputs[index]).zero_() for index in self.wanted]
 
-    def _reduce(self, gradient: torch.Tensor, argument: torch.Tensor) -> torch.Tensor:
+    def _reduce(self, gradient: Tensor, argument: Tensor) -> Tensor:
         """Undo broadcasting and promotion, as autograd does."""
         sizes = zip(reversed(argument.shape), reversed(gradient.shape))
         if gradient.dim() < argument.dim() or any(size not in (1, given) for size, given in sizes):
             problem = f"`backward` returned shape {list(gradient.shape)} for an argument of {list(argument.shape)}."
-            raise RuntimeError(declaration_of(self.forward.name).says(f"{problem} Return gradients in argument order."))
+            raise RuntimeError(self.forward.declaration.says(f"{problem} Return gradients in argument order."))
         with torch._C.DisableTorchFunctionSubclass():
             return gradient.sum_to_size(argument.shape).to(argument.dtype)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.body, operands, templates = call
-        ctx.operands = operands._replace(tensors=())
-        outputs = call_operator(ctx.body.forward.name, ctx.body.forward, operands._replace(tensors=tensors), templates)
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        body, operands, templates = call
+        ctx.body, ctx.operands = body, operands._replace(tensors=())
+        outputs = call_operator(body.forward.declaration, body.forward, operands._replace(tensors=tensors), templates)
         if not is_trial_run():  # Older releases would show the fake tensors to the user's saved-tensor hooks.
             kept = [tensor.clone() if index in operands.written else tensor for index, tensor in enumerate(tensors)]
             ctx.save_for_backward(*kept, *outputs)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         body, saved = ctx.body, ctx.saved_tensors
         labels = (*ctx.operands.labels, *["outputs"] * len(grads), *["grads"] * len(grads))
         operands = ctx.operands._replace(tensors=(*saved, *grads), labels=labels, written=frozenset())
         templates = [_empty_gradient(saved[index]) for index in body.wanted]
-        found = call_operator(body.forward.name, body, operands, templates, is_backward=True)
+        found = call_operator(body.forward.declaration, body, operands, templates, is_backward=True)
         by_index = dict(zip(body.wanted, found))
         return (None, *(by_index.get(index) for index in range(body.input_count)))
 
 
-def _empty_gradient(argument: torch.Tensor) -> torch.Tensor:
+def _empty_gradient(argument: Tensor) -> Tensor:
     return torch.empty(argument.shape, dtype=argument.dtype, device=argument.device)
 
 
 @torch._dynamo.allow_in_graph
-def call_opaque(name: str, site: int, arguments: Any, template: Any, world: Any) -> tuple[torch.Tensor, ...] | None:
+def call_opaque(name: str, site: int, arguments: Any, template: object, world: object) -> tuple[Tensor, ...] | None:
     """Run the operator, and return a tensor for each one in the description `template`."""
     declaration = declaration_of(name)
     inputs = Pieces([], merge_repeats=True)
@@ -131,14 +125,10 @@ def call_opaque(name: str, site: int, arguments: Any, template: Any, world: Any)
     returned = tuple(index for index, t in enumerate(results.tensors) if storages_of(t) & written_storages)
     templates = [tensor for index, tensor in enumerate(results.tensors) if index not in returned]
 
-    forward = _Forward(name, skeletons, result, returned)
-    labels = {index: label for label, index in reversed(inputs.places)}
-    operands = Operands(
-        tuple(inputs.tensors),
-        tuple(labels.get(index, "") for index in range(len(inputs.tensors))),
-        frozenset(written),
-        (*inputs.integers, site),
-    )
+    forward = _Forward(declaration, skeletons, result, returned)
+    first_labels = {index: label for label, index in reversed(inputs.places)}
+    labels = tuple(first_labels.get(index, "") for index in range(len(inputs.tensors)))
+    operands = Operands(tuple(inputs.tensors), labels, frozenset(written), (*inputs.integers, site))
     tracked = [place for place in inputs.places if is_autograd_recording() and inputs.tensors[place[1]].requires_grad]
     has_float_result = any(map(is_differentiable, templates))
     if tracked and not is_trial_run():
@@ -153,7 +143,7 @@ def call_opaque(name: str, site: int, arguments: Any, template: Any, world: Any)
         outputs = list(_Differentiable.apply((backward, operands, templates), *inputs.tensors))
     else:
         with torch.no_grad():
-            outputs = call_operator(name, forward, operands, templates)
+            outputs = call_operator(declaration, forward, operands, templates)  # type: ignore[arg-type]
     tensors = [tensor if index in returned else outputs.pop(0) for index, tensor in enumerate(results.tensors)]
     return tuple(tensors[index] for _, index in results.places) or None
 

@@ -35,7 +35,7 @@ def is_traced_as_constant(tensor: Any) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor) and tensor.constant is not None
 
 
-def has_deferred_assignment(value: Any) -> bool:
+def has_deferred_assignment(value: object) -> bool:
     """Whether the code being traced has assigned an attribute of this object, which Dynamo does after the graph."""
     translator = getattr(getattr(torch._dynamo.symbolic_convert, "tls", None), "current_tx", None)
     if translator is None:

@@ -5,40 +5,37 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from dynamo_subclass_fix.opaque_ops.declaration import declaration_of
+from dynamo_subclass_fix.opaque_ops import old_releases
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
-from dynamo_subclass_fix.opaque_ops.old_releases import (
-    COMPILES_MUTATING_OPERATORS,
-    base_to_write_through,
-    is_traced_as_constant,
-    note_write,
-)
+from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
 from dynamo_subclass_fix.opaque_ops.wrappers import pack, unpack
 from dynamo_subclass_fix.torch_api.frames import is_trial_run
 from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, active_autocasts, define_operator, host_operand
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 _executions: dict[str, Execution] = {}
-_operators: dict[str, Any] = {}
+_operators: dict[str, Callable[..., Any]] = {}
 _defining = threading.Lock()
 
 
 class Operands(NamedTuple):
-    tensors: tuple[torch.Tensor, ...]
+    tensors: tuple[Tensor, ...]
     #: For each tensor, its name in messages.
     labels: tuple[str, ...]
     written: frozenset[int]
-    integers: tuple[Any, ...]
+    integers: tuple[int, ...]
 
 
 def call_operator(
-    name: str, body: Body, operands: Operands, templates: Sequence[torch.Tensor], is_backward: bool = False
-) -> list[torch.Tensor]:
+    declaration: Declaration, body: Body, operands: Operands, templates: Sequence[Tensor], is_backward: bool = False
+) -> list[Tensor]:
     """Put `body(tensors, integers)` into the graph as one operator, whose results are like `templates`."""
     integers = list(operands.integers)
 
@@ -46,7 +43,7 @@ def call_operator(
         integers.extend(values)
         return slice(len(integers) - len(values), len(integers))
 
-    tensors: list[torch.Tensor] = []
+    tensors: list[Tensor] = []
     inputs: list[Input] = []
     packings = []
     for index, (operand, label) in enumerate(zip(operands.tensors, operands.labels)):
@@ -54,8 +51,8 @@ def call_operator(
         for tensor in tensors[len(inputs) :]:
             if tensor.layout is not torch.strided or tensor.is_nested:
                 problem = f"`{label}` is a sparse or nested tensor, which is unsupported. Pass its dense parts."
-                raise TypeError(declaration_of(name).says(problem))
-            base = base_to_write_through(tensor) if index in operands.written else None
+                raise TypeError(declaration.says(problem))
+            base = old_releases.base_to_write_through(tensor) if index in operands.written else None
             view = None
             if base is not None and base.dtype == tensor.dtype:
                 offset = tensor.storage_offset() - base.storage_offset()
@@ -67,50 +64,41 @@ def call_operator(
         for group in _sharing_memory(tensors)
         if any(inputs[index].is_written for index in group)
     ]
-    empties: list[torch.Tensor] = []
-    result_packings = tuple(unpack(template, empties, keep) for template in templates)
-    outputs = tuple(Output(keep(t.shape), keep(t.stride()), t.dtype, t.device) for t in empties)
-    plan = Plan(
-        name,
-        body,
-        is_backward,
-        tuple(inputs),
-        tuple(packings),
-        tuple(overlaps),
-        outputs,
-        result_packings,
-        () if is_backward else active_autocasts(),
-    )
+    empties: list[Tensor] = []
+    result_packings = [unpack(template, empties, keep) for template in templates]
+    outputs = [Output(keep(t.shape), keep(t.stride()), t.dtype, t.device) for t in empties]
+    autocasts = () if is_backward else active_autocasts()
+    plan = Plan(declaration, body, is_backward, inputs, packings, overlaps, outputs, result_packings, autocasts)
     # Disk caches see the key. It says all that the compiled code depends on, and nothing about this process.
     key = hashlib.sha256(repr(plan).encode()).hexdigest()[:16]
     _executions.setdefault(key, Execution(plan))
 
     reads = [tensor for tensor, entry in zip(tensors, inputs) if not entry.is_written]
     writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
-    if tensors and all(map(is_traced_as_constant, tensors)):
+    if tensors and all(map(old_releases.is_traced_as_constant, tensors)):
         reads.append(torch.empty(0, device=tensors[0].device))  # Or the function would run while compiling.
-    capturable = declaration_of(name).capturable
+    name, capturable = declaration.name, declaration.capturable
     if not capturable and any(tensor.is_cuda for tensor in (*tensors, *empties)):
         reads.append(host_operand())
     operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs), capturable)
     returned = operator(key, integers, reads, *writes)
-    results = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
+    results = [returned] if isinstance(returned, Tensor) else list(returned or ())
     for tensor, new in zip(writes, results[len(outputs) :]):
         tensor.copy_(new)
     if operands.written and not is_trial_run():
         for index in operands.written:
-            note_write(operands.tensors[index])
+            old_releases.note_write(operands.tensors[index])
     return [pack(packing, results, integers) for packing in result_packings]
 
 
-def _sharing_memory(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+def _sharing_memory(tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
         by_storage[frozenset(storages_of(tensor))].append(index)
     return [tuple(group) for group in by_storage.values() if len(group) > 1]
 
 
-def _operator_for(name: str, write_count: int, output_count: int, capturable: bool) -> Any:
+def _operator_for(name: str, write_count: int, output_count: int, capturable: bool) -> Callable[..., Any]:
     """Compilers take a mutating operator only if its schema spells out each result, so each arity has its own."""
     name = f"{name}_w{write_count}_r{output_count}"
     with _defining:
@@ -128,11 +116,11 @@ def _operator_for(name: str, write_count: int, output_count: int, capturable: bo
     return _operators[name]
 
 
-def _run(key: str, integers: list[int], reads: list[torch.Tensor], *writes: torch.Tensor) -> Any:
+def _run(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) -> object:
     return _as_returned(_executions[key].run(integers, reads, writes))
 
 
-def _run_fake(key: str, integers: list[Any], reads: list[torch.Tensor], *writes: torch.Tensor) -> Any:
+def _run_fake(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) -> object:
     results = [
         torch.empty_strided(integers[output.size], integers[output.stride], dtype=output.dtype, device=output.device)
         for output in _executions[key].plan.outputs
@@ -142,5 +130,5 @@ def _run_fake(key: str, integers: list[Any], reads: list[torch.Tensor], *writes:
     return _as_returned(results)
 
 
-def _as_returned(results: list[torch.Tensor]) -> Any:
+def _as_returned(results: list[Tensor]) -> object:
     return results[0] if len(results) == 1 else tuple(results) or None

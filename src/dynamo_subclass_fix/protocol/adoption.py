@@ -7,14 +7,9 @@ from typing import Any
 
 import torch
 
+from dynamo_subclass_fix.protocol import old_releases
 from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
-from dynamo_subclass_fix.protocol.old_releases import (
-    METADATA_TEXT,
-    allow_construction_in_graph,
-    flattened_names,
-    is_cut_off_from_inner,
-)
 from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real
 from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
@@ -26,19 +21,18 @@ class _Context(tuple):
 
 
 def adopt(cls: Any, ignore: Sequence[str]) -> None:
-    if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+    if torch.Tensor not in getattr(cls, "__mro__", ()):
         raise TypeError(f"adopt() takes a subclass of torch.Tensor, not {cls!r}")
-    subclass: Any = cls
     if not is_wrapper_class(cls):
         raise TypeError(f"{cls.__name__} has no __torch_dispatch__, so it is no wrapper and needs no flatten protocol")
     if getattr(cls, "__tensor_flatten__", _flatten) is not _flatten:
         raise TypeError(f"{cls.__name__} already has the flatten protocol")
-    subclass._not_flattened = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    subclass.__tensor_flatten__ = _flatten
-    subclass.__tensor_unflatten__ = staticmethod(_unflatten)
-    subclass._stable_hash_for_caching = stable_hash
-    setattr(cls, METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
-    allow_construction_in_graph(cls)
+    cls._not_flattened = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    cls.__tensor_flatten__ = _flatten
+    cls.__tensor_unflatten__ = staticmethod(_unflatten)
+    cls._stable_hash_for_caching = stable_hash
+    setattr(cls, old_releases.METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
+    old_releases.allow_construction_in_graph(cls)
 
 
 def _flatten(self: Any) -> tuple[list[str], _Context]:
@@ -52,12 +46,12 @@ def _flatten(self: Any) -> tuple[list[str], _Context]:
     )
     outer = Geometry.of(self)
     context = _Context((cls, outer.dtype, tuple(names), metadata))
-    if is_cut_off_from_inner(outer.shape, outer.stride):
+    if old_releases.is_cut_off_from_inner(outer.shape, outer.stride):
         context.traced = [Geometry.of(state[name]) for name in names]
-    return flattened_names(names), context
+    return old_releases.flattened_names(names), context
 
 
-def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> Any:
+def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = None, stride: Any = None) -> object:
     cls, dtype, names, metadata = context
     if not is_outer_size_usable(size, stride, inner.values()):
         size, stride = _from_inner(size, stride, [inner[name] for name in names], context)
@@ -65,7 +59,7 @@ def _unflatten(inner: dict[str, torch.Tensor], context: _Context, size: Any = No
     return assemble(cls, state, Geometry(size, stride, dtype))
 
 
-def _from_inner(size: Any, stride: Any, inner: Sequence[torch.Tensor], context: _Context) -> Sequence[Any]:
+def _from_inner(size: Any, stride: Any, inner: Sequence[torch.Tensor], context: _Context) -> Sequence[object]:
     geometries = [Geometry.of(tensor) for tensor in inner]
     if size is None:
         return geometries[0][:2]
@@ -78,7 +72,7 @@ def _from_inner(size: Any, stride: Any, inner: Sequence[torch.Tensor], context: 
 def _evaluated(outer: Any, traced: Sequence[Geometry], real: Sequence[Geometry], cls: type) -> list[list[int]]:
     """Symbolic outer sizes, given what the symbolic sizes of the inner tensors have turned out to be."""
     known = {
-        symbol.node.expr: number
+        symbol.node.expr: number  # type: ignore[attr-defined]
         for before, now in zip(traced, real)
         for symbol, number in zip((*before.shape, *before.stride), (*now.shape, *now.stride))
         if isinstance(symbol, torch.SymInt)

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.protocol.metadata import as_text
 from dynamo_subclass_fix.torch_api.introspection import code_objects, stored_attributes
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
-_BOOKKEEPING = ("_rules", "_composites", "_declaration", "__slotnames__", "__annotations__")
+_BOOKKEEPING = ("_rules", "_declaration", "__slotnames__", "__annotations__")
 _MEMOISED = type(functools.cache(abs))
 #: An opaque function's operator is defined by tracing a call of it, which a hit in this cache would skip.
 _THIS_PROCESS = uuid.uuid4().hex
@@ -48,7 +48,7 @@ def _tensor_facts(tensor: Any) -> Iterator[str]:
 
 
 def _class_facts(cls: type) -> Iterator[str]:
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     yield _package_digest()
     for base in cls.__mro__:
         if base not in torch.Tensor.__mro__ and not base.__module__.startswith(__package__):
@@ -59,7 +59,7 @@ def _class_facts(cls: type) -> Iterator[str]:
                 yield from _member_facts(member, seen)
 
 
-def _member_facts(member: Any, seen: dict[int, Any]) -> Iterator[str]:
+def _member_facts(member: object, seen: dict[int, object]) -> Iterator[str]:
     """A function's code, with the constants and the functions outside torch that it names."""
     member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
     if isinstance(member, (bool, int, float, str, torch.dtype)):
@@ -82,7 +82,7 @@ def _member_facts(member: Any, seen: dict[int, Any]) -> Iterator[str]:
         yield repr(member)
 
 
-def _function_facts(function: Any, seen: dict[int, Any]) -> Iterator[str]:
+def _function_facts(function: object, seen: dict[int, object]) -> Iterator[str]:
     if not isinstance(function, types.FunctionType) or _is_library(function.__globals__.get("__name__", "")):
         return
     names: list[str] = []

@@ -12,7 +12,7 @@ from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 FORMAT = 1
 
 
-def stored_form(wrapper: Wrapper) -> tuple[Any, ...]:
+def stored_form(wrapper: Wrapper) -> tuple[object, ...]:
     """Plain data under field names, and none of torch's private functions, which differ between releases."""
     fields, geometry = fields_of(wrapper), Geometry.of(wrapper)
     state = {
@@ -47,7 +47,8 @@ def rebuild(cls: type[Wrapper], state: dict[str, Any]) -> Wrapper:
     for name, value in state["attributes"].items():
         if name not in fields:
             setattr(wrapper, name, value)
-    return wrapper.requires_grad_(state["requires_grad"])
+    wrapper.requires_grad_(state["requires_grad"])
+    return wrapper
 
 
 allow_loading(rebuild)

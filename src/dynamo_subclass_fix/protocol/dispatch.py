@@ -4,50 +4,49 @@ from __future__ import annotations
 
 import inspect
 import types as python_types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.protocol import schemas
-from dynamo_subclass_fix.protocol.copies import DEFAULT_RULES
-from dynamo_subclass_fix.protocol.fallback import fall_back, refuse_passing_views
+from dynamo_subclass_fix.protocol.fallback import fall_back, finish_view, refuse_passing_views
 from dynamo_subclass_fix.protocol.gradients import differentiable_dense, with_wrapper_gradients
-from dynamo_subclass_fix.protocol.rules import Rule, first_answer, lookup
-from dynamo_subclass_fix.protocol.views import finish_view
-from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of
+from dynamo_subclass_fix.protocol.rules import COPYING_RULES, Rule, first_answer, lookup
+from dynamo_subclass_fix.protocol.schemas import Args, Kwargs
+from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
-_SET_DATA = torch.Tensor.data.__set__
-_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
-_RAW_ACCESS = (torch.Tensor.__dlpack__, torch.Tensor.apply_)
+# `differentiable_dense` calls `alias_copy` so that autograd records the step from a wrapper to its values.
+_DEFAULT_RULES = {**COPYING_RULES, torch.ops.aten.alias_copy.default: lambda wrapper: values_of(wrapper).clone()}
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_RAW_ACCESS = (Tensor.__dlpack__, Tensor.apply_)
 _NATIVE = (python_types.BuiltinFunctionType, python_types.MethodDescriptorType)
 
 
-def call_operator(operator: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    rules = lookup((cls for cls in types if issubclass(cls, Wrapper)), "_rules", operator)
-    if operator in DEFAULT_RULES:
-        rules.append(DEFAULT_RULES[operator])
+def call_operator(call: schemas.OperatorCall, types: Sequence[type]) -> object:
+    operator, args, kwargs = call
+    rules = lookup((cls for cls in types if issubclass(cls, Wrapper)), operator)
+    if operator in _DEFAULT_RULES:
+        rules.append(_DEFAULT_RULES[operator])
     with torch._C.DisableTorchFunctionSubclass():
         result = first_answer(rules, args, kwargs)
         if result is NotImplemented:
-            return fall_back(operator, args, kwargs)
-        if schemas.is_view(operator):
-            return finish_view(operator, args, kwargs, result)
-        return schemas.with_written_results(operator, args, kwargs, result)
+            return fall_back(call)
+        return finish_view(call, result) if schemas.is_view(operator) else call.with_written_results(result)
 
 
-def call_function(
-    function: Callable[..., Any], types: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    ours = [cls for cls in types if issubclass(cls, Wrapper)]
+def call_function(function: Rule, types: Sequence[type[Tensor]], args: Args, kwargs: Kwargs) -> object:
+    ours: list[type] = [cls for cls in types if issubclass(cls, Wrapper)]
     result = first_answer(_function_rules(function, ours, args, kwargs), args, kwargs)
     if result is not NotImplemented:
         with torch._C.DisableTorchFunctionSubclass():
             return with_wrapper_gradients(result, function, args, kwargs)
     # Tensor's default handler gives up when it sees an unrelated class, so the others are not told of ours.
-    others = tuple(cls for cls in types if cls not in ours and cls is not torch.Tensor)
+    others = tuple(cls for cls in types if cls not in ours and cls is not Tensor)
     for cls in others:
         result = cls.__torch_function__(function, others, args, kwargs)
         if result is not NotImplemented:
@@ -61,7 +60,7 @@ def call_function(
     return result
 
 
-def _without_override_check(function: Any) -> Callable[..., Any]:
+def _without_override_check(function: python_types.FunctionType) -> Rule:
     """A backward pass must run with overrides on: checkpointing repeats the forward pass, and with it the rules."""
     checks = {name: lambda *values: False for name in function.__globals__ if name.startswith("has_torch_function")}
     unchecked = python_types.FunctionType(
@@ -71,45 +70,44 @@ def _without_override_check(function: Any) -> Callable[..., Any]:
     return unchecked
 
 
-def _function_rules(function: Any, types: Sequence[type], args: Any, kwargs: Any) -> list[Rule]:
+def _function_rules(function: Rule, types: Sequence[type], args: Args, kwargs: Kwargs) -> list[Rule]:
     if isinstance(function, OpOverload):
-        return lookup(types, "_rules", function) if schemas.is_composite(function) else []
-    rules = lookup(types, "_rules", function)
+        return lookup(types, function) if schemas.is_composite(function) else []
+    rules = lookup(types, function)
     # A rule for aten.linear would never be reached by dispatch, so it is run for the function of that name.
-    if not rules and isinstance(function, (*_NATIVE, torch._ops.OpOverloadPacket)):
-        for packet in lookup(types, "_composites", function.__name__)[:1]:
+    if not rules and isinstance(function, (*_NATIVE, OpOverloadPacket)):
+        for packet in lookup(types, function.__name__)[:1]:
             operator = _overload_taking(packet, args, kwargs)
             if operator is not None and schemas.is_composite(operator):
-                return lookup(types, "_rules", operator)
+                return lookup(types, operator)
     return rules
 
 
-def _overload_taking(packet: Any, args: Any, kwargs: Any) -> OpOverload | None:
+def _overload_taking(packet: OpOverloadPacket, args: Args, kwargs: Kwargs) -> OpOverload | None:
     try:
         return getattr(packet, torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
     except RuntimeError:  # Python's spelling of the call, such as reshape(2, 3), fits no schema.
         return None
 
 
-def _call_without_rule(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if function is torch.Tensor.tolist:
+def _call_without_rule(function: Rule, args: Sequence[Any], kwargs: Kwargs) -> object:
+    if function is Tensor.tolist:
         return differentiable_dense(args[0]).tolist()
     # Torch's own would use the wrapper's storage, which has no memory, and crash the process.
-    if function is torch.Tensor.share_memory_:
+    if function is Tensor.share_memory_:
         for inner in leaves_of(args[0]):
             inner.share_memory_()
         return args[0]
-    if function is torch.Tensor.is_shared:
+    if function is Tensor.is_shared:
         return all(inner.is_shared() for inner in leaves_of(args[0]))
     if function in _RAW_ACCESS:
         name = type(args[0]).__name__
         raise TypeError(f"A {name} has no memory of its own for {function.__name__}(). Use `.dense()` or a field.")
-    if function == _SET_DATA:
-        return _set_data(*args)
-    return function(*args, **kwargs)
+    handler: Rule = _set_data if function == _SET_DATA else function
+    return handler(*args, **kwargs)
 
 
-def _set_data(target: Any, source: Any) -> None:
+def _set_data(target: Tensor, source: Wrapper) -> None:
     """Torch would take the source's shape and keep the target's fields."""
     if type(source) is not type(target):
         raise TypeError(

@@ -1,23 +1,28 @@
-"""An operator with no rule computes on `dense()`. What it writes goes through `assign()`, or it raises."""
+"""Views of a wrapper, and operators with no rule. Those compute on `dense()`, and write through `assign()` or raise."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map, tree_map_only
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.protocol import schemas
-from dynamo_subclass_fix.protocol.views import finish_view, is_whole, like_base, no_view_rule
-from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, is_real, laid_out, values_of
+from dynamo_subclass_fix.protocol.schemas import Args, OperatorCall
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, is_real, laid_out, rewrap, values_of
+from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 aten = torch.ops.aten
-Replay = Callable[[torch.Tensor], torch.Tensor]
+Result = TypeVar("Result")
+Replay = Callable[[Tensor], Tensor]
 
 
-class PassingView(torch.Tensor):
+class PassingView(Tensor):
     """A view with no rule, as torch takes inside `linear`, `matmul` or a backward pass. Users never get one.
 
     It holds the wrapper and not its values, so what autograd saves stays small and no write can miss the wrapper.
@@ -27,64 +32,104 @@ class PassingView(torch.Tensor):
     replay: Replay
     operator: OpOverload
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     @torch._dynamo.disable
-    def __torch_dispatch__(cls, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: OpOverload, types: object, args: Args = (), kwargs: Any = None) -> object:
         with torch._C.DisableTorchFunctionSubclass():
-            return fall_back(operator, args, kwargs or {})
+            return fall_back(OperatorCall(operator, args, kwargs or {}))
 
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.operator} of {type(self.wrapper).__name__}>"
 
 
-def refuse_passing_views(*values: Any) -> None:
+def _like_base(base: Tensor, make: Callable[[], Result]) -> Result:
+    """A view is an inference tensor only if its base is: otherwise they could not share a version counter."""
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        return make()
+    with torch.inference_mode(base.is_inference()):
+        return make()
+
+
+def finish_view(call: OperatorCall, result: Any) -> object:
+    """Tell torch that the wrappers which a rule returned are views of its first argument."""
+    base = call.args[0]
+    views = list(result) if isinstance(result, (list, tuple)) else [result]
+    if not isinstance(base, Wrapper) or any(type(view) is not type(base) for view in views):
+        return result
+    views = _like_base(base, lambda: [rewrap(view) for view in views])
+    result = views if isinstance(result, (list, tuple)) else views[0]
+    # AOTAutograd would remake an output that shares its input's outer storage with as_strided, which no class can
+    # pass on to its inner tensors. Those stay views of the input's without its help.
+    if any(isinstance(leaf, FunctionalTensor) for leaf in leaves_of(base)):
+        return result
+    return return_and_correct_aliasing(call.operator, tuple(call.args), call.kwargs, result)
+
+
+def _is_whole(view: Tensor, outer: Geometry) -> bool:
+    """Whether a view of `outer.on_meta()` shows the same elements in the same places."""
+    return (
+        view.dtype == outer.dtype
+        and not (view.is_conj() or view.is_neg())
+        and view.dim() == len(outer.shape)
+        and view.shape == outer.shape
+        and view.storage_offset() == 0
+        and all(have == want for have, want, length in zip(view.stride(), outer.stride, outer.shape) if length > 1)
+    )
+
+
+def _no_view_rule(wrapper: Wrapper, operator: OpOverload) -> NotImplementedError:
+    name = type(wrapper).__name__
+    return NotImplementedError(
+        f"{name} has no rule for the view {operator}, and a view of dense() would not share its memory. "
+        f"To read the values, take the view of `.dense()`. To support the view, add "
+        f"`{name}.apply_to_inner(torch.ops.{operator})` or a rule with `{name}.implements`."
+    )
+
+
+def refuse_passing_views(*values: object) -> None:
     for value in values:
         if isinstance(value, PassingView):
-            raise no_view_rule(value.wrapper, value.operator)
+            raise _no_view_rule(value.wrapper, value.operator)
 
 
-def fall_back(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def fall_back(call: OperatorCall) -> object:
+    operator, args, kwargs = call
     if schemas.is_composite(operator):
         return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     if schemas.is_view(operator) and isinstance(args[0], (Wrapper, PassingView)):
-        return _view(operator, args, kwargs)
-    written = [t for t in schemas.written_tensors(operator, args, kwargs) if isinstance(t, (Wrapper, PassingView))]
+        return _view(call)
+    written = [t for t in call.written_tensors() if isinstance(t, (Wrapper, PassingView))]
     if written:
-        return _write(operator, args, kwargs, written)
+        return _write(call, written)
     if operator is aten.set_.source_Tensor:
-        raise no_view_rule(_wrapper_behind(args[1]), operator)
-    dense_args, dense_kwargs = tree_map(_read, (args, kwargs))
-    return operator(*dense_args, **dense_kwargs)
+        raise _no_view_rule(_wrapper_behind(args[1]), operator)
+    return call.run_on(_read)
 
 
 def _wrapper_behind(tensor: Any) -> Wrapper:
     return tensor.wrapper if isinstance(tensor, PassingView) else tensor
 
 
-def _read(value: Any) -> Any:
+def _read(value: object) -> object:
     if isinstance(value, PassingView):
-        return value.replay(laid_out(values_of(value.wrapper), Geometry.of(value.wrapper)))
+        return value.replay(laid_out(values_of(value.wrapper), value.wrapper))
     return values_of(value) if isinstance(value, Wrapper) else value
 
 
-def _view(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    base, rest = args[0], args[1:]
+def _view(call: OperatorCall) -> object:
+    operator, (base, *rest), kwargs = call
     wrapper = _wrapper_behind(base)
     outer = Geometry.of(wrapper)
 
-    def replay(values: torch.Tensor) -> Any:
+    def replay(values: Tensor) -> Any:
         return operator(base.replay(values) if isinstance(base, PassingView) else values, *rest, **kwargs)
 
-    def passing_view(shaped: torch.Tensor, replay: Replay) -> PassingView:
-        view = torch.Tensor._make_wrapper_subclass(
-            PassingView,
-            shaped.shape,
-            strides=shaped.stride(),
-            storage_offset=shaped.storage_offset(),
-            dtype=shaped.dtype,
-            device=wrapper.device,
+    def passing_view(shaped: Tensor, replay: Replay) -> PassingView:
+        size, strides, offset = shaped.shape, shaped.stride(), shaped.storage_offset()
+        view = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+            PassingView, size, strides=strides, storage_offset=offset, dtype=shaped.dtype, device=wrapper.device
         )
         view.wrapper, view.replay = wrapper, replay
         view.operator = base.operator if isinstance(base, PassingView) else operator
@@ -94,15 +139,15 @@ def _view(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         return lambda values: replay(values)[index]
 
     result = replay(outer.on_meta())
-    if not isinstance(result, torch.Tensor):
-        return like_base(base, lambda: [passing_view(part, piece(index)) for index, part in enumerate(result)])
-    if base is wrapper and is_whole(result, outer):
-        return finish_view(operator, args, kwargs, assemble(type(wrapper), fields_of(wrapper), Geometry.of(result)))
-    return like_base(base, lambda: passing_view(result, replay))
+    if not isinstance(result, Tensor):
+        return _like_base(base, lambda: [passing_view(part, piece(index)) for index, part in enumerate(result)])
+    if base is wrapper and _is_whole(result, outer):
+        return finish_view(call, rewrap(wrapper, Geometry.of(result)))
+    return _like_base(base, lambda: passing_view(result, replay))
 
 
-def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], written: list[Any]) -> Any:
-    wrappers = {id(wrapper): wrapper for wrapper in map(_wrapper_behind, written)}
+def _write(call: OperatorCall, written: Sequence[Tensor]) -> object:
+    operator, wrappers = call.operator, {id(wrapper): wrapper for wrapper in map(_wrapper_behind, written)}
     # DistributedDataParallel starts by sending every weight, even a frozen one, the values that rank 0 has.
     may_change_nothing = operator is aten.copy_.default or schemas.is_collective(operator)
     for wrapper in wrappers.values():
@@ -113,10 +158,10 @@ def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any],
             )
         if not hasattr(wrapper, "assign") and not (may_change_nothing and is_real(wrapper)):
             raise _no_write_rule(wrapper, operator)
-    drafts = {key: laid_out(values_of(wrapper).clone(), Geometry.of(wrapper)) for key, wrapper in wrappers.items()}
-    originals: dict[int, Any] = {}
+    drafts = {key: laid_out(values_of(wrapper).clone(), wrapper) for key, wrapper in wrappers.items()}
+    originals: dict[int, object] = {}
 
-    def draft_of(value: Any) -> Any:
+    def draft_of(value: object) -> object:
         draft = drafts.get(id(_wrapper_behind(value)))
         if draft is None:
             return _read(value)
@@ -124,22 +169,16 @@ def _write(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any],
         originals[id(draft)] = value
         return draft
 
-    draft_args, draft_kwargs = tree_map(draft_of, (args, kwargs))
-    result = operator(*draft_args, **draft_kwargs)
-    if schemas.is_collective(operator):
-        _wait_for(result)
+    result = call.run_on(draft_of)
+    work = result[-1] if isinstance(result, tuple) and result else result
+    if schemas.is_collective(operator) and work is not None:
+        torch.distributed.Work.unbox(work).wait()
     for key, wrapper in wrappers.items():
         _store(wrapper, drafts[key], operator)
-    return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _wait_for(result: Any) -> None:
-    work = result[-1] if isinstance(result, tuple) else result
-    if work is not None:
-        torch.distributed.Work.unbox(work).wait()
-
-
-def _store(wrapper: Wrapper, values: torch.Tensor, operator: OpOverload) -> None:
+def _store(wrapper: Wrapper, values: Tensor, operator: OpOverload) -> None:
     name = type(wrapper).__name__
     if values.shape != wrapper.shape:
         raise RuntimeError(f"{operator} cannot resize a {name} from {tuple(wrapper.shape)} to {tuple(values.shape)}")

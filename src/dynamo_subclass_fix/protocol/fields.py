@@ -11,21 +11,20 @@ import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Union
+from typing import NamedTuple, Union
 
 import torch
 
-from dynamo_subclass_fix.protocol.metadata import checked_metadata
+from dynamo_subclass_fix.protocol.metadata import checked_metadata, tensor_in_metadata
 
 REQUIRED = inspect.Parameter.empty
 _UNIONS = (Union, getattr(types, "UnionType", Union))
 
 
 class Field(NamedTuple):
-    name: str
     is_tensor: bool
     may_be_none: bool
-    default: Any
+    default: object
     #: The enums and records that the annotation mentions, which a checkpoint will name.
     stored_types: tuple[type, ...]
 
@@ -36,30 +35,29 @@ class FieldTable:
     def __init__(self, owner: str, fields: Mapping[str, Field]) -> None:
         self.owner, self.fields = owner, dict(fields)
         self.tensors = tuple(name for name, field in fields.items() if field.is_tensor)
-        self.metadata = tuple(name for name, field in fields.items() if not field.is_tensor)
-        kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        kind: inspect._ParameterKind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters: list[inspect.Parameter] = []
-        for field in fields.values():
+        for name, field in fields.items():
             # Lets a subclass add a required field after its base's optional ones.
             if field.default is REQUIRED and any(parameter.default is not REQUIRED for parameter in parameters):
                 kind = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(field.name, kind, default=field.default))
+            parameters.append(inspect.Parameter(name, kind, default=field.default))
         self.signature = inspect.Signature(parameters)
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:
         """Every field's checked value, from a constructor's arguments."""
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.owner}{self.signature}: {error}") from None
         bound.apply_defaults()
-        values = {name: self._checked(self.fields[name], value) for name, value in bound.arguments.items()}
+        values = {name: self._checked(name, value) for name, value in bound.arguments.items()}
         if all(values[name] is None for name in self.tensors):
             raise TypeError(f"{self.owner} holds no tensor: it needs a field annotated `torch.Tensor` that is not None")
         return values
 
-    def _checked(self, field: Field, value: Any) -> Any:
-        where = f"{self.owner}.{field.name}"
+    def _checked(self, name: str, value: object) -> object:
+        field, where = self.fields[name], f"{self.owner}.{name}"
         if not field.is_tensor:
             return checked_metadata(value, where)
         if not isinstance(value, torch.Tensor) and not (value is None and field.may_be_none):
@@ -67,7 +65,7 @@ class FieldTable:
         return value
 
 
-def declare(cls: type, reserved: type, scope: Mapping[str, Any]) -> FieldTable:
+def declare(cls: type, reserved: type, scope: Mapping[str, object]) -> FieldTable:
     """`reserved` has the attributes that no field may hide. `scope` has the names around the class statement."""
     fields: dict[str, Field] = {}
     for base in reversed(cls.__mro__[1:]):
@@ -82,15 +80,14 @@ def declare(cls: type, reserved: type, scope: Mapping[str, Any]) -> FieldTable:
         if hasattr(reserved, name):
             owner = "torch.Tensor" if hasattr(torch.Tensor, name) else reserved.__name__
             raise TypeError(f"The field {where} would hide {owner}.{name}. Give it another name, such as `{name}_`.")
-        inherited_default = fields[name].default if name in fields else REQUIRED
-        fields[name] = _field(name, hint, names, where)._replace(default=inherited_default)
+        fields[name] = _field(hint, fields[name].default if name in fields else REQUIRED, names, where)
     for name, field in fields.items():
         if name in vars(cls):
             fields[name] = _with_default(field, vars(cls)[name], f"{cls.__name__}.{name}")
     return FieldTable(cls.__name__, fields)
 
 
-def _with_default(field: Field, default: Any, where: str) -> Field:
+def _with_default(field: Field, default: object, where: str) -> Field:
     if field.is_tensor and default is not None:
         raise TypeError(f"{where} is a tensor field, so its only possible default is None: instances would share it")
     if isinstance(default, (dataclasses.Field, property)):
@@ -99,27 +96,24 @@ def _with_default(field: Field, default: Any, where: str) -> Field:
     return field._replace(default=default, may_be_none=field.may_be_none or default is None)
 
 
-def _field(name: str, hint: Any, names: Mapping[str, Any], where: str) -> Field:
+def _field(hint: object, default: object, names: Mapping[str, object], where: str) -> Field:
     choices = list(_alternatives(hint, names, where))
     kinds = [choice for choice in choices if choice is not type(None)]
     is_tensor = bool(kinds) and all(_is_tensor_class(kind) for kind in kinds)
     mentioned = [] if is_tensor else list(_classes_in(hint, names, where, set()))
     for cls in mentioned:
         if _is_tensor_class(cls):
-            raise TypeError(
-                f"{where} hides a tensor in metadata, which torch.compile treats as a constant. "
-                "Give each tensor a field of its own, annotated `torch.Tensor` or `Optional[torch.Tensor]`."
-            )
+            raise tensor_in_metadata(f"{where} hides a tensor in metadata")
         if _compares_by_identity(cls):
             raise TypeError(
                 f"{where} cannot be compared: {cls.__name__} has no `__eq__`, so every call would recompile. "
                 "Make it a dataclass or an enum."
             )
     stored = tuple(cls for cls in mentioned if issubclass(cls, enum.Enum) or _is_record(cls))
-    return Field(name, is_tensor, len(kinds) < len(choices), REQUIRED, stored)
+    return Field(is_tensor, len(kinds) < len(choices), default, stored)
 
 
-def _is_tensor_class(hint: Any) -> bool:
+def _is_tensor_class(hint: object) -> bool:
     return typing.get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, torch.Tensor)
 
 
@@ -134,7 +128,7 @@ def _compares_by_identity(cls: type) -> bool:
     return cls.__eq__ is object.__eq__ and not copies_itself and not is_open
 
 
-def _alternatives(hint: Any, names: Mapping[str, Any], where: str) -> Iterator[Any]:
+def _alternatives(hint: object, names: Mapping[str, object], where: str) -> Iterator[object]:
     hint = _resolve(hint, names, where)
     origin = typing.get_origin(hint)
     if origin in _UNIONS or origin in (typing.Annotated, typing.Final):
@@ -144,7 +138,7 @@ def _alternatives(hint: Any, names: Mapping[str, Any], where: str) -> Iterator[A
         yield type(None) if hint is None else hint
 
 
-def _classes_in(hint: Any, names: Mapping[str, Any], where: str, seen: set[type]) -> Iterator[type]:
+def _classes_in(hint: object, names: Mapping[str, object], where: str, seen: set[type]) -> Iterator[type]:
     """The classes whose instances a value of this type may hold."""
     for choice in _alternatives(hint, names, where):
         origin = typing.get_origin(choice)
@@ -160,18 +154,16 @@ def _classes_in(hint: Any, names: Mapping[str, Any], where: str, seen: set[type]
                 yield from _classes_in(argument, names, where, seen)
 
 
-def _own_annotations(cls: type) -> Mapping[str, Any]:
-    if sys.version_info >= (3, 10):
-        return inspect.get_annotations(cls)
-    return vars(cls).get("__annotations__", {})
+def _own_annotations(cls: type) -> Mapping[str, object]:
+    return inspect.get_annotations(cls) if sys.version_info >= (3, 10) else vars(cls).get("__annotations__", {})
 
 
-def _names_seen_by(cls: type, scope: Mapping[str, Any]) -> dict[str, Any]:
+def _names_seen_by(cls: type, scope: Mapping[str, object]) -> dict[str, object]:
     module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
     return {"torch": torch, "Tensor": torch.Tensor, **module, **scope, cls.__name__: cls}
 
 
-def _resolve(annotation: Any, names: Mapping[str, Any], where: str) -> Any:
+def _resolve(annotation: object, names: Mapping[str, object], where: str) -> object:
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if not isinstance(annotation, str):

@@ -26,7 +26,7 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def tensors_within(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_within(value: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor that `value` is or holds, with the expression that reaches it."""
     seen = set() if seen is None else seen
     if isinstance(value, torch.Tensor):
@@ -43,16 +43,18 @@ def tensors_within(value: Any, path: str = "", seen: set[int] | None = None) -> 
             yield from tensors_within(item, path + step, seen)
 
 
-def checked_metadata(value: Any, field: str) -> Any:
+def tensor_in_metadata(problem: str) -> TypeError:
+    remedy = "Give each tensor a field of its own, annotated `torch.Tensor` or `Optional[torch.Tensor]`."
+    return TypeError(f"{problem}, which torch.compile treats as a constant. {remedy}")
+
+
+def checked_metadata(value: object, field: str) -> object:
     """The value as it is stored. Raises TypeError, naming the field, if no guard could check it."""
     if isinstance(value, _CONSTANTS):
         return value
     value = _concrete(value)
     for path, _ in tensors_within(value, field):
-        raise TypeError(
-            f"{path} is a tensor, but {field} is metadata, which torch.compile treats as a constant. "
-            "Give each tensor a field of its own, annotated `torch.Tensor` or `Optional[torch.Tensor]`."
-        )
+        raise tensor_in_metadata(f"{path} is a tensor, but {field} is metadata")
     if not equals_its_copy(value):
         raise TypeError(
             f"{field} cannot be compared: {value!r} does not equal a copy of itself, so every call would recompile. "
@@ -61,7 +63,7 @@ def checked_metadata(value: Any, field: str) -> Any:
     return value
 
 
-def _concrete(value: Any) -> Any:
+def _concrete(value: Any) -> object:
     """Specialise on symbolic numbers, and undo FX's replacement of lists and dicts."""
     if type(value) in _SYMBOLS:
         return _SYMBOLS[type(value)](value)
@@ -74,7 +76,7 @@ def _concrete(value: Any) -> Any:
     return value
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Differs whenever the metadata differs, even where a `repr` leaves something out."""
     if isinstance(value, (*_CONSTANTS, float, enum.Enum, type)):
         return repr(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 #: A property of the class: all that the flatten context holds, as one string.
 METADATA_TEXT = "_metadata_as_text"
 
-_loadable: dict[str, Any] = {}
+_loadable: dict[str, Callable[..., object]] = {}
 
 
 def flattened_names(names: list[str]) -> list[str]:
@@ -25,10 +25,8 @@ def flattened_names(names: list[str]) -> list[str]:
     """
     if RELEASE < (2, 5):
         caller = sys._getframe(2)
-        if (caller.f_code.co_name, caller.f_globals.get("__name__")) == (
-            "wrap_tensor",
-            "torch._dynamo.variables.builder",
-        ):
+        module = caller.f_globals.get("__name__")
+        if (module, caller.f_code.co_name) == ("torch._dynamo.variables.builder", "wrap_tensor"):
             return [*names, METADATA_TEXT]
     return names
 
@@ -54,7 +52,7 @@ def tell_parameter_classes_apart(cls: Any) -> None:
     cls._is_param = property(is_parameter, lambda tensor, value: vars(tensor).update(_is_param=value))
 
 
-def is_cut_off_from_inner(size: Sequence[Any], stride: Sequence[Any] | None) -> bool:
+def is_cut_off_from_inner(size: Sequence[object], stride: Sequence[object] | None) -> bool:
     """Up to 2.5, a symbolic outer size or stride is no graph input, and stays a symbol beside real inner tensors."""
     return RELEASE < (2, 6) and any(isinstance(length, torch.SymInt) for length in (*size, *(stride or ())))
 
@@ -63,7 +61,7 @@ def as_plain_tangent(values: torch.Tensor) -> torch.Tensor:
     """Make a plain tensor fit to be returned by `__coerce_tangent_metadata__`, whose result 2.6 and later flatten."""
     tangent = values.detach()
     if RELEASE >= (2, 6):
-        tangent.__tensor_flatten__ = _nothing_inside
+        vars(tangent).update(__tensor_flatten__=_nothing_inside)
     return tangent
 
 
@@ -71,7 +69,7 @@ def _nothing_inside() -> tuple[list[str], None]:
     return [], None
 
 
-def allow_loading(target: Any) -> None:
+def allow_loading(target: Callable[..., object]) -> None:
     """Let `torch.load(weights_only=True)` use a class or function, in place of an earlier one of the same name."""
     name = f"{target.__module__}.{target.__qualname__}"
     earlier = _loadable.get(name)

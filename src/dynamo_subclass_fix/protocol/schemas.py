@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
+
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
 
 
 @functools.cache
@@ -46,42 +49,46 @@ def _written_names(operator: OpOverload) -> tuple[str, ...]:
     return declared
 
 
-def _by_name(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{argument.name: value for argument, value in zip(operator._schema.arguments, args)}, **kwargs}
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def written_tensors(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    names = _written_names(operator)
-    if not names:
-        return []
-    given = _by_name(operator, args, kwargs)
-    if given.get("training") is False:
-        names = tuple(name for name in names if not name.startswith("running_"))
-    return [leaf for leaf in tree_leaves([given.get(name) for name in names]) if isinstance(leaf, torch.Tensor)]
+class OperatorCall(NamedTuple):
+    operator: OpOverload
+    args: Sequence[Any]
+    kwargs: Kwargs
 
+    def run_on(self, change: Callable[[object], object]) -> Any:
+        """Call the operator with `change` applied to each argument, and to each item of a list."""
+        args, kwargs = tree_map(change, (self.args, self.kwargs))
+        return self.operator(*args, **kwargs)
 
-def draws_random_numbers(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
-    given = {**defaults, **_by_name(operator, args, kwargs)}
-    return not any(given.get(switch) == 0 for switch in ("dropout_p", "dropout", "train", "training"))
+    def _by_name(self) -> dict[str, object]:
+        return {**{a.name: value for a, value in zip(self.operator._schema.arguments, self.args)}, **self.kwargs}
 
+    def written_tensors(self) -> list[torch.Tensor]:
+        names = _written_names(self.operator)
+        if not names:
+            return []
+        given = self._by_name()
+        if given.get("training") is False:
+            names = tuple(name for name in names if not name.startswith("running_"))
+        return tensors_in([given.get(name) for name in names])
 
-def with_written_results(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
-    """An operator that writes an argument returns that very argument."""
-    schema = operator._schema
-    if not schema.is_mutable:
-        return result
-    if not schema.returns:
-        return None
-    given = _by_name(operator, args, kwargs)
-    sources = {frozenset(a.alias_info.before_set): given.get(a.name) for a in schema.arguments if a.alias_info}
-    is_single = len(schema.returns) == 1
-    results = [
-        sources[frozenset(returned.alias_info.before_set)]
-        if returned.alias_info
-        else (result if is_single else result[index])
-        for index, returned in enumerate(schema.returns)
-    ]
-    return results[0] if is_single else tuple(results)
+    def draws_random_numbers(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in self.operator.tags:
+            return False
+        given = {**{a.name: a.default_value for a in self.operator._schema.arguments}, **self._by_name()}
+        return not any(given.get(switch) == 0 for switch in ("dropout_p", "dropout", "train", "training"))
+
+    def with_written_results(self, result: Any) -> object:
+        """An operator that writes an argument returns that very argument."""
+        schema = self.operator._schema
+        if not schema.is_mutable:
+            return result
+        given, is_single = self._by_name(), len(schema.returns) == 1
+        sources = {frozenset(a.alias_info.before_set): given.get(a.name) for a in schema.arguments if a.alias_info}
+        made = [result] if is_single else result
+        aliases = enumerate(returned.alias_info for returned in schema.returns)
+        results = [sources[frozenset(alias.before_set)] if alias else made[index] for index, alias in aliases]
+        return results[0] if is_single else tuple(results) or None

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, rules
+from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, old_releases, rules, wrapper
 from dynamo_subclass_fix.protocol.caching import stable_hash
-from dynamo_subclass_fix.protocol.copies import deep_copy, summary
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.fields import FieldTable, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
 from dynamo_subclass_fix.protocol.metadata import as_text
-from dynamo_subclass_fix.protocol.old_releases import (
-    allow_construction_in_graph,
-    allow_loading,
-    as_plain_tangent,
-    flattened_names,
-)
-from dynamo_subclass_fix.protocol.wrapper import (
-    Geometry,
-    Wrapper,
-    assemble,
-    build,
-    fields_of,
-    inner_tensors,
-    is_outer_size_usable,
-    metadata_of,
-)
+from dynamo_subclass_fix.protocol.schemas import Args, Kwargs, OperatorCall
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, inner_tensors, metadata_of
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 
 Self = TypeVar("Self", bound="TraceableTensor")
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Foreign = TypeVar("Foreign", bound=type)
+#: A type checker would accept any call of a constructor that has torch's own decorator, which is not annotated.
+_untraced: Callable[[Function], Function] = torch._dynamo.disable
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(eq_default: bool) -> Callable[[type], type]:
+        return lambda cls: cls
 
 
+@dataclass_transform(eq_default=False)
 class TraceableTensor(Wrapper):
     """A tensor that is stored as other tensors, and compiles.
 
@@ -46,9 +44,9 @@ class TraceableTensor(Wrapper):
     To allow writes, also define `assign(self, values)`, which stores new dense values in the inner tensors.
     """
 
-    _declaration: ClassVar[FieldTable] = FieldTable("TraceableTensor", {})
+    _declaration = FieldTable("TraceableTensor", {})
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         for method in ("__new__", "__init__", "__post_init__"):
             if method in vars(cls):
@@ -62,37 +60,37 @@ class TraceableTensor(Wrapper):
         cls._declaration = declare(cls, TraceableTensor, {**statement.f_globals, **statement.f_locals})
         if "assign" in cls._declaration.fields:
             raise TypeError(f"The field {cls.__name__}.assign has the name of the method that stores values")
-        cls._rules, cls._composites, cls.__signature__ = {}, {}, cls._declaration.signature
+        cls._rules, cls.__signature__ = {}, cls._declaration.signature
         cls._compute_dense = getattr(cls.dense, "_as_written", cls.dense)
         # One that is inherited stays where it is: a copy here would hide a sibling's from a class derived from both.
         if cls.dense is cls._compute_dense and cls.dense is not TraceableTensor.dense:
             cls.dense = _seen_by_autograd(cls.dense)  # type: ignore[method-assign]
         for stored in (cls, *(kind for field in cls._declaration.fields.values() for kind in field.stored_types)):
-            allow_loading(stored)
-        allow_construction_in_graph(cls)
+            old_releases.allow_loading(stored)
+        old_releases.allow_construction_in_graph(cls)
 
     @staticmethod
-    @torch._dynamo.disable
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    @_untraced
+    def __new__(cls: type[Self], *args: object, **kwargs: object) -> Self:
         if "__dataclass_fields__" in vars(cls):
             raise TypeError(f"Remove @dataclass from {cls.__name__}: it replaces the tensor's `==` and its hash")
         fields = cls._declaration.bind(args, kwargs)
         refuse_passing_views(*fields.values())
         return construct(cls, fields)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         """Everything is done by `__new__`."""
 
-    def dense(self) -> torch.Tensor:
+    def dense(self) -> Tensor:
         """The plain tensor that this one stands for. Its shape, strides and dtype become this tensor's."""
         raise NotImplementedError(f"{type(self).__name__} must define dense(), the plain tensor that it stands for")
 
-    def replace(self: Self, **fields: Any) -> Self:
+    def replace(self: Self, **fields: object) -> Self:
         """A new tensor of this class with the given fields changed and the others shared."""
         return type(self)(**{**fields_of(self), **fields})
 
     @classmethod
-    def implements(cls, *targets: Any) -> Callable[[Rule], Rule]:
+    def implements(cls, *targets: Callable[..., object]) -> Callable[[Function], Function]:
         """Decorate the rule for these torch functions or aten operators.
 
         It is called with the target's own arguments, whichever of them is of this class or a subclass. Returning
@@ -103,7 +101,7 @@ class TraceableTensor(Wrapper):
             if not rules.overloads_of(target) and not _can_be_overridden(target):
                 raise TypeError(f"{target!r} is neither an operator nor a function that a tensor can override")
 
-        def register(rule: Rule) -> Rule:
+        def register(rule: Function) -> Function:
             if not callable(rule):
                 raise TypeError(f"A rule must be callable, not {rule!r}")
             for target in targets:
@@ -113,7 +111,7 @@ class TraceableTensor(Wrapper):
         return register
 
     @classmethod
-    def apply_to_inner(cls, *operators: Any, fields: Sequence[str] | None = None) -> None:
+    def apply_to_inner(cls, *operators: Callable[..., object], fields: Sequence[str] | None = None) -> None:
         """Apply these aten operators to the inner tensors, or to the named ones, and keep the wrapper."""
         _check_targets(cls, "apply_to_inner", operators)
         names = None if fields is None else (fields,) if isinstance(fields, str) else tuple(fields)
@@ -137,61 +135,68 @@ class TraceableTensor(Wrapper):
 
     @classmethod
     @torch._dynamo.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: rules.Rule, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         return dispatch.call_function(func, types, args, kwargs or {})
 
     @classmethod
     @torch._dynamo.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch.call_operator(func, types, args, kwargs or {})
+    def __torch_dispatch__(cls, func: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        return dispatch.call_operator(OperatorCall(func, args, kwargs or {}), types)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
         with torch._C.DisableTorchFunctionSubclass():
             context = (self.dtype, metadata_of(self))
-        return flattened_names(list(inner_tensors(self))), context
+        return old_releases.flattened_names(list(inner_tensors(self))), context
 
     @classmethod
-    def __tensor_unflatten__(cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None) -> Any:
+    def __tensor_unflatten__(cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None) -> Tensor:
         dtype, metadata = context
         given = {**dict(metadata), **inner}
         fields = {name: given[name] for name in cls._declaration.fields}
-        if is_outer_size_usable(outer_size, outer_stride, inner.values()):
-            return assemble(cls, fields, Geometry(outer_size, outer_stride, dtype))
-        return build(cls, fields, dtype)
+        if wrapper.is_outer_size_usable(outer_size, outer_stride, inner.values()):
+            return wrapper.assemble(cls, fields, Geometry(outer_size, outer_stride, dtype))
+        return wrapper.build(cls, fields, dtype)
 
     @property
     def _metadata_as_text(self) -> str:
         return as_text(metadata_of(self))
 
-    def __coerce_tangent_metadata__(self) -> torch.Tensor:
+    def __coerce_tangent_metadata__(self) -> Tensor:
         """Torch compiles the backward pass for a guess at each gradient's class. Ours are dense."""
-        return as_plain_tangent(differentiable_dense(self))
+        return old_releases.as_plain_tangent(differentiable_dense(self))
 
-    def __coerce_same_metadata_as_tangent__(self, expected_metadata: Any, expected_type: Any = None) -> Any:
-        return differentiable_dense(self) if expected_type is torch.Tensor else None
+    def __coerce_same_metadata_as_tangent__(self, expected_metadata: object, expected_type: object = None) -> object:
+        return differentiable_dense(self) if expected_type is Tensor else None
 
-    def _stable_hash_for_caching(self) -> str:
-        return stable_hash(self)
+    _stable_hash_for_caching = stable_hash
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return checkpoints.stored_form(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return deep_copy(self, memo)
+    def __deepcopy__(self, memo: dict[int, object]) -> Wrapper:
+        if not self.is_leaf:
+            raise RuntimeError("Only graph leaves support deepcopy; call detach() first")
+        duplicate = wrapper.rewrap(self, **copy.deepcopy(fields_of(self), memo))
+        memo[id(self)] = duplicate
+        for name, value in stored_attributes(self).items():
+            setattr(duplicate, name, copy.deepcopy(value, memo))
+        duplicate.requires_grad_(self.requires_grad)
+        duplicate.grad = copy.deepcopy(self.grad, memo)
+        return duplicate
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         parts = [f"shape={tuple(self.shape)}", f"dtype={self.dtype}"]
         parts += [f"device='{self.device}'"] if self.device.type != "cpu" else []
         parts += ["requires_grad=True"] if self.requires_grad else []
-        parts += [f"{name}={summary(value)}" for name, value in fields_of(self).items()]
+        parts += [f"{name}={rules.summary(value)}" for name, value in fields_of(self).items()]
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
-def _seen_by_autograd(compute: Any) -> Any:
+def _seen_by_autograd(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The `dense` that callers get: gradients flow through it to the wrapper."""
 
     @functools.wraps(compute)
-    def dense(self: TraceableTensor) -> torch.Tensor:
+    def dense(self: TraceableTensor) -> Tensor:
         if type(self).dense is not dense:  # Called through super().
             return compute(self)
         return differentiable_dense(self)
@@ -200,14 +205,14 @@ def _seen_by_autograd(compute: Any) -> Any:
     return dense
 
 
-def _check_targets(cls: type, method: str, targets: Sequence[Any]) -> None:
+def _check_targets(cls: type, method: str, targets: Sequence[object]) -> None:
     if cls is TraceableTensor:
         raise TypeError(f"Call {method} on your own subclass, not on TraceableTensor")
     if not targets:
         raise TypeError(f"{cls.__name__}.{method} needs at least one target")
 
 
-def _can_be_overridden(target: Any) -> bool:
+def _can_be_overridden(target: object) -> bool:
     """False for what is passed by mistake: a name, a module class, or the rule itself."""
     code = getattr(target, "__code__", None)
     if code is not None and not (target.__module__ or "").startswith("torch."):

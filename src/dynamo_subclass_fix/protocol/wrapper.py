@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from dynamo_subclass_fix.protocol.fields import FieldTable
 from dynamo_subclass_fix.protocol.metadata import as_text
@@ -14,15 +16,19 @@ from dynamo_subclass_fix.protocol.old_releases import is_cut_off_from_inner, tel
 from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class, leaves_of
 
 
-class Wrapper(torch.Tensor):
+class Wrapper(Tensor):
     """What the machinery of this package needs of a `TraceableTensor`."""
 
     _declaration: ClassVar[FieldTable]
+    __signature__: ClassVar[inspect.Signature]
+    #: The class's own rules by target. Under its name is each composite operator that has a rule.
+    _rules: ClassVar[dict[object, Callable[..., object]]]
     #: The author's `dense`, without autograd.
-    _compute_dense: ClassVar[Callable[..., torch.Tensor]]
+    _compute_dense: ClassVar[Callable[..., Tensor]]
 
 
 tell_parameter_classes_apart(Wrapper)
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 class Geometry(NamedTuple):
@@ -31,38 +37,38 @@ class Geometry(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Geometry:
+    def of(cls, tensor: Tensor) -> Geometry:
         with torch._C.DisableTorchFunctionSubclass():
             return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
-    def on_meta(self) -> torch.Tensor:
+    def on_meta(self) -> Tensor:
         """A tensor without data, to learn what an operator makes of this geometry."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
 
-_known_geometries: dict[Any, Geometry] = {}
+_known_geometries: dict[object, Geometry] = {}
 _MOST_KNOWN_GEOMETRIES = 4096
 
 
-def fields_of(wrapper: Wrapper) -> dict[str, Any]:
+def fields_of(wrapper: Wrapper) -> dict[str, object]:
     return {name: getattr(wrapper, name) for name in wrapper._declaration.fields}
 
 
-def inner_tensors(wrapper: Wrapper) -> dict[str, torch.Tensor]:
+def inner_tensors(wrapper: Wrapper) -> dict[str, Tensor]:
     return {name: inner for name in wrapper._declaration.tensors if (inner := getattr(wrapper, name)) is not None}
 
 
-def metadata_of(wrapper: Wrapper) -> tuple[tuple[str, Any], ...]:
+def metadata_of(wrapper: Wrapper) -> tuple[tuple[str, object], ...]:
     """The fields that are not tensors, which includes the optional tensors that are absent."""
-    return tuple((name, value) for name, value in fields_of(wrapper).items() if not isinstance(value, torch.Tensor))
+    return tuple((name, value) for name, value in fields_of(wrapper).items() if not isinstance(value, Tensor))
 
 
-def is_real(tensor: torch.Tensor) -> bool:
+def is_real(tensor: Tensor) -> bool:
     """False while a compiler traces it."""
     return not any(is_wrapper_class(type(leaf)) for leaf in leaves_of(tensor))
 
 
-def is_outer_size_usable(size: Sequence[Any] | None, stride: Any, inner: Iterable[torch.Tensor]) -> bool:
+def is_outer_size_usable(size: Sequence[int] | None, stride: Sequence[int] | None, inner: Iterable[Tensor]) -> bool:
     """Whether `__tensor_unflatten__` can take the size that torch gives it. One caller gives none."""
     if size is None or not is_cut_off_from_inner(size, stride):
         return size is not None
@@ -70,16 +76,12 @@ def is_outer_size_usable(size: Sequence[Any] | None, stride: Any, inner: Iterabl
     return not is_recording_a_graph and not all(map(is_real, inner))
 
 
-def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
-    """A scalar on the CPU may go with tensors on an accelerator."""
-    devices = [tensor.device for tensor in tensors]
-    return next((device for device in devices if device.type != "cpu"), devices[0])
-
-
-def assemble(cls: Any, fields: Mapping[str, Any], geometry: Geometry) -> Any:
+def assemble(cls: type[Subclass], fields: Mapping[str, object], geometry: Geometry) -> Subclass:
     """An instance with these attributes and this geometry, neither of which is checked."""
-    device = device_of(value for value in fields.values() if isinstance(value, torch.Tensor))
-    wrapper = torch.Tensor._make_wrapper_subclass(
+    devices = [value.device for value in fields.values() if isinstance(value, Tensor)]
+    # A scalar on the CPU may go with tensors on an accelerator.
+    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    wrapper = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
         cls, geometry.shape, strides=geometry.stride, dtype=geometry.dtype, device=device
     )
     for name, value in fields.items():
@@ -87,9 +89,14 @@ def assemble(cls: Any, fields: Mapping[str, Any], geometry: Geometry) -> Any:
     return wrapper
 
 
-def build(cls: type[Wrapper], fields: Mapping[str, Any], dtype: torch.dtype | None = None) -> Any:
+def rewrap(wrapper: Wrapper, geometry: Geometry | None = None, /, **changed: object) -> Wrapper:
+    """Another wrapper with the same class, fields and geometry, except as given."""
+    return assemble(type(wrapper), {**fields_of(wrapper), **changed}, geometry or Geometry.of(wrapper))
+
+
+def build(cls: type[Wrapper], fields: Mapping[str, object], dtype: torch.dtype | None = None) -> Wrapper:
     """An instance whose geometry is that of its `dense()`, which runs once for each kind of real instance."""
-    inner = [value for value in fields.values() if isinstance(value, torch.Tensor)]
+    inner = [value for value in fields.values() if isinstance(value, Tensor)]
     # What a `dense()` that reads `self.shape` or `self.dtype` sees at this point.
     floating = next((tensor.dtype for tensor in inner if tensor.is_floating_point()), torch.get_default_dtype())
     guess = Geometry.of(inner[0])._replace(dtype=dtype or floating)
@@ -105,21 +112,21 @@ def build(cls: type[Wrapper], fields: Mapping[str, Any], dtype: torch.dtype | No
     return assemble(cls, fields, geometry._replace(dtype=dtype or geometry.dtype))
 
 
-def _kind(value: Any) -> Any:
-    return (type(value), *Geometry.of(value)) if isinstance(value, torch.Tensor) else as_text(value)
+def _kind(value: object) -> object:
+    return (type(value), *Geometry.of(value)) if isinstance(value, Tensor) else as_text(value)
 
 
-def _run_dense(wrapper: Wrapper) -> torch.Tensor:
+def _run_dense(wrapper: Wrapper) -> Tensor:
     with torch._C.DisableTorchFunctionSubclass():
         with torch.no_grad() if wrapper.requires_grad else contextlib.nullcontext():
             values = wrapper._compute_dense()
-        if values is wrapper or not isinstance(values, torch.Tensor):
+        if values is wrapper or not isinstance(values, Tensor):
             got = "itself" if values is wrapper else type(values).__name__
             raise TypeError(f"{type(wrapper).__name__}.dense() must return a tensor made from its fields, not {got}")
         return values
 
 
-def values_of(wrapper: Wrapper) -> torch.Tensor:
+def values_of(wrapper: Wrapper) -> Tensor:
     """What the wrapper stands for, outside autograd. It may be an inner tensor, so it must not be written."""
     values, outer = _run_dense(wrapper), Geometry.of(wrapper)
     if values.shape != outer.shape:
@@ -131,8 +138,9 @@ def values_of(wrapper: Wrapper) -> torch.Tensor:
     return values if values.dtype == outer.dtype else values.to(outer.dtype)
 
 
-def laid_out(values: torch.Tensor, outer: Geometry) -> torch.Tensor:
+def laid_out(values: Tensor, wrapper: Wrapper) -> Tensor:
     """The values with the wrapper's strides, on which torch relies when it chooses between a view and a copy."""
+    outer = Geometry.of(wrapper)
     steps = [(have, want) for have, want, length in zip(values.stride(), outer.stride, outer.shape) if length > 1]
     if all(have == want for have, want in steps) or any(want == 0 for _, want in steps):
         return values

@@ -18,15 +18,15 @@ _SPELLINGS = {"aten._unsafe_view": "aten.view", "aten._reshape_alias": "aten.vie
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "memory_format": torch.preserve_format}
 
 
-def captured_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+def captured_graph(function: Callable[..., object], *args: object, **kwargs: object) -> str:
     """Compile the call as one graph, run it without autograd, and give the operators on the plain inner tensors."""
     texts: list[str] = []
 
-    def record(module: torch.fx.GraphModule, inputs: Any) -> Any:
+    def record(module: torch.fx.GraphModule, inputs: object) -> object:
         texts.append(_as_text(module.graph))
         return make_boxed_func(module.forward)
 
-    def call(args: Any, kwargs: Any) -> Any:
+    def call(args: Sequence[object], kwargs: dict[str, object]) -> object:
         return function(*args, **kwargs)
 
     # Dynamo keeps its cache on the code object, and limits its size.
@@ -38,7 +38,7 @@ def captured_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> s
     return texts[0]
 
 
-def assert_graph(function: Callable[..., Any], args: Sequence[Any], expected: str) -> None:
+def assert_graph(function: Callable[..., object], args: Sequence[object], expected: str) -> None:
     """Compare `captured_graph` with an inline string, which `EXPECTTEST_ACCEPT=1` writes or updates."""
     import expecttest
 
@@ -52,7 +52,7 @@ def _as_text(graph: torch.fx.Graph) -> str:
     inputs: list[str] = []
     lines: list[str] = []
 
-    def spell(value: Any) -> str:
+    def spell(value: object) -> str:
         if isinstance(value, torch.fx.Node):
             return names[value] if value in names else define(value)
         if isinstance(value, (list, tuple)):
@@ -93,7 +93,7 @@ def _in_order_of_need(results: Sequence[torch.fx.Node]) -> list[torch.fx.Node]:
     return list(ordered)
 
 
-def _options(node: torch.fx.Node) -> dict[str, Any]:
+def _options(node: torch.fx.Node) -> dict[str, object]:
     source = next((argument.meta.get("val") for argument in node.all_input_nodes), None)
     unchanged = {**_DEFAULT_OPTIONS, "device": getattr(source, "device", torch.device("cpu"))}
     return {key: value for key, value in sorted(node.kwargs.items()) if value not in (None, unchanged.get(key))}

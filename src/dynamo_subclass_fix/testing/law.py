@@ -17,9 +17,8 @@ import torch
 from hypothesis import strategies as st
 
 from dynamo_subclass_fix.testing import strategies
-from dynamo_subclass_fix.testing.programs import Program
-from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Factory, SampleRejected, Subject, explore
+from dynamo_subclass_fix.testing.programs import Program, Sample
+from dynamo_subclass_fix.testing.subject import Case, Factory, SampleRejected, Subject, explore
 
 # A compilation takes a thousand times as long as the other checks, so laws that compile try and shrink less.
 _SHRINKING_TRIES = {False: 300, True: 8}
@@ -88,7 +87,7 @@ class Law:
 def law(
     statement: str, *, cure: str, examples: int = 30, programs: Sequence[Program] = (), compiles: bool = False
 ) -> Callable[[Callable[..., None]], Law]:
-    """Make a law of `test(subject, sample)`, or of `test(subject, sample, program)` if there are `programs`."""
+    """Make a law of `test(case)`, or of `test(case, program)` if there are `programs`."""
     return lambda test: Law(test.__name__, statement, cure, test, examples, tuple(programs), compiles)
 
 
@@ -136,9 +135,10 @@ class _Search:
                 if program is not None:
                     programs = st.just(self._culprit_in(program))
                 break
+        samples = strategies.samples(strategies.shapes(self.subject.shapes), strategies.dtypes(self.subject.dtypes))
         # `self.failure` has what was found. If the factory refuses all that is drawn, the typical sample decides.
         with contextlib.suppress(_Found, hypothesis.errors.Unsatisfiable):
-            explore(st.builds(Example, self.subject.samples(), programs), self._for_hypothesis, examples, seed)
+            explore(st.builds(Example, samples, programs), self._for_hypothesis, examples, seed)
 
     def _culprit_in(self, program: Program) -> Program:
         """Halve a program of independent steps for as long as one half still breaks the law."""
@@ -169,13 +169,13 @@ class _Search:
             return False
         # Hypothesis replays its smallest example last.
         if example.program is not None:
-            example = example._replace(program=example.program.fit(self.subject.make(example.sample))[0])
+            example = example._replace(program=example.program.fit(Case(self.subject, example.sample).make())[0])
         self.failure = example, outcome
         return True
 
     def _outcome(self, example: Example) -> Exception | None:
         try:
-            self.law._test(self.subject, example.sample, *([example.program] if example.program else []))
+            self.law._test(Case(self.subject, example.sample), *([example.program] if example.program else []))
         except (SampleRejected, NotApplicable) as reason:
             self.reasons[str(reason)] += isinstance(reason, NotApplicable)
             return reason

@@ -1,4 +1,4 @@
-"""What can be seen of an instance of any subclass, and how two sights differ."""
+"""What can be seen of an instance of any subclass, and how two pictures of it differ."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_subclass_fix.protocol.metadata import own_attributes
+from dynamo_subclass_fix.protocol.schemas import tensors_in
 from dynamo_subclass_fix.testing.programs import attempt
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable, is_wrapper_class, storages_of
@@ -18,42 +20,41 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.complex64: 1e-4, 
 _LOW_PRECISION_TOLERANCE = 4e-2
 
 #: Maps the expression that reaches each part of a value to a copy of that part.
-Picture = dict[str, Any]
+Picture = Mapping[str, object]
 
 
-def is_wrapper(tensor: torch.Tensor) -> bool:
+def is_wrapper(tensor: Tensor) -> bool:
     return is_wrapper_class(type(tensor))
 
 
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+def unwrapped(tensor: Tensor) -> Tensor:
     """A plain alias of a tensor that has data of its own."""
     with torch._C.DisableTorchFunctionSubclass():
-        return torch.Tensor.detach(tensor)
+        return Tensor.detach(tensor)
 
 
-def picture(value: Any, path: str = "x") -> Picture:
+def picture(value: object, path: str = "x") -> Picture:
     return {
-        where: unwrapped(part).clone() if isinstance(part, torch.Tensor) else part
-        for where, part in _parts(value, path, ())
+        where: unwrapped(part).clone() if isinstance(part, Tensor) else part for where, part in _parts(value, path, ())
     }
 
 
-def data_of(value: Any) -> dict[str, torch.Tensor]:
+def data_of(value: object) -> dict[str, Tensor]:
     """Aliases of all the memory that the value holds."""
-    return {where: unwrapped(part) for where, part in _parts(value, "x", ()) if isinstance(part, torch.Tensor)}
+    return {where: unwrapped(part) for where, part in _parts(value, "x", ()) if isinstance(part, Tensor)}
 
 
-def only_data(seen: Picture) -> Picture:
-    return {where: part for where, part in seen.items() if isinstance(part, torch.Tensor)}
+def only_data(seen: Picture) -> dict[str, Tensor]:
+    return {where: part for where, part in seen.items() if isinstance(part, Tensor)}
 
 
-def _parts(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _parts(value: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, object]]:
     if id(value) in parents:
         return
-    inside: Mapping[str, Any] = {}
-    if isinstance(value, torch.Tensor):
+    inside: Mapping[str, object] = {}
+    if isinstance(value, Tensor):
         # Torch hands out a Parameter where a plain tensor went in, and the reverse.
-        yield f"type({path})", torch.Tensor if type(value) is torch.nn.Parameter else type(value)
+        yield f"type({path})", Tensor if type(value) is torch.nn.Parameter else type(value)
         inside = {f".{name}": item for name, item in _state(value).items()}
         if is_wrapper(value):
             yield from ((f"{path}.shape", tuple(value.shape)), (f"{path}.dtype", value.dtype))
@@ -77,7 +78,7 @@ def _parts(value: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[st
         yield from _parts(item, path + step, (*parents, id(value)))
 
 
-def _state(tensor: torch.Tensor) -> dict[str, Any]:
+def _state(tensor: Any) -> dict[str, object]:
     state = own_attributes(tensor)
     if not is_flattenable(tensor):
         return state
@@ -93,33 +94,33 @@ def difference(got: Picture, want: Picture, *, exact: bool = True) -> str | None
         if where not in got:
             return f"{where.removeprefix('type(').removesuffix(')')} is missing"
         found = got[where]
-        if isinstance(found, torch.Tensor) and isinstance(wanted, torch.Tensor):
+        if isinstance(found, Tensor) and isinstance(wanted, Tensor):
             if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
                 return f"{where} is {_in_words(found)}, not {_in_words(wanted)}"
             gap = distance(found, wanted)
             if gap > (0 if exact else _tolerance(want, wanted)):
                 return f"{where} is off by up to {gap:.3g}"
-        elif isinstance(found, torch.Tensor) or isinstance(wanted, torch.Tensor) or not _is_same(found, wanted):
+        elif isinstance(found, Tensor) or isinstance(wanted, Tensor) or not _is_same(found, wanted):
             return f"{where} is {_in_words(found)}, not {_in_words(wanted)}"
     return next((f"{where} has appeared" for where in got if where not in want), None)
 
 
-def _is_same(found: Any, wanted: Any) -> bool:
+def _is_same(found: object, wanted: object) -> bool:
     return found == wanted or (found != found and wanted != wanted)
 
 
-def _in_words(part: Any) -> str:
-    if isinstance(part, torch.Tensor):
+def _in_words(part: object) -> str:
+    if isinstance(part, Tensor):
         return f"a {part.dtype} tensor of shape {tuple(part.shape)}"
     return part.__name__ if isinstance(part, type) else repr(part)
 
 
-def _as_numbers(tensor: torch.Tensor) -> torch.Tensor:
+def _as_numbers(tensor: Tensor) -> Tensor:
     tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
     return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def distance(first: torch.Tensor, second: torch.Tensor) -> float:
+def distance(first: Tensor, second: Tensor) -> float:
     """The largest difference between two elements. NaNs in the same places are equal."""
     first, second = _as_numbers(first), _as_numbers(second)
     same = (first == second) | (first.isnan() & second.isnan())
@@ -127,11 +128,11 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return gaps.max().item() if gaps.numel() else 0.0
 
 
-def magnitude(tensor: torch.Tensor) -> float:
+def magnitude(tensor: Tensor) -> float:
     return _as_numbers(tensor).abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
 
 
-def _tolerance(whole: Picture, wanted: torch.Tensor) -> float:
+def _tolerance(whole: Picture, wanted: Tensor) -> float:
     """That of the coarsest dtype in the picture, through which any of its values may have passed."""
     if not (wanted.is_floating_point() or wanted.is_complex()):
         return 0
@@ -142,20 +143,20 @@ def _tolerance(whole: Picture, wanted: torch.Tensor) -> float:
 class _OperandSpy(TorchDispatchMode):
     """Notes which plain tensors a wrapper passes to `maximum` along with our own."""
 
-    def __init__(self, ours: torch.Tensor) -> None:
+    def __init__(self, ours: Tensor) -> None:
         super().__init__()
         self.ours = ours
-        self.theirs: list[torch.Tensor] = []
+        self.theirs: list[Tensor] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(arg, torch.Tensor) and is_wrapper(arg) for arg in torch.utils._pytree.tree_leaves(args)):
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if any(map(is_wrapper, tensors_in(args))):
             return NotImplemented
         if func is torch.ops.aten.maximum.default and args[1] is self.ours:
             self.theirs.append(args[0])
         return func(*args, **(kwargs or {}))
 
 
-def operands_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
+def operands_of(wrapper: Tensor) -> list[Tensor]:
     """The plain tensors that really take part when the wrapper is in an elementwise operator, if it allows one."""
     spy = _OperandSpy(torch.zeros(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device))
     with torch.no_grad(), spy:
@@ -163,12 +164,12 @@ def operands_of(wrapper: torch.Tensor) -> list[torch.Tensor]:
     return spy.theirs
 
 
-def _through_linear(wrapper: torch.Tensor) -> torch.Tensor:
+def _through_linear(wrapper: Tensor) -> Tensor:
     _, columns = wrapper.shape
     return torch.nn.functional.linear(torch.eye(columns, dtype=wrapper.dtype, device=wrapper.device), wrapper).t()
 
 
-def content(tensor: torch.Tensor) -> list[torch.Tensor]:
+def content(tensor: Tensor) -> list[Tensor]:
     """Copies of the plain tensors that this one stands for: usually one, and none if no operator shows them."""
     if not is_wrapper(tensor):
         return [unwrapped(tensor).clone()]
@@ -177,9 +178,13 @@ def content(tensor: torch.Tensor) -> list[torch.Tensor]:
         if not found:
             with torch.no_grad():
                 result = attempt(read, tensor)
-            found = [result] if isinstance(result, torch.Tensor) and not is_wrapper(result) else []
+            found = [result] if isinstance(result, Tensor) and not is_wrapper(result) else []
     return [unwrapped(values).clone() for values in found]
 
 
-def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+def content_difference(got: Tensor, want: Tensor) -> str | None:
+    return difference(picture(content(got), "the content"), picture(content(want), "the content"))
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
     return bool(storages_of(first) & storages_of(second))

@@ -1,15 +1,20 @@
-"""Short programs over one tensor, kept as source text so that a failure can be read and pasted."""
+"""Samples, which are recipes for plain tensors, and short programs over one tensor."""
 
 from __future__ import annotations
 
+import itertools
 import linecache
+import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from dynamo_subclass_fix.testing.samples import Sample, Shape
+Shape = tuple[int, ...]
+LAYOUTS = ("contiguous", "transposed", "offset", "strided")
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 class Step(NamedTuple):
@@ -17,6 +22,9 @@ class Step(NamedTuple):
     template: str
     operand_shape: Callable[[Shape], Shape] | None = None
     writes: bool = False
+
+    def __str__(self) -> str:
+        return self.template.format(x="x", p="p")
 
 
 WRITE = Step("{x}.mul_(0.5)", writes=True)
@@ -40,7 +48,7 @@ STEPS = (
 
 
 class Program(NamedTuple):
-    """Steps applied one after another, or each to the input if `side_by_side`."""
+    """Steps applied in turn, or each to the input if `side_by_side`. As source text, a failing one can be pasted."""
 
     steps: tuple[Step, ...]
     side_by_side: bool = False
@@ -64,14 +72,14 @@ class Program(NamedTuple):
         body, _, returned = self.source().rpartition("return ")
         return _define(f"{body}return [{', '.join(f'{name}.sum()' for name in returned.split(', '))}]")
 
-    def fit(self, tensor: torch.Tensor) -> tuple[Program, list[torch.Tensor]]:
+    def fit(self, tensor: Tensor) -> tuple[Program, list[Tensor]]:
         """The steps that this tensor supports eagerly, and their plain operands. It may write to the tensor."""
         steps: list[Step] = []
-        operands: list[torch.Tensor] = []
+        operands: list[Tensor] = []
         for step in self.steps:
             operand = _operand_for(step, tensor, seed=len(steps))
             result = attempt(Program((step,)).function(), tensor, *operand)
-            if isinstance(result, torch.Tensor):
+            if isinstance(result, Tensor):
                 steps.append(step)
                 operands += operand
                 tensor = tensor if self.side_by_side else result
@@ -91,7 +99,7 @@ def _define(source: str) -> Callable[..., Any]:
     return namespace["program"]
 
 
-def _operand_for(step: Step, tensor: torch.Tensor, seed: int) -> Sequence[torch.Tensor]:
+def _operand_for(step: Step, tensor: Tensor, seed: int) -> Sequence[Tensor]:
     if step.operand_shape is None or tensor.dim() == 0:
         return []
     return [Sample(step.operand_shape(tuple(tensor.shape)), tensor.dtype, seed=seed).build().to(tensor.device)]
@@ -101,9 +109,51 @@ class Raised(NamedTuple):
     error: Exception
 
 
-def attempt(function: Callable[..., Any], *args: Any) -> Any:
+def attempt(function: Callable[..., Any], *args: object) -> Any:
     """The result, or a `Raised`. No law says which operators a class must support, nor how it declines one."""
     try:
         return function(*args)
     except Exception as error:  # noqa: BLE001 - handed to the caller
         return Raised(error)
+
+
+def smallest_first(shapes: Iterable[Shape]) -> list[Shape]:
+    return sorted(set(shapes), key=lambda shape: (math.prod(shape), shape))
+
+
+def shapes_up_to(elements: int, most_dims: int) -> list[Shape]:
+    """Small lengths of every parity, and the powers of two that blocked formats need."""
+    lengths = (1, 2, 3, 4, 5, 6, 8, 16, 32, 64, 128, 256)
+    every = (shape for dims in range(1, most_dims + 1) for shape in itertools.product(lengths, repeat=dims))
+    return smallest_first(shape for shape in every if math.prod(shape) <= elements)
+
+
+class Sample(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype = torch.float32
+    layout: str = "contiguous"
+    seed: int = 0
+
+    def build(self) -> Tensor:
+        """A new tensor each time. Samples that differ only in their seeds differ in magnitude too."""
+        generator = torch.Generator().manual_seed(self.seed)
+        noise = torch.randn(self.shape, generator=generator) * (1 + self.seed % 3)
+        if self.dtype == torch.bool:
+            values = noise > 0
+        elif self.dtype.is_complex:
+            values = torch.complex(noise, torch.randn(self.shape, generator=generator)).to(self.dtype)
+        elif self.dtype.is_floating_point:
+            values = noise.to(self.dtype)
+        else:
+            values = (noise * 8 if self.dtype.is_signed else noise.abs() * 8).to(self.dtype)
+        return self._empty().copy_(values).detach()
+
+    def _empty(self) -> Tensor:
+        shape, dtype = self.shape, self.dtype
+        if self.layout == "transposed":
+            return torch.zeros(shape[::-1], dtype=dtype).permute(tuple(reversed(range(len(shape)))))
+        if self.layout == "offset":
+            return torch.zeros((2, *shape), dtype=dtype)[1]
+        if self.layout == "strided":
+            return torch.zeros((*shape, 2), dtype=dtype)[..., 0]
+        return torch.zeros(shape, dtype=dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import unittest
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import pytest
 
@@ -16,8 +15,8 @@ from dynamo_subclass_fix.testing.subject import Factory, limits
 def law_tests(
     factory: Factory,
     *,
-    shapes: Any = None,
-    dtypes: Any = None,
+    shapes: object = None,
+    dtypes: object = None,
     expected_failures: Mapping[str, str] | None = None,
     backend: str = "aot_eager",
     examples: int | None = None,
@@ -35,7 +34,7 @@ def law_tests(
         if name not in names:
             raise ValueError(f"no law is named {name!r}; the laws are {', '.join(names)}")
 
-    def marks(law: Law) -> list[Any]:
+    def marks(law: Law) -> list[pytest.MarkDecorator]:
         return [pytest.mark.xfail(reason=excused[law.name], strict=True)] if law.name in excused else []
 
     @pytest.mark.parametrize("law", [pytest.param(law, id=law.name, marks=marks(law)) for law in LAWS])

@@ -7,8 +7,16 @@ from collections.abc import Sequence
 import torch
 from hypothesis import strategies as st
 
-from dynamo_subclass_fix.testing.programs import STEPS, Program
-from dynamo_subclass_fix.testing.samples import DTYPES, LAYOUTS, Sample, Shape, shapes_up_to, smallest_first
+from dynamo_subclass_fix.testing.programs import (
+    DTYPES,
+    LAYOUTS,
+    STEPS,
+    Program,
+    Sample,
+    Shape,
+    shapes_up_to,
+    smallest_first,
+)
 
 __all__ = ["dtypes", "programs", "shapes", "tensors"]
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import hypothesis
 import torch
 from hypothesis import strategies as st
+from torch import Tensor
 
 from dynamo_subclass_fix.testing import strategies
-from dynamo_subclass_fix.testing.programs import Raised, attempt
-from dynamo_subclass_fix.testing.samples import DTYPES, Sample, Shape, shapes_up_to, smallest_first
+from dynamo_subclass_fix.testing.programs import DTYPES, Raised, Sample, Shape, attempt, shapes_up_to, smallest_first
 
-Factory = Callable[[torch.Tensor], torch.Tensor]
+Factory = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
 
@@ -33,21 +33,6 @@ class Limits(NamedTuple):
 
 def limits(*, shapes: Any = None, dtypes: Any = None) -> Callable[[Factory], Factory]:
     """Decorate a factory with what it may be given. Each limit is a list, a predicate or a hypothesis strategy."""
-    chosen = _checked_limits(shapes, dtypes)
-
-    def decorate(factory: Factory) -> Factory:
-        @functools.wraps(factory, updated=())
-        def limited(tensor: torch.Tensor) -> torch.Tensor:
-            return factory(tensor)
-
-        earlier = getattr(factory, "_limits", Limits())
-        limited._limits = Limits(chosen.shapes or earlier.shapes, chosen.dtypes or earlier.dtypes)  # type: ignore[attr-defined]
-        return limited
-
-    return decorate
-
-
-def _checked_limits(shapes: Any, dtypes: Any) -> Limits:
     if shapes is not None:
         shapes = _choices("shapes", shapes, lambda: shapes_up_to(2**16, most_dims=2) + shapes_up_to(2048, most_dims=4))
         for shape in shapes:
@@ -60,12 +45,22 @@ def _checked_limits(shapes: Any, dtypes: Any) -> Limits:
             if not isinstance(dtype, torch.dtype):
                 raise ValueError(f"dtypes must hold dtypes, as in [torch.float32], not {dtype!r}")
         dtypes = list(dict.fromkeys(dtypes))
-    return Limits(shapes, dtypes)
+
+    def decorate(factory: Factory) -> Factory:
+        @functools.wraps(factory, updated=())
+        def limited(tensor: Tensor) -> Tensor:
+            return factory(tensor)
+
+        earlier = getattr(factory, "_limits", Limits())
+        vars(limited)["_limits"] = Limits(shapes or earlier.shapes, dtypes or earlier.dtypes)
+        return limited
+
+    return decorate
 
 
-def _choices(name: str, limit: Any, candidates: Callable[[], Sequence[Any]]) -> list[Any]:
+def _choices(name: str, limit: Any, candidates: Callable[[], Sequence[object]]) -> list[object]:
     if isinstance(limit, st.SearchStrategy):
-        choices: list[Any] = []
+        choices: list[object] = []
         explore(limit, choices.append, examples=200)
     else:
         choices = list(filter(limit, candidates()) if callable(limit) else limit)
@@ -74,7 +69,7 @@ def _choices(name: str, limit: Any, candidates: Callable[[], Sequence[Any]]) -> 
     return choices
 
 
-def explore(strategy: st.SearchStrategy[Value], test: Callable[[Value], Any], examples: int, seed: int = 0) -> None:
+def explore(strategy: st.SearchStrategy[Value], test: Callable[[Value], object], examples: int, seed: int = 0) -> None:
     """Run hypothesis the same way each time, whatever profile the surrounding test suite has loaded."""
 
     @hypothesis.seed(seed)
@@ -103,21 +98,6 @@ class Subject:
         self.shapes = self.limits.shapes or strategies.DEFAULT_SHAPES
         self.dtypes = self.limits.dtypes or DTYPES
 
-    def make(self, sample: Sample, scaled_by: float = 1) -> torch.Tensor:
-        """A new instance, the same each time even if the factory draws random numbers."""
-        tensor = sample.build() if scaled_by == 1 else sample.build().mul_(scaled_by)
-        with torch.random.fork_rng(devices=()):
-            torch.default_generator.manual_seed(sample.seed)
-            instance = attempt(self.factory, tensor)
-        if isinstance(instance, Raised):
-            raise SampleRejected(f"{type(instance.error).__name__}: {instance.error}") from instance.error
-        if not isinstance(instance, torch.Tensor) or type(instance) is torch.Tensor:
-            raise SampleRejected(f"it returned a {type(instance).__name__}, not an instance of a tensor subclass")
-        return instance
-
-    def samples(self) -> st.SearchStrategy[Sample]:
-        return strategies.samples(strategies.shapes(self.shapes), strategies.dtypes(self.dtypes))
-
     @functools.cached_property
     def typical(self) -> Sample:
         """A sample that the factory takes: if possible a matrix, with lengths that cannot be mistaken for another."""
@@ -129,7 +109,7 @@ class Subject:
         for shape in sorted(self.shapes, key=oddness):
             for dtype in self.dtypes:
                 try:
-                    self.make(Sample(shape, dtype))
+                    Case(self, Sample(shape, dtype)).make()
                 except SampleRejected as rejection:
                     first_rejection = first_rejection or (rejection, shape, dtype)
                 else:
@@ -141,15 +121,37 @@ class Subject:
             "If it needs certain shapes or dtypes, name them with `limits`"
         ) from reason.__cause__
 
-    def resized(self, sample: Sample) -> list[Sample]:
-        """Up to four samples of the same rank. Where the limits allow, they differ in their first length alone."""
+
+class Case(NamedTuple):
+    subject: Subject
+    sample: Sample
+
+    def make(self, scaled_by: float = 1) -> Tensor:
+        """A new instance, the same each time even if the factory draws random numbers."""
+        subject, sample = self
+        tensor = sample.build() if scaled_by == 1 else sample.build().mul_(scaled_by)
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(sample.seed)
+            instance = attempt(subject.factory, tensor)
+        if isinstance(instance, Raised):
+            raise SampleRejected(f"{type(instance.error).__name__}: {instance.error}") from instance.error
+        if not isinstance(instance, Tensor) or type(instance) is Tensor:
+            raise SampleRejected(f"it returned a {type(instance).__name__}, not an instance of a tensor subclass")
+        return instance
+
+    def another(self) -> Case:
+        return Case(self.subject, self.sample._replace(seed=self.sample.seed + 1))
+
+    def resized(self) -> list[Case]:
+        """Up to four cases of the same rank. Where the limits allow, they differ in their first length alone."""
+        subject, sample = self
         if not sample.shape:
             return []
         first, *rest = sample.shape
-        if self.limits.shapes is None:
+        if subject.limits.shapes is None:
             shapes = [(first * factor, *rest) for factor in (7, 9, 11, 13)]
         else:
-            same_rank = [shape for shape in self.shapes if len(shape) == len(sample.shape)]
+            same_rank = [shape for shape in subject.shapes if len(shape) == len(sample.shape)]
             alike = [shape for shape in same_rank if list(shape[1:]) == rest and shape[0] > 1]
             shapes = (alike if len(alike) > 1 else same_rank)[-4:]
-        return [sample._replace(shape=shape) for shape in shapes]
+        return [Case(subject, sample._replace(shape=shape)) for shape in shapes]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.protocol.metadata import own_attributes
@@ -15,33 +16,32 @@ from dynamo_subclass_fix.testing.controls import with_control
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import Picture, data_of, difference, is_wrapper, only_data, picture
 from dynamo_subclass_fix.testing.programs import EVERY_READ, WRITE, Program, Raised, attempt
-from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.testing.subject import Case
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
-Make = Callable[[], torch.Tensor]
+Make = Callable[[], Any]
 _FIRST_STEPS = EVERY_READ._replace(steps=EVERY_READ.steps[:2])
 
 
 class _Compiled:
     """A program compiled as one graph, which counts how often."""
 
-    def __init__(self, subject: Subject, define: Callable[[], Callable[..., Any]], dynamic: bool = False) -> None:
+    def __init__(self, case: Case, define: Callable[[], Callable[..., object]], dynamic: bool = False) -> None:
         self._define, self.graphs = define, 0
 
-        def backend(graph: Any, inputs: Any) -> Any:
+        def backend(graph: torch.fx.GraphModule, inputs: object) -> object:
             self.graphs += 1
-            return torch._dynamo.lookup_backend(subject.backend)(graph, inputs)
+            return torch._dynamo.lookup_backend(case.subject.backend)(graph, inputs)
 
         self._compiled = torch.compile(define(), backend=backend, fullgraph=True, dynamic=dynamic)
 
-    def __call__(self, *args: torch.Tensor) -> Any:
+    def __call__(self, *args: Tensor) -> object:
         result = self._compiled(*args)
         if not self.graphs:
             raise NotApplicable("nothing was compiled; is the compiler switched off?")
         return result
 
-    def compare(self, make: Make, operands: Sequence[torch.Tensor], when: str = "", data_only: bool = False) -> None:
+    def compare(self, make: Make, operands: Sequence[Tensor], when: str = "", data_only: bool = False) -> None:
         want = _forward(self._define(), make(), operands)
         got = _forward(self, make(), operands)
         got, want = (only_data(got), only_data(want)) if data_only else (got, want)
@@ -49,14 +49,15 @@ class _Compiled:
             raise Broken(f"compiled{when}, {seen}")
 
 
-def _forward(function: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor]) -> Picture:
+def _forward(function: Callable[..., object], x: Tensor, operands: Sequence[Tensor]) -> Picture:
     torch.default_generator.manual_seed(0)
     with torch.no_grad():
         result = function(x, *operands)
     return {**picture(result, "result"), **only_data(picture(x))}
 
 
-def _fitted(program: Program, x: torch.Tensor) -> tuple[Program, list[torch.Tensor]]:
+def _fitted(program: Program, case: Case) -> tuple[Program, list[Tensor]]:
+    x = case.make()
     with torch.no_grad():
         program, operands = program.fit(x)
     if not program.steps:
@@ -74,12 +75,12 @@ def _fitted(program: Program, x: torch.Tensor) -> tuple[Program, list[torch.Tens
     compiles=True,
 )
 @with_control
-def compiled_forward(subject: Subject, sample: Sample, program: Program) -> None:
-    program, operands = _fitted(program, subject.make(sample))
-    _Compiled(subject, program.function).compare(lambda: subject.make(sample), operands)
+def compiled_forward(case: Case, program: Program) -> None:
+    program, operands = _fitted(program, case)
+    _Compiled(case, program.function).compare(case.make, operands)
 
 
-def _gradients(loss: Callable[..., Any], x: torch.Tensor, operands: Sequence[torch.Tensor], trainable: bool) -> Picture:
+def _gradients(loss: Callable[..., object], x: Tensor, operands: Sequence[Tensor], trainable: bool) -> Picture:
     torch.default_generator.manual_seed(0)
     x = x if x.is_leaf else x.detach()
     inputs = [x.requires_grad_(trainable), *(operand.clone().requires_grad_() for operand in operands)]
@@ -100,12 +101,12 @@ def _gradients(loss: Callable[..., Any], x: torch.Tensor, operands: Sequence[tor
     compiles=True,
 )
 @with_control
-def compiled_backward(subject: Subject, sample: Sample, program: Program) -> None:
-    def eager(program: Program, trainable: bool) -> Any:
-        program, operands = _fitted(program, subject.make(sample))
-        return attempt(_gradients, program.loss_function(), subject.make(sample), operands, trainable)
+def compiled_backward(case: Case, program: Program) -> None:
+    def eager(program: Program, trainable: bool) -> Picture | Raised:
+        program, operands = _fitted(program, case)
+        return attempt(_gradients, program.loss_function(), case.make(), operands, trainable)
 
-    program, checked = _fitted(program, subject.make(sample))[0], False
+    program, checked = _fitted(program, case)[0], False
     for trainable in (True, False):
         usable = program
         if program.side_by_side:
@@ -113,8 +114,8 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
             usable = program._replace(steps=tuple(steps))
         want = eager(usable, trainable) if usable.steps else None
         if isinstance(want, dict):
-            loss = _Compiled(subject, usable.loss_function)
-            got = _gradients(loss, subject.make(sample), _fitted(usable, subject.make(sample))[1], trainable)
+            loss = _Compiled(case, usable.loss_function)
+            got = _gradients(loss, case.make(), _fitted(usable, case)[1], trainable)
             if seen := difference(got, want, exact=False):
                 raise Broken(f"compiled with x.requires_grad = {trainable}, {seen}")
             checked = True
@@ -122,7 +123,7 @@ def compiled_backward(subject: Subject, sample: Sample, program: Program) -> Non
         raise NotApplicable("no backward pass works eagerly")
 
 
-def _variations(x: torch.Tensor) -> Iterator[tuple[str, Any]]:
+def _variations(x: Tensor) -> Iterator[tuple[str, object]]:
     """Other values for the attributes that a user chooses: for a wrapper, those that its constructor takes."""
     chosen = {
         name.strip("_")
@@ -142,8 +143,8 @@ def _variations(x: torch.Tensor) -> Iterator[tuple[str, Any]]:
             yield name, value + "'"
 
 
-def _with_attribute(subject: Subject, sample: Sample, name: str, value: Any) -> torch.Tensor:
-    x = subject.make(sample)
+def _with_attribute(case: Case, name: str, value: object) -> Tensor:
+    x = case.make()
     setattr(x, name, value)
     return x
 
@@ -155,43 +156,42 @@ def _with_attribute(subject: Subject, sample: Sample, name: str, value: Any) -> 
     examples=2,
     compiles=True,
 )
-def metadata_guarded(subject: Subject, sample: Sample) -> None:
-    x = subject.make(sample)
+def metadata_guarded(case: Case) -> None:
+    x: Any = case.make()
     if is_flattenable(x):
-        for name, varied, program, _, _ in _telling_variations(subject, sample):
+        for name, varied, program, _, _ in _telling_variations(case):
             before, now = (instance.__tensor_flatten__()[1] for instance in (x, varied()))
             if x.__metadata_guard__(before, now) if hasattr(x, "__metadata_guard__") else now == before:
-                expression = program.steps[0].template.format(x="x", p="p")
-                raise Broken(f"x.{name} changes `{expression}`, but the guard on the flatten context does not see it")
-    _recompiles_for_new_metadata(subject, sample)
+                step = program.steps[0]
+                raise Broken(f"x.{name} changes `{step}`, but the guard on the flatten context does not see it")
+    _recompiles_for_new_metadata(case)
 
 
 @with_control
-def _recompiles_for_new_metadata(subject: Subject, sample: Sample) -> None:
-    variations = list(_telling_variations(subject, sample))
+def _recompiles_for_new_metadata(case: Case) -> None:
+    variations = list(_telling_variations(case))
     if not variations:
         raise NotApplicable("it has no number, flag or string that can be varied and affects results")
     for name, varied, program, operands, data_only in variations:
-        compiled = _Compiled(subject, program.function)
-        compiled.compare(functools.partial(subject.make, sample), operands, data_only=data_only)
-        expression = program.steps[0].template.format(x="x", p="p")
-        compiled.compare(varied, operands, f" as `{expression}` and rerun with another x.{name}", data_only)
+        compiled = _Compiled(case, program.function)
+        compiled.compare(case.make, operands, data_only=data_only)
+        compiled.compare(varied, operands, f" as `{program.steps[0]}` and rerun with another x.{name}", data_only)
 
 
-def _telling_variations(subject: Subject, sample: Sample) -> Iterator[tuple[str, Make, Program, list[Any], bool]]:
+def _telling_variations(case: Case) -> Iterator[tuple[str, Make, Program, list[Tensor], bool]]:
     """Attributes whose change some operator shows: in its values if possible, or else in its result's attributes."""
-    x = subject.make(sample)
+    x = case.make()
     for name, value in _variations(x):
-        varied = functools.partial(_with_attribute, subject, sample, name, value)
+        varied = functools.partial(_with_attribute, case, name, value)
         # A class with a guard of its own may declare an attribute irrelevant, and is then held to its values only.
         for data_only in (True,) if hasattr(x, "__metadata_guard__") else (True, False):
-            telling = _step_that_tells_apart(functools.partial(subject.make, sample), varied, data_only)
+            telling = _step_that_tells_apart(case.make, varied, data_only)
             if telling is not None:
                 yield name, varied, *telling, data_only
                 break
 
 
-def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[Program, list[torch.Tensor]] | None:
+def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[Program, list[Tensor]] | None:
     if isinstance(attempt(lambda: second().detach()), Raised):
         return None
     for step in EVERY_READ.steps:
@@ -213,18 +213,18 @@ def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[
     compiles=True,
 )
 @with_control
-def no_needless_recompilation(subject: Subject, sample: Sample, program: Program) -> None:
-    program, operands = _fitted(program, subject.make(sample))
-    compiled = _Compiled(subject, program.function)
-    for call, values in enumerate((sample, sample.another(), sample.another().another())):
-        compiled.compare(functools.partial(subject.make, values), operands, " and rerun on other values" * bool(call))
+def no_needless_recompilation(case: Case, program: Program) -> None:
+    program, operands = _fitted(program, case)
+    compiled = _Compiled(case, program.function)
+    for call, values in enumerate((case, case.another(), case.another().another())):
+        compiled.compare(values.make, operands, " and rerun on other values" * bool(call))
         if compiled.graphs > 1:
-            seen = difference(*(_without_data(subject.make(each)) for each in (values, sample)))
+            seen = difference(*(_without_data(each.make()) for each in (values, case)))
             raise Broken("a second instance was compiled anew" + (f": {seen}" if seen else ""))
 
 
-def _without_data(x: torch.Tensor) -> Picture:
-    return {where: part for where, part in picture(x).items() if not isinstance(part, torch.Tensor)}
+def _without_data(x: Tensor) -> Picture:
+    return {where: part for where, part in picture(x).items() if not isinstance(part, Tensor)}
 
 
 @law(
@@ -236,14 +236,14 @@ def _without_data(x: torch.Tensor) -> Picture:
     compiles=True,
 )
 @with_control
-def dynamic_shapes(subject: Subject, sample: Sample, program: Program) -> None:
-    program, _ = _fitted(program, subject.make(sample))
-    compiled, shapes = _Compiled(subject, program.function, dynamic=True), []
-    for resized in subject.resized(sample):
-        fitted = attempt(lambda: _fitted(program, subject.make(resized)))  # noqa: B023 - called at once
+def dynamic_shapes(case: Case, program: Program) -> None:
+    program, _ = _fitted(program, case)
+    compiled, shapes = _Compiled(case, program.function, dynamic=True), []
+    for resized in case.resized():
+        fitted = attempt(_fitted, program, resized)
         if not isinstance(fitted, Raised) and fitted[0] == program:
-            compiled.compare(functools.partial(subject.make, resized), fitted[1], f" at shape {resized.shape}")
-            shapes.append(resized.shape)
+            compiled.compare(resized.make, fitted[1], f" at shape {resized.sample.shape}")
+            shapes.append(resized.sample.shape)
     if not shapes:
         raise NotApplicable("the factory takes no other shape")
     # Lengths that happen to be equal can cost a graph or two, but not four.

@@ -5,28 +5,17 @@ from __future__ import annotations
 import copy
 import io
 import pickle
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from dynamo_subclass_fix.protocol.metadata import own_attributes
+from dynamo_subclass_fix.testing import observing
 from dynamo_subclass_fix.testing.controls import with_control
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.laws.writes import WRITES, try_write
-from dynamo_subclass_fix.testing.observing import (
-    content,
-    data_of,
-    difference,
-    is_wrapper,
-    only_data,
-    picture,
-    shares_memory,
-    unwrapped,
-)
+from dynamo_subclass_fix.testing.observing import data_of, difference, is_wrapper, only_data, picture, shares_memory
 from dynamo_subclass_fix.testing.programs import Raised, attempt
-from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.testing.subject import Case, Factory
 
 
 def _is_carried_by_operators(x: torch.Tensor) -> bool:
@@ -39,8 +28,7 @@ def _is_carried_by_operators(x: torch.Tensor) -> bool:
 
 def _require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = True) -> None:
     seen = difference(picture(y, "y"), picture(x, "y")) if whole else None
-    seen = seen or difference(picture(content(y), "the content"), picture(content(x), "the content"))
-    if seen:
+    if seen := seen or observing.content_difference(y, x):
         raise Broken(f"after y = {how}, {seen}")
 
 
@@ -49,13 +37,13 @@ def _require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = T
     cure="Handle `aten.detach` by detaching each inner tensor and wrapping them with the same metadata. "
     "`nn.Parameter`, `state_dict` and the compiler all call it.",
 )
-def detach_aliases(subject: Subject, sample: Sample) -> None:
-    x = subject.make(sample)
+def detach_aliases(case: Case) -> None:
+    x = case.make()
     y = x.detach()
     _require_same("x.detach()", y, x, whole=_is_carried_by_operators(x))
     if y.requires_grad:
         raise Broken("x.detach() requires grad")
-    ours, theirs = (data_of(t) if is_wrapper(x) else {"x": unwrapped(t)} for t in (x, y))
+    ours, theirs = (data_of(t) if is_wrapper(x) else {"x": observing.unwrapped(t)} for t in (x, y))
     for where, data in ours.items():
         if data.layout == torch.strided and not shares_memory(data, theirs[where]):
             raise Broken(f"x.detach() has a copy of {where}")
@@ -65,8 +53,8 @@ def detach_aliases(subject: Subject, sample: Sample) -> None:
     "As an `nn.Parameter`, in a module and in its `state_dict`, the tensor keeps its class and its state.",
     cure="Make `detach()` return your class with all its attributes: `nn.Parameter` is built from it.",
 )
-def parameter_keeps_class(subject: Subject, sample: Sample) -> None:
-    x = subject.make(sample)
+def parameter_keeps_class(case: Case) -> None:
+    x = case.make()
     if isinstance(x, torch.nn.Parameter) and not is_wrapper(x):
         raise NotApplicable("it is a Parameter already")
     if not is_wrapper(x) and type(attempt(lambda: x * 1)) is not type(x):
@@ -87,13 +75,12 @@ def parameter_keeps_class(subject: Subject, sample: Sample) -> None:
     examples=15,
 )
 @with_control
-def copies_independent(subject: Subject, sample: Sample) -> None:
-    other = subject.make(sample.another())
-    copiers: dict[str, Callable[[Any], Any]] = {"x.clone()": torch.clone, "copy.deepcopy(x)": copy.deepcopy}
+def copies_independent(case: Case) -> None:
+    other = case.another().make()
+    copiers: dict[str, Factory] = {"x.clone()": torch.clone, "copy.deepcopy(x)": copy.deepcopy}
     for how, make_copy in copiers.items():
-        x = subject.make(sample)
-        if not x.is_leaf:
-            x = x.detach()
+        x = case.make()
+        x = x if x.is_leaf else x.detach()
         y, before = make_copy(x), only_data(picture(x))
         # A clone may be dense, as long as deepcopy does not rely on it.
         is_whole = make_copy is copy.deepcopy or (type(y) is type(x) and _is_carried_by_operators(x))
@@ -120,8 +107,8 @@ def _saved_and_loaded(x: torch.Tensor) -> torch.Tensor:
     examples=15,
 )
 @with_control
-def serialisation_keeps_everything(subject: Subject, sample: Sample) -> None:
-    x = subject.make(sample)
+def serialisation_keeps_everything(case: Case) -> None:
+    x = case.make()
     if isinstance(attempt(pickle.dumps, type(x)), Raised):
         raise NotApplicable(f"pickle cannot import {type(x).__qualname__}; define it at the top of a module")
     x = x if x.is_leaf else x.detach()

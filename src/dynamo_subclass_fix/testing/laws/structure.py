@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dynamo_subclass_fix.protocol import TraceableTensor
 from dynamo_subclass_fix.protocol.metadata import own_attributes, tensors_within
@@ -14,8 +15,7 @@ from dynamo_subclass_fix.testing import observing
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import content, difference, distance, magnitude, picture
 from dynamo_subclass_fix.testing.programs import EVERY_READ, Program, attempt
-from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.testing.subject import Case
 from dynamo_subclass_fix.torch_api.introspection import equals_its_copy
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
@@ -23,28 +23,23 @@ from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 _RULE_TOLERANCE = 0.3
 
 
-def _wrapper(subject: Subject, sample: Sample) -> Any:
-    x = subject.make(sample)
+def _wrapper(case: Case, *, flattenable: bool = False) -> Any:
+    x = case.make()
     if not observing.is_wrapper(x):
         raise NotApplicable("it has no __torch_dispatch__, so it is not a wrapper")
-    return x
-
-
-def _flattenable(subject: Subject, sample: Sample) -> Any:
-    x = _wrapper(subject, sample)
-    if not is_flattenable(x):
+    if flattenable and not is_flattenable(x):
         raise NotApplicable("it lacks the flatten protocol")
     return x
 
 
-def _rebuilt(x: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _rebuilt(x: Any, change: Callable[[Tensor], Tensor]) -> Any:
     names, context = x.__tensor_flatten__()
     inner = {name: getattr(x, name) for name in names}
-    inner = {name: change(value) if isinstance(value, torch.Tensor) else value for name, value in inner.items()}
+    inner = {name: change(value) if isinstance(value, Tensor) else value for name, value in inner.items()}
     return type(x).__tensor_unflatten__(inner, context, x.shape, x.stride())
 
 
-def _moved(tensor: torch.Tensor) -> torch.Tensor:
+def _moved(tensor: Tensor) -> Tensor:
     """The same values and layout in other memory."""
     return _rebuilt(tensor, _moved) if is_flattenable(tensor) else copy.deepcopy(tensor.detach())
 
@@ -54,8 +49,8 @@ def _moved(tensor: torch.Tensor) -> torch.Tensor:
     cure="Put all state other than inner tensors in the context, and pass all of it back in `__tensor_unflatten__`. "
     "For a class without these methods, call `TraceableTensor.adopt(cls)`.",
 )
-def flatten_round_trip(subject: Subject, sample: Sample) -> None:
-    x = _wrapper(subject, sample)
+def flatten_round_trip(case: Case) -> None:
+    x = _wrapper(case)
     if not is_flattenable(x):
         raise Broken(f"{type(x).__name__} lacks __tensor_flatten__ or __tensor_unflatten__, so it cannot be compiled")
     names, _ = x.__tensor_flatten__()
@@ -66,8 +61,7 @@ def flatten_round_trip(subject: Subject, sample: Sample) -> None:
     seen = difference(picture(y), picture(x))
     if seen is None and y.stride() != x.stride():
         seen = f"the strides are {y.stride()}, not {x.stride()}"
-    seen = seen or difference(picture(content(y), "the content"), picture(content(x), "the content"))
-    if seen:
+    if seen := seen or observing.content_difference(y, x):
         raise Broken(f"after the round trip, {seen}")
     rebuilt = observing.data_of([getattr(y, name) for name in names])
     for where, data in observing.data_of([getattr(x, name) for name in names]).items():
@@ -80,11 +74,11 @@ def flatten_round_trip(subject: Subject, sample: Sample) -> None:
     cure="Make it an attribute of its own and list its name in `__tensor_flatten__`. "
     "Compiled code treats anything else as a constant, or loses it.",
 )
-def inner_tensors_declared(subject: Subject, sample: Sample) -> None:
-    x = _flattenable(subject, sample)
+def inner_tensors_declared(case: Case) -> None:
+    x = _wrapper(case, flattenable=True)
     names, _ = x.__tensor_flatten__()
 
-    def undeclared(wrapper: Any) -> dict[str, torch.Tensor]:
+    def undeclared(wrapper: Tensor) -> dict[str, Tensor]:
         others = {name: value for name, value in own_attributes(wrapper).items() if name not in names}
         return dict(found for name, value in others.items() for found in tensors_within(value, f"x.{name}"))
 
@@ -100,8 +94,8 @@ def inner_tensors_declared(subject: Subject, sample: Sample) -> None:
     cure="Keep to numbers, strings, tuples, enums and dataclasses, or define `__eq__` on your own types. "
     "Dynamo's guard compares the context with a deep copy on every call.",
 )
-def metadata_comparable(subject: Subject, sample: Sample) -> None:
-    x = _flattenable(subject, sample)
+def metadata_comparable(case: Case) -> None:
+    x = _wrapper(case, flattenable=True)
     _, context = x.__tensor_flatten__()
     if hasattr(x, "__metadata_guard__"):
         if not x.__metadata_guard__(copy.deepcopy(context), x.__tensor_flatten__()[1]):
@@ -120,11 +114,11 @@ def metadata_comparable(subject: Subject, sample: Sample) -> None:
     cure="Pass the true size, `strides=` and `dtype=` to `_make_wrapper_subclass`. "
     "Autograd and the compiler believe the wrapper.",
 )
-def outer_matches_content(subject: Subject, sample: Sample) -> None:
-    x = _wrapper(subject, sample)
+def outer_matches_content(case: Case) -> None:
+    x = _wrapper(case)
     shape, operands = tuple(x.shape), observing.operands_of(x)
     results = [attempt(read, x) for read in (torch.sin, torch.clone)]
-    results = [result for result in results if isinstance(result, torch.Tensor)]
+    results = [result for result in results if isinstance(result, Tensor)]
     contents = content(x)
     if not contents and not results:
         raise NotApplicable("no operator shows its values")
@@ -145,11 +139,11 @@ def outer_matches_content(subject: Subject, sample: Sample) -> None:
             _check_reshape(x, values)
 
 
-def _check_reshape(x: torch.Tensor, values: torch.Tensor) -> None:
+def _check_reshape(x: Tensor, values: Tensor) -> None:
     """Wrong strides do harm once the class passes views on, since torch picks views by the strides."""
     flat = attempt(lambda: x.reshape(-1))
     refuses_views = isinstance(getattr(flat, "error", None), NotImplementedError)
-    is_misled = not isinstance(flat, torch.Tensor) and not refuses_views and "view size is not" in str(flat.error)
+    is_misled = not isinstance(flat, Tensor) and not refuses_views and "view size is not" in str(flat.error)
     made_contiguous = attempt(lambda: observing.operands_of(x.contiguous()))
     stays_strided = isinstance(made_contiguous, list) and any(not v.is_contiguous() for v in made_contiguous)
     if is_misled or (stays_strided and not isinstance(x, TraceableTensor)):
@@ -161,8 +155,8 @@ def _check_reshape(x: torch.Tensor, values: torch.Tensor) -> None:
     cure="Correct the rule for this operator. `apply_to_inner` suits only operators that commute with `dense()`.",
     programs=[EVERY_READ],
 )
-def rules_match_dense(subject: Subject, sample: Sample, program: Program) -> None:
-    x = subject.make(sample)
+def rules_match_dense(case: Case, program: Program) -> None:
+    x = case.make()
     if not isinstance(x, TraceableTensor):
         raise NotApplicable("it is not a TraceableTensor")
     for step in program.steps:
@@ -172,12 +166,11 @@ def rules_match_dense(subject: Subject, sample: Sample, program: Program) -> Non
         want = one_step.function()(x.dense().clone(), *operands)
         result = one_step.function()(x, *operands)
         (got, *_) = content(result.dense() if isinstance(result, TraceableTensor) else result) or [want]
-        expression = step.template.format(x="x", p="p")
         if (got.shape, got.dtype) != (want.shape, want.dtype):
-            raise Broken(f"{expression}: {difference({'the result': got}, {'the result': want})}")
+            raise Broken(f"{step}: {difference({'the result': got}, {'the result': want})}")
         (want,) = content(want)[:1]
         # Sums cancel, so the inputs set the scale where the result is small.
         scale = max(magnitude(want), *(magnitude(p) * magnitude(content(x)[0]) for p in operands), 0)
         if distance(got, want) > _RULE_TOLERANCE * scale + 1e-3:
-            raise Broken(f"{expression} is off by up to {distance(got, want):.3g}, among values up to {scale:.3g}")
+            raise Broken(f"{step} is off by up to {distance(got, want):.3g}, among values up to {scale:.3g}")
         x = x if program.side_by_side else result

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import Picture, content, difference, distance, only_data, picture
-from dynamo_subclass_fix.testing.programs import Raised, attempt
-from dynamo_subclass_fix.testing.samples import Sample
-from dynamo_subclass_fix.testing.subject import Subject
+from dynamo_subclass_fix.testing.programs import Program, Raised, Step, attempt
+from dynamo_subclass_fix.testing.subject import Case
 
 
 class Write(NamedTuple):
     text: str
     #: Both take the target and another instance.
-    in_place: Callable[[Any, Any], Any]
-    out_of_place: Callable[[Any, Any], Any]
+    in_place: Callable[[Tensor, Tensor], Tensor]
+    out_of_place: Callable[[Tensor, Tensor], Tensor]
 
 
 HALVE = Write("mul_(0.5)", lambda x, other: x.mul_(0.5), lambda x, other: x * 0.5)
@@ -28,18 +28,10 @@ WRITES = (
     Write("zero_()", lambda x, other: x.zero_(), lambda x, other: x * 0),
     Write("add_(x, alpha=-0.5)", lambda x, other: x.add_(x, alpha=-0.5), lambda x, other: x.add(x, alpha=-0.5)),
 )
-_VIEWS: dict[str, Callable[[Any], Any]] = {
-    "x.transpose(0, -1)": lambda x: x.transpose(0, -1),
-    "x.t()": lambda x: x.t(),
-    "x[0]": lambda x: x[0],
-    "x[1:]": lambda x: x[1:],
-    "x.view(-1)": lambda x: x.view(-1),
-    "x.unsqueeze(0)": lambda x: x.unsqueeze(0),
-    "x.detach()": lambda x: x.detach(),
-}
+_VIEWS = ("x.transpose(0, -1)", "x.t()", "x[0]", "x[1:]", "x.view(-1)", "x.unsqueeze(0)", "x.detach()")
 
 
-def try_write(write: Write, target: torch.Tensor, other: torch.Tensor) -> bool:
+def try_write(write: Write, target: Tensor, other: Tensor) -> bool:
     with torch.no_grad():
         return not isinstance(attempt(write.in_place, target, other), Raised)
 
@@ -50,11 +42,12 @@ def try_write(write: Write, target: torch.Tensor, other: torch.Tensor) -> bool:
     "tensors without rebinding them. Raise for a view that you cannot make.",
     examples=10,
 )
-def views_alias(subject: Subject, sample: Sample) -> None:
-    other, checked = subject.make(sample.another()), False
-    for text, take_view in _VIEWS.items():
+def views_alias(case: Case) -> None:
+    other, checked = case.another().make(), False
+    for text in _VIEWS:
+        take_view = Program((Step(text),)).function()
         for write in WRITES[:2]:
-            x = subject.make(sample)
+            x = case.make()
             view = attempt(take_view, x)
             if isinstance(view, Raised):
                 break
@@ -63,7 +56,7 @@ def views_alias(subject: Subject, sample: Sample) -> None:
                 if seen := _values_differ(view, take_view(x)):
                     raise Broken(f"view = {text} does not see x.{write.text}: {seen}")
         else:
-            x = subject.make(sample)
+            x = case.make()
             view = take_view(x)
             if try_write(HALVE, view, other):
                 checked = True
@@ -73,7 +66,7 @@ def views_alias(subject: Subject, sample: Sample) -> None:
         raise NotApplicable("it supports no write that a view could miss")
 
 
-def _values_differ(got: torch.Tensor, want: torch.Tensor) -> str | None:
+def _values_differ(got: Tensor, want: Tensor) -> str | None:
     return difference(only_data(picture(got, "view")), only_data(picture(want, "view")))
 
 
@@ -83,25 +76,25 @@ def _values_differ(got: torch.Tensor, want: torch.Tensor) -> str | None:
     "refuse operators whose schema `is_mutable`.",
     examples=15,
 )
-def writes_land(subject: Subject, sample: Sample) -> None:
-    other, checked = subject.make(sample.another()), False
+def writes_land(case: Case) -> None:
+    other, checked = case.another().make(), False
     for write in WRITES:
-        x, untouched = subject.make(sample), subject.make(sample)
+        x, untouched = case.make(), case.make()
         if not try_write(write, x, other):
             continue
         checked = True
         with torch.no_grad():
-            twin = attempt(write.out_of_place, subject.make(sample), other)
+            twin = attempt(write.out_of_place, case.make(), other)
         _check_values(write, content(untouched), content(x), twin, content(other))
-        model = subject.make(sample, scaled_by=0.5) if write is HALVE and type(twin) is not type(x) else twin
+        model = case.make(scaled_by=0.5) if write is HALVE and type(twin) is not type(x) else twin
         if type(model) is type(x):
             _check_every_inner_tensor(write, picture(untouched), picture(x), picture(model))
     if not checked:
         raise NotApplicable("it supports no in-place write")
 
 
-def _check_values(write: Write, before: list[Any], after: list[Any], twin: Any, other: list[Any]) -> None:
-    expected = content(twin) if isinstance(twin, torch.Tensor) else []
+def _check_values(write: Write, before: list[Tensor], after: list[Tensor], twin: object, other: list[Tensor]) -> None:
+    expected = content(twin) if isinstance(twin, Tensor) else []
     if len(expected) != len(before):
         expected = [write.out_of_place(old, theirs) for old, theirs in zip(before, other)]
     for index, (old, new, want) in enumerate(zip(before, after, expected)):
