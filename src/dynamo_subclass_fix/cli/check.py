@@ -14,10 +14,14 @@ import tempfile
 import unittest
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dynamo_subclass_fix import testing
 from dynamo_subclass_fix.cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from dynamo_subclass_fix.testing.law import Law
+    from dynamo_subclass_fix.testing.subject import Factory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     if is_file and not Path(source).is_file():
         raise UsageError(f"no such file: {source}")
     laws = _chosen_laws(args.law)
-    _check_backend(args.backend)
+    if args.backend not in importlib.import_module("torch._dynamo").list_backends(exclude_tags=()):
+        raise UsageError(f"torch has no backend named {args.backend!r}; try aot_eager or inductor")
     factory = _factory_in(_load(source, is_file), source, name)
     # Hypothesis would leave a cache in the current directory.
     with tempfile.TemporaryDirectory() as scratch:
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
             configuration.set_hypothesis_home_dir(None)
 
 
-def _report(laws: list[Any], factory: Any, args: argparse.Namespace) -> int:
+def _report(laws: list[Law], factory: Factory, args: argparse.Namespace) -> int:
     width = max(len(law.name) for law in laws)
     counts: collections.Counter[str] = collections.Counter()
     violations = []
@@ -78,7 +83,7 @@ def _report(laws: list[Any], factory: Any, args: argparse.Namespace) -> int:
     return 1 if violations else 0
 
 
-def _chosen_laws(names: list[str] | None) -> list[Any]:
+def _chosen_laws(names: list[str] | None) -> list[Law]:
     try:
         laws = {law.name: law for law in testing.LAWS}
     except (ImportError, RuntimeError) as error:  # The extra or torch is missing, or torch is too old.
@@ -87,12 +92,6 @@ def _chosen_laws(names: list[str] | None) -> list[Any]:
         if name not in laws:
             raise UsageError(f"no law is named {name!r}; the laws are {', '.join(laws)}")
     return [law for name, law in laws.items() if not names or name in names]
-
-
-def _check_backend(name: str) -> None:
-    backends = importlib.import_module("torch._dynamo").list_backends(exclude_tags=())
-    if name not in backends:
-        raise UsageError(f"torch has no backend named {name!r}; try aot_eager or inductor")
 
 
 def _load(source: str, is_file: bool) -> ModuleType:
@@ -123,7 +122,7 @@ def _load_file(path: Path) -> ModuleType:
     return module
 
 
-def _factory_in(module: ModuleType, source: str, name: str) -> Any:
+def _factory_in(module: ModuleType, source: str, name: str) -> Factory:
     try:
         factory = functools.reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -14,27 +14,11 @@ from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
 from dynamo_subclass_fix.switches import registry
 
-_PACKAGES = (
-    "torch",
-    "triton",
-    "numpy",
-    "bitsandbytes",
-    "transformers",
-    "peft",
-    "accelerate",
-    "kernels",
-    "torchao",
-    "tqdm",
-)
+_LIBRARIES = ("bitsandbytes", "transformers", "peft", "accelerate", "kernels", "torchao", "tqdm")
+_PACKAGES = ("torch", "triton", "numpy", *_LIBRARIES)
 # Named one by one: this output is pasted in public, and other variables may hold secrets.
-_VARIABLES = (
-    MODE_VARIABLE,
-    SKIP_VARIABLE,
-    DEFER_VARIABLE,
-    "TORCHDYNAMO_DISABLE",
-    "TORCH_COMPILE_DISABLE",
-    "TORCHDYNAMO_SUPPRESS_ERRORS",
-)
+_TORCH_VARIABLES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS")
+_VARIABLES = (MODE_VARIABLE, SKIP_VARIABLE, DEFER_VARIABLE, *_TORCH_VARIABLES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,9 +37,8 @@ def run(args: argparse.Namespace) -> int:
         **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
     width = max(map(len, facts))
-    print(
-        *(f"{name:{width}}  {value}" for name, value in facts.items()), "", *table(statuses), "", sep="\n", flush=True
-    )
+    lines = [f"{name:{width}}  {value}" for name, value in facts.items()]
+    print(*lines, "", *table(statuses), "", sep="\n", flush=True)
 
     claim = f"a Parameter subclass compiles with no break to eager's results ({args.backend})"
     try:

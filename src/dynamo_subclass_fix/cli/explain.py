@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dynamo_subclass_fix.cli import output
 from dynamo_subclass_fix.cli.errors import UsageError
@@ -34,7 +34,7 @@ class _Run(NamedTuple):
     #: None if it never started.
     status: int | None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {**self.report.to_dict(), "exit_status": self.status}
 
 

@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from dynamo_subclass_fix.cli.errors import UsageError
 from dynamo_subclass_fix.diagnosis.text import Style
@@ -60,8 +59,7 @@ def checked_report_path(name: str, rank: int | None, program: Sequence[str]) -> 
     path = name if rank is None else f"{stem}.rank{rank}{extension}"
     existed = os.path.exists(path)
     try:
-        with open(path, "a", encoding="utf-8"):
-            pass
+        open(path, "a", encoding="utf-8").close()
     except OSError as error:
         raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
     if not existed:
@@ -73,7 +71,7 @@ def _is_same_file(name: str, other: str) -> bool:
     return os.path.exists(other) and os.path.samefile(name, other)
 
 
-def store(report: Mapping[str, Any], path: str) -> bool:
+def store(report: Mapping[str, object], path: str) -> bool:
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(json.dumps(report, indent=2) + "\n")

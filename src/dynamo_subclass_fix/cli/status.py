@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     statuses = settled_statuses(registry)
     print(f"dynamo-subclass-fix {__version__}, torch {installed_version('torch') or 'not installed'}")
-    for line in table(statuses, args.verbose):
-        print(line)
+    print(*table(statuses, args.verbose), sep="\n")
     return 0
 
 

@@ -9,11 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_RELAYED = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
-]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_RELAYED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _WITNESS = "import os, signal; signal.signal(signal.SIGINT, signal.SIG_DFL); os.read(0, 1)"
 
 

@@ -11,15 +11,12 @@ import torch
 
 from dynamo_subclass_fix.diagnosis.compile_events import GraphBreak
 from dynamo_subclass_fix.diagnosis.dynamo_causes import DYNAMO_CAUSES, UNKNOWN_ADVICE
-from dynamo_subclass_fix.diagnosis.old_releases import can_trace_skipped_functions
 from dynamo_subclass_fix.diagnosis.places import OWN_PACKAGE, STANDARD_LIBRARY, is_users, library_of
 from dynamo_subclass_fix.diagnosis.text import first_line
 from dynamo_subclass_fix.patching.patch import PatchStatus, State
 from dynamo_subclass_fix.switches import registry
 from dynamo_subclass_fix.torch_api.causes import Topic
 
-_TRACING_PATCH = "subclass-tracing"
-_DEFERRING_PATCH = "deferred-output"
 #: A report's `cause` for the refusals of each topic, which its `refusal` tells apart.
 _CAUSE_OF_TOPIC = {Topic.OUTPUT: "undeferrable-output", Topic.QUANTISER: "fake-quantizer"}
 _HINT = re.compile(r"^\s*Hint: (.*)$", re.MULTILINE)
@@ -33,44 +30,35 @@ class Explanation(NamedTuple):
 
 
 def explain(graph_break: GraphBreak, function: str) -> Explanation:
-    """`function` is the name of the function that holds the refused instruction."""
+    """`function` is the name of the function that holds the instruction which Dynamo would not trace."""
     off = [patch for patch in registry.status() if patch.state in (State.SKIPPED, State.FAILED)]
-    found = (
-        _our_own(graph_break)
-        or _subclass(graph_break, off)
-        or _common(graph_break, function, off)
-        or _unknown(graph_break, function)
-    )
+    if graph_break.refusal is not None:
+        cause, happened, remedy = graph_break.refusal
+        found = Explanation(_CAUSE_OF_TOPIC.get(cause.topic, "patch-limit"), happened, f"{remedy}.")
+    elif untraced := _subclass(graph_break, off):
+        return untraced
+    else:
+        found = _common(graph_break, function, off) or _unknown(graph_break, function)
     advice = [found.advice]
-    if found.cause != "tensor-subclass" and (relevant := [p for p in off if _concerns(p.name, graph_break)]):
+    if relevant := [patch for patch in off if _concerns(patch.name, graph_break)]:
         advice.insert(0, f"{_switch_on(relevant)} Failing that:")
     library = library_of(graph_break.stack[-1].file)
-    if library not in (None, "torch", STANDARD_LIBRARY, OWN_PACKAGE) and found.cause != "tensor-subclass":
+    if library not in (None, "torch", STANDARD_LIBRARY, OWN_PACKAGE):
         advice.append(f"As the line is in {library}, you may have to avoid the option or the call that leads to it.")
     return found._replace(advice=" ".join(advice))
 
 
 def _phrases(function: str, off: Sequence[PatchStatus]) -> dict[str, str]:
     defer = "Set `DYNAMO_SUBCLASS_FIX_DEFER_OUTPUT=1`, or pass `fullgraph=True`, to emit output after the graph."
-    if deferring := [patch for patch in off if patch.name == _DEFERRING_PATCH]:
+    if deferring := [patch for patch in off if patch.name == "deferred-output"]:
         defer = f"{_switch_on(deferring)} {defer}"
     dont_skip = " To have it traced all the same, put `@torch._dynamo.dont_skip_tracing` on its caller."
-    return {
-        "function": function,
-        "defer": defer,
-        "dont_skip": dont_skip if can_trace_skipped_functions() else "",
-    }
-
-
-def _our_own(graph_break: GraphBreak) -> Explanation | None:
-    if graph_break.refusal is None:
-        return None
-    cause, happened, advice = graph_break.refusal
-    return Explanation(_CAUSE_OF_TOPIC.get(cause.topic, "patch-limit"), happened, f"{advice}.")
+    can_trace_skipped = hasattr(torch._dynamo, "dont_skip_tracing")
+    return {"function": function, "defer": defer, "dont_skip": dont_skip if can_trace_skipped else ""}
 
 
 def _subclass(graph_break: GraphBreak, off: Sequence[PatchStatus]) -> Explanation | None:
-    tracing = [patch for patch in off if patch.name == _TRACING_PATCH]
+    tracing = [patch for patch in off if patch.name == "subclass-tracing"]
     named = [name for name in _OBJECT_TYPE.findall(graph_break.message) if name in _subclass_names(torch.Tensor)]
     if not (tracing and named):
         return None
@@ -85,8 +73,8 @@ def _subclass_names(base: type) -> set[str]:
 
 
 def _common(graph_break: GraphBreak, function: str, off: Sequence[PatchStatus]) -> Explanation | None:
-    # Hints mention other causes.
     in_libraries = itertools.takewhile(lambda frame: not is_users(frame), reversed(graph_break.stack))
+    # Hints are left out, as they mention other causes.
     lines = [_HINT.sub("", graph_break.message), *(f"via {frame.file}" for frame in in_libraries)]
     evidence = "\n".join(lines).replace("\\", "/").replace("(e.g. _warnings.warn)", "")
     for cause in DYNAMO_CAUSES:

@@ -89,9 +89,8 @@ def _is_echo(graph_break: GraphBreak, earlier: GraphBreak) -> bool:
 
 
 def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
-    innermost = next(
-        (frame for frame in reversed(graph_break.stack) if not _is_machinery(frame)), graph_break.stack[-1]
-    )
+    written = [frame for frame in graph_break.stack if not _is_machinery(frame)]
+    innermost = (written or graph_break.stack)[-1]
     stack = (*outcome.callers, *graph_break.stack)
     own = places.innermost_users_frame(stack) or innermost
     # Advice about the standard library's insides is for the function that called it.
@@ -99,7 +98,6 @@ def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
     if holder.function.endswith(("comp>", "<genexpr>")):  # Nothing can decorate a comprehension.
         named = [frame for frame in stack if frame.file == holder.file and not frame.function.startswith("<")]
         holder = named[-1] if named else holder
-    explanation = advice.explain(graph_break, holder.function)
     return Break(
         *own,
         source=_source(own),
@@ -107,16 +105,14 @@ def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
         columns=graph_break.columns and list(graph_break.columns),
         count=0,
         effect=EFFECTS[-1],
-        cause=explanation.cause,
-        reason=explanation.reason,
-        advice=explanation.advice,
         message=graph_break.message,
         refusal=graph_break.refusal.cause.label if graph_break.refusal else None,
+        **advice.explain(graph_break, holder.function)._asdict(),
     )
 
 
 def _is_machinery(frame: Frame) -> bool:
-    """Whether the frame is Python that stands in for something else while tracing."""
+    """Whether the frame is a polyfill or one of our helpers, which only the tracer runs."""
     return "/_dynamo/polyfill" in frame.file.replace("\\", "/") or places.library_of(frame.file) == places.OWN_PACKAGE
 
 

@@ -11,12 +11,14 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from traceback import FrameSummary
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, exc, output_graph, symbolic_convert, trace_rules, utils
 from torch._dynamo.backends import distributed
+from torch._dynamo.symbolic_convert import InstructionTranslator as Translator
 
 from dynamo_subclass_fix.diagnosis.compile_events import Buckets, Enclosure, Fate, Frame, GraphBreak, Outcome
 from dynamo_subclass_fix.diagnosis.old_releases import dispatch_mode_stops_compilation
@@ -25,35 +27,25 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.introspection import code_objects, name_as_written
 from dynamo_subclass_fix.torch_api.refusals import Refused
 
-# Early releases derive the other two from `Unsupported`, or lack them.
-_BREAK_ERRORS = (
-    exc.Unsupported,
-    *(
-        kind
-        for kind in (getattr(exc, name, exc.Unsupported) for name in ("UserError", "StepUnsupported"))
-        if not issubclass(kind, exc.Unsupported)
-    ),
-)
+# Early releases derive these two from `Unsupported`, or lack them.
+_OTHER_ERRORS = [getattr(exc, name, exc.Unsupported) for name in ("UserError", "StepUnsupported")]
+_BREAK_ERRORS = (exc.Unsupported, *(kind for kind in _OTHER_ERRORS if not issubclass(kind, exc.Unsupported)))
+_Stock = Callable[..., Any]
 _BRANCH = "Data-dependent branching"
 # These breaks only pass on the one before them.
 _SECONDARY = re.compile(r"Graph break under GenericContextWrappingVariable|\*\*\* While handling this graph break")
 _NO_OPERATIONS = re.compile(r"no content in function call|No ops traced")
 
 
-def forget_compiled_code() -> None:
-    """Unlike `reset()`, this keeps the user's compile callbacks."""
-    torch._dynamo.reset_code_caches()
-
-
 def _frame(file: str, line: int | None, function: str) -> Frame:
     return Frame(file, line or 0, name_as_written(function))
 
 
-def _frames(summaries: Iterable[Any]) -> tuple[Frame, ...]:
+def _frames(summaries: Iterable[FrameSummary]) -> tuple[Frame, ...]:
     return tuple(_frame(summary.filename, summary.lineno, summary.name) for summary in summaries)
 
 
-def _columns(tx: Any) -> tuple[int, int] | None:
+def _columns(tx: Translator) -> tuple[int, int] | None:
     positions = getattr(tx.current_instruction, "positions", None)
     if positions is None or positions.col_offset is None:
         return None
@@ -65,12 +57,12 @@ class _Compilation:
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self._root: Any = None
+        self._root: Translator | None = None
         self._breaks: dict[str, GraphBreak] = {}
         self._latest: GraphBreak | None = None
         self._restarted_for: GraphBreak | None = None
 
-    def note_break(self, error: Any) -> None:
+    def note_break(self, error: exc.Unsupported) -> None:
         latest = self._latest
         # Dynamo may raise a break of its own that quotes one of ours, and would lose the refusal that ours carries.
         quotes_ours = latest is not None and latest.refusal is not None and latest.message in error.msg
@@ -80,20 +72,20 @@ class _Compilation:
             latest = GraphBreak(error.msg, stack, columns, error.refusal if isinstance(error, Refused) else None)
         self._breaks[error.msg] = self._latest = latest
 
-    def begin_attempt(self, tx: Any) -> None:
+    def begin_attempt(self, tx: Translator) -> None:
         self._root, self._latest = tx, None
         self.outcome.graphs, self.outcome.buckets = 0, None
 
-    def end_attempt(self, error: BaseException | None) -> None:
-        tx, self._root = self._root, None
+    def end_attempt(self, tx: Translator, error: BaseException | None) -> None:
+        self._root = None
         if error is None:
-            self._finished(tx, tx.output.compile_subgraph_reason)
+            self._finished(tx)
         elif isinstance(error, exc.SpeculationRestartAnalysis):
-            self._restarted_for, self.outcome.enclosure = self._latest, self._enclosure(tx)
+            self._restarted_for, self.outcome.enclosure = self._latest, _enclosure(tx)
         elif isinstance(error, _BREAK_ERRORS):
             raises = tx.one_graph or getattr(tx, "error_on_graph_break", False)
             self.outcome.fate = Fate.RAISED if raises else Fate.ABANDONED
-            self.outcome.graph_break, self.outcome.enclosure = self._break_of(error), self._enclosure(tx)
+            self.outcome.graph_break, self.outcome.enclosure = self._break_of(error), _enclosure(tx)
         elif isinstance(error, exc.UncapturedHigherOrderOpError) and self._latest is not None:
             self.outcome.fate, self.outcome.graph_break = Fate.RAISED, self._latest  # `torch.cond` allows no break.
         elif isinstance(error, exc.SkipFrame):
@@ -108,25 +100,22 @@ class _Compilation:
             outcome.fate = Fate.CRASH_SUPPRESSED if config.suppress_errors and not fullgraph else Fate.CRASHED
             cause = getattr(error, "inner_exception", error)
             outcome.detail, outcome.graph_break = f"{type(cause).__name__}: {cause}", None
-        elif outcome.fate is not Fate.ABANDONED:  # Refused before or after tracing.
+        elif outcome.fate is not Fate.ABANDONED:  # The break came before or after tracing.
             outcome.fate, outcome.graph_break = Fate.RAISED if fullgraph else Fate.ABANDONED, self._break_of(error)
 
-    def _finished(self, tx: Any, reason: Any) -> None:
+    def _finished(self, tx: Translator) -> None:
+        outcome, reason = self.outcome, tx.output.compile_subgraph_reason
         if not reason.graph_break:
             return
-        self.outcome.fate = Fate.CUT_SHORT if reason.reason == "step_unsupported" else Fate.SPLIT
+        outcome.fate = Fate.CUT_SHORT if reason.reason == "step_unsupported" else Fate.SPLIT
         if reason.reason.startswith("generic_jump "):
-            self.outcome.graph_break = GraphBreak(
-                f"{_BRANCH}: {reason.reason}", _frames(reason.user_stack), _columns(tx)
-            )
+            outcome.graph_break = GraphBreak(f"{_BRANCH}: {reason.reason}", _frames(reason.user_stack), _columns(tx))
         else:
             # The reason may be a mere label, and its stack that of the last place at which Dynamo could stop.
             known = self._breaks.get(reason.reason) or self._restarted_for or self._latest
-            self.outcome.graph_break = known or GraphBreak(
-                reason.reason, _frames(reason.user_stack) or (self.outcome.frame,)
-            )
+            outcome.graph_break = known or GraphBreak(reason.reason, _frames(reason.user_stack) or (outcome.frame,))
 
-    def _skipped(self, tx: Any, error: BaseException) -> None:
+    def _skipped(self, tx: Translator, error: BaseException) -> None:
         outcome = self.outcome
         outcome.graphs = 0
         if _NO_OPERATIONS.search(str(error)):
@@ -142,27 +131,27 @@ class _Compilation:
     def _break_of(self, error: Any) -> GraphBreak:
         return self._breaks.get(error.msg) or self._latest or GraphBreak(error.msg, (self.outcome.frame,))
 
-    @staticmethod
-    def _enclosure(tx: Any) -> Enclosure | None:
-        if tx.instruction_pointer is None:  # It had reached the `return`.
-            return None
-        if not tx.should_compile_partial_graph():
-            return Enclosure.BLOCK
-        return Enclosure.LOOP if tx.maybe_has_backedge() else None
+
+def _enclosure(tx: Translator) -> Enclosure | None:
+    if tx.instruction_pointer is None:  # It had reached the `return`.
+        return None
+    if not tx.should_compile_partial_graph():
+        return Enclosure.BLOCK
+    return Enclosure.LOOP if tx.maybe_has_backedge() else None
 
 
 class _Attempt:
-    """Stands in for the context in which the root translator runs, and so costs the tracer no stack depth."""
+    """Replaces the context in which the root translator runs, and so costs the tracer no stack depth."""
 
-    def __init__(self, context: Any, compilation: _Compilation, tx: Any) -> None:
+    def __init__(self, context: Any, compilation: _Compilation, tx: Translator) -> None:
         self._context, self._compilation, self._tx = context, compilation, tx
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> object:
         self._compilation.begin_attempt(self._tx)
         return self._context.__enter__()
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-        self._compilation.end_attempt(error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> object:
+        self._compilation.end_attempt(self._tx, error)
         return self._context.__exit__(kind, error, traceback)
 
 
@@ -172,10 +161,10 @@ class _RulesSeenByConvertFrame:
     def __init__(self, on_frame: Callable[[CodeType], None]) -> None:
         self._on_frame = on_frame
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(trace_rules, name)
 
-    def check(self, code: Any, *args: Any, **kwargs: Any) -> Any:
+    def check(self, code: object, *args: object, **kwargs: object) -> bool:
         skipped = trace_rules.check(code, *args, **kwargs)
         if not skipped and isinstance(code, CodeType):
             self._on_frame(code)
@@ -194,11 +183,11 @@ class Hooks:
         self._break_lines = utils.ExactWeakKeyDictionary()
 
     def install(self, seams: Seams) -> None:
-        seams.wrap(convert_frame, "_compile", self._compile, expects=("code",))
-        seams.wrap(symbolic_convert.InstructionTranslatorBase, "run_ctx_mgr", self._attempt, expects=("self",))
-        seams.wrap(output_graph.OutputGraph, "push_tx", self._enter_function, expects=("self", "tx"))
+        seams.wrap(convert_frame, "_compile", self._compile, ("code",))
+        seams.wrap(symbolic_convert.InstructionTranslatorBase, "run_ctx_mgr", self._attempt, ("self",))
+        seams.wrap(output_graph.OutputGraph, "push_tx", self._enter_function, ("self", "tx"))
         seams.wrap(output_graph, "increment_op_count", self._count_graph)  # Once for each graph sent to the backend.
-        seams.wrap(distributed, "pretty_print_buckets", self._divide, expects=("buckets", "bucket_bytes_cap"))
+        seams.wrap(distributed, "pretty_print_buckets", self._divide, ("buckets", "bucket_bytes_cap"))
         seams.replace(convert_frame, "trace_rules", _RulesSeenByConvertFrame(self._offer))
         seams.replace(usage, "is_observing", True)
         for code in code_objects(usage.call_observed.__code__):
@@ -239,7 +228,7 @@ class Hooks:
             return
         self._deliver(Outcome(_frame(code.co_filename, code.co_firstlineno, code.co_name), fate=fate))
 
-    def _compile(self, original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
+    def _compile(self, original: _Stock, code: CodeType, *args: object, **kwargs: object) -> object:
         compilation = _Compilation(self._outcome_for(code))
         outcome = compilation.outcome
         self._active.compilations.append(compilation)
@@ -258,35 +247,35 @@ class Hooks:
         self._deliver(outcome)
         return result
 
-    def _attempt(self, original: Any, tx: Any) -> Any:
-        is_root = isinstance(tx, symbolic_convert.InstructionTranslator)
+    def _attempt(self, original: _Stock, tx: Translator) -> object:
+        is_root = isinstance(tx, Translator)
         return _Attempt(original(tx), self._current, tx) if is_root else original(tx)
 
-    def _enter_function(self, original: Any, output: Any, tx: Any) -> Any:
+    def _enter_function(self, original: _Stock, output: object, tx: Translator) -> object:
         self._current.outcome.modules.add(str(tx.f_globals.get("__name__")))
         return original(output, tx)
 
-    def _note_break(self, original: Any, error: Any, *args: Any, **kwargs: Any) -> None:
+    def _note_break(self, original: _Stock, error: exc.Unsupported, *args: object, **kwargs: object) -> None:
         original(error, *args, **kwargs)
         self._current.note_break(error)
 
-    def _count_graph(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _count_graph(self, original: _Stock, *args: object, **kwargs: object) -> object:
         self._current.outcome.graphs += 1
         return original(*args, **kwargs)
 
-    def _divide(self, original: Any, buckets: list[Any], bucket_bytes_cap: int) -> Any:
+    def _divide(self, original: _Stock, buckets: list[Any], bucket_bytes_cap: int) -> object:
         extended = sum(bucket.opcount_increased_to_capture_external_output > 0 for bucket in buckets)
         if len(buckets) > 1 or extended:
             self._current.outcome.buckets = Buckets(len(buckets), extended, bucket_bytes_cap)
         return original(buckets, bucket_bytes_cap)
 
-    def _check_limit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _check_limit(self, original: _Stock, *args: object, **kwargs: object) -> object:
         exceeded, limit = result = original(*args, **kwargs)
         if exceeded:
             self._current.outcome.fate, self._current.outcome.detail = Fate.OVER_LIMIT, limit
         return result
 
-    def _explain_recompilation(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _explain_recompilation(self, original: _Stock, *args: object, **kwargs: object) -> object:
         guards = original(*args, **kwargs)
         # The first belongs to the version that ran last. Later releases put its compile id before it.
         self._current.outcome.failed_guard = re.sub(r"^[\d/_-]+: ", "", guards[0]) if guards else ""

@@ -119,12 +119,7 @@ DYNAMO_CAUSES = (
         "`torch._dynamo.config.capture_dynamic_output_shape_ops = True`.",
     ),
     DynamoCause("raw-pointer", r"\bdata_ptr\b|DataPtrVariable", "`data_ptr()` reads a raw pointer", _OPAQUE),
-    DynamoCause(
-        "native-call",
-        r"\b_?ctypes\b|FuncPtr\b",
-        "it calls native code through ctypes",
-        _OPAQUE,
-    ),
+    DynamoCause("native-call", r"\b_?ctypes\b|FuncPtr\b", "it calls native code through ctypes", _OPAQUE),
     DynamoCause(
         "backward",
         r"Tensor\.backward\b|torch\.autograd\.grad\b|function `?grad`? in file .*autograd",

@@ -1,15 +1,10 @@
-"""What the running release offers and refuses, as far as a report must know."""
+"""How releases differ, as far as a report must know."""
 
 from __future__ import annotations
 
-import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
-
-
-def can_trace_skipped_functions() -> bool:
-    return hasattr(torch._dynamo, "dont_skip_tracing")
 
 
 def dispatch_mode_stops_compilation() -> bool:

@@ -24,15 +24,13 @@ class Recorder:
     """Starts when the program imports Dynamo, since programs set environment variables before they import torch."""
 
     def __init__(self, folder: str, comparing: bool) -> None:
-        self._folder = Path(folder)
-        self._comparing = comparing
-        self._hook = ImportHook({"torch._dynamo"}, self._start)
+        self._folder, self._comparing = Path(folder), comparing
         self._process: int | None = None
         self._name = ""
         self._collector: Collector | None = None
 
     def open(self) -> None:
-        self._hook.install()
+        ImportHook({"torch._dynamo"}, self._start).install()
 
     def _start(self) -> None:
         try:

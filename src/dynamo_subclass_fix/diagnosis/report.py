@@ -15,10 +15,14 @@ EFFECTS = ("error", "eager", "split")
 
 
 @dataclass(frozen=True)
-class Place:
+class Located:
     file: str
     line: int
     function: str
+
+
+@dataclass(frozen=True)
+class Place(Located):
     source: str
 
 
@@ -47,32 +51,23 @@ class Break:
 
 
 @dataclass(frozen=True)
-class Fallback:
+class Fallback(Located):
     """A function that is not compiled from `line` on."""
 
-    file: str
-    line: int
-    function: str
     cause: str
     reason: str
     advice: str
 
 
 @dataclass(frozen=True)
-class Recompile:
-    file: str
-    line: int
-    function: str
+class Recompile(Located):
     guard: str
     reason: str
     advice: str
 
 
 @dataclass(frozen=True)
-class DdpSplit:
-    file: str
-    line: int
-    function: str
+class DdpSplit(Located):
     pieces: int
     extended_buckets: int
     bucket_cap_bytes: int
@@ -86,7 +81,7 @@ class PatchUse:
     used: bool
 
 
-_RECORDS: dict[str, type] = {
+_RECORDS = {
     "breaks": Break,
     "fallbacks": Fallback,
     "recompiles": Recompile,

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 
 class ScaledWeight(torch.nn.Parameter):
     scale: float
 
-    def dequantize(self) -> torch.Tensor:
+    def dequantize(self) -> Tensor:
         return self.t() * self.scale
 
 
-def _layer(weight: ScaledWeight, x: torch.Tensor) -> torch.Tensor:
+def _layer(weight: ScaledWeight, x: Tensor) -> Tensor:
     return torch.relu(x @ weight.dequantize())
 
 
-def _results(layer: Any) -> list[torch.Tensor]:
+def _results(layer: Callable[..., Tensor]) -> list[Tensor]:
     weight = ScaledWeight(torch.linspace(-1, 1, 12).reshape(3, 4))
     results = []
     for weight.scale in (0.5, -2.0):  # A graph that outlives a change of the attribute would be wrong.
@@ -31,7 +32,7 @@ def check_a_subclass_compiles(backend: str) -> None:
     """Raises unless the outputs and gradients are eager's, and came from a graph."""
     graphs = []
 
-    def counting(graph: Any, inputs: Any) -> Any:
+    def counting(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> object:
         graphs.append(graph)
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from dynamo_subclass_fix.diagnosis.places import short_path
 
 if TYPE_CHECKING:
-    from dynamo_subclass_fix.diagnosis.report import Break, DdpSplit, Fallback, Place, Recompile, Report
+    from dynamo_subclass_fix.diagnosis.report import Break, DdpSplit, Fallback, Located, Recompile, Report
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
 _EFFECTS = {"error": "raised an error", "eager": "sends code to eager", "split": "splits the graph"}
@@ -25,9 +25,7 @@ _SEPARATE_GRAPHS = "The graphs belong to functions or modules that were compiled
 _LEFT_OUT = "What the program compiled under `disabled()` or after `revert()` is left out on both sides."
 _DDP = (
     "These are not graph breaks. DDP cuts a traced graph at its gradient buckets so that communication overlaps the "
-    "backward pass. `torch._dynamo.config.optimize_ddp = False` keeps it whole, at the cost of that overlap."
-)
-_DDP_WARNING = (
+    "backward pass. `torch._dynamo.config.optimize_ddp = False` keeps it whole, at the cost of that overlap. "
     'The warning "Some buckets were extended" is harmless: a piece that would have had no output took a few more '
     "operators. It matters only if too few pieces are left for communication to overlap."
 )
@@ -106,11 +104,11 @@ def render(report: Report, style: Style = _PLAIN, label: str = "", stock: Report
     return "\n".join(lines)
 
 
-def _where(place: Break | Place | Fallback | Recompile | DdpSplit) -> str:
+def _where(place: Break | Located) -> str:
     return f"{short_path(place.file)}:{place.line}"
 
 
-def _heading(place: Break | Fallback | Recompile | DdpSplit, words: str, style: Style) -> str:
+def _heading(place: Break | Located, words: str, style: Style) -> str:
     return f"  {style.paint(_where(place), _BOLD)} in {place.function}: {words}"
 
 
@@ -167,7 +165,7 @@ def _ddp_splits(splits: Sequence[DdpSplit], style: Style) -> Iterator[str]:
         extended = f"; {counted(split.extended_buckets, 'bucket')} extended" if split.extended_buckets else ""
         yield _heading(split, words + extended, style)
     if splits:
-        yield from style.wrap(f"{_DDP} {_DDP_WARNING}", 4)
+        yield from style.wrap(_DDP, 4)
 
 
 def _patches(report: Report, style: Style) -> Iterator[str]:
@@ -190,17 +188,16 @@ def _side_by_side(stock: Report, patched: Report, style: Style) -> Iterator[str]
 
 
 def _column(title: str, report: Report, style: Style, width: int) -> list[list[str]]:
-    groups: dict[str, list[Break]] = {}
-    for found in report.breaks:
-        groups.setdefault(found.reason, []).append(found)
+    def bullet(words: str) -> list[str]:
+        first, *rest = style.wrap(words, 2, width)
+        return [f"-{first[1:]}", *rest]
+
     causes = []
-    for reason, breaks in groups.items():
-        first, *rest = style.wrap(reason, 2, width)
-        causes += [f"-{first[1:]}", *rest]
-        for where in dict.fromkeys(_where(found.library or found) for found in breaks):
+    for reason in dict.fromkeys(found.reason for found in report.breaks):
+        causes += bullet(reason)
+        for where in dict.fromkeys(_where(found.library or found) for found in report.breaks if found.reason == reason):
             causes.append(f"    {where if len(where) <= width - 4 else '...' + where[7 - width :]}")
     for fallback in report.fallbacks:
         if not fallback.cause.startswith("break"):
-            first, *rest = style.wrap(f"`{fallback.function}`: {fallback.reason}", 2, width)
-            causes += [f"-{first[1:]}", *rest]
+            causes += bullet(f"`{fallback.function}`: {fallback.reason}")
     return [[title, "-" * width], style.wrap(report.verdict, 0, width), causes]

@@ -26,17 +26,21 @@ def watch(*, reset: bool = True) -> Iterator[Report]:
     """
     if (problem := why_unwatchable()) is not None:
         raise RuntimeError(problem)
+    from torch._dynamo import reset_code_caches
+
     from dynamo_subclass_fix.diagnosis.collector import Collector
-    from dynamo_subclass_fix.diagnosis.compile_hooks import forget_compiled_code
 
     collector = Collector(Report())
     if reset:
-        forget_compiled_code()
+        reset_code_caches()  # Unlike `reset()`, this keeps the user's compile callbacks.
     listen(collector.add)
     try:
         yield collector.report
     finally:
-        _stop_listening(collector.add)
+        with _lock:
+            _listeners.remove(collector.add)
+            if not _listeners:
+                _installed.pop().revert()
         collector.refresh_patches()
 
 
@@ -53,13 +57,6 @@ def listen(listener: Listener) -> None:
             seams.commit()
             _installed.append(seams)
         _listeners.append(listener)
-
-
-def _stop_listening(listener: Listener) -> None:
-    with _lock:
-        _listeners.remove(listener)
-        if not _listeners:
-            _installed.pop().revert()
 
 
 def _deliver(outcome: Outcome) -> None:

@@ -61,7 +61,7 @@ class Seams:
         """Set an attribute that need not exist."""
         self._planned.append(lambda: Site(owner, name).put(value))
 
-    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: object) -> None:
+    def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         def change() -> Action:
             before = mapping.get(key, ABSENT)
             mapping[key] = value

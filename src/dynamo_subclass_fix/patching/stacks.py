@@ -60,7 +60,7 @@ class Stack:
         self.layers: list[Layer] = []
         kind = type(self.beneath) if isinstance(self.beneath, (staticmethod, classmethod)) else None
         original = self.beneath.__func__ if kind else self.beneath
-        # Dynamo traces `patched` where it stands in a library's code. It must not guard on whether we are observing.
+        # Dynamo traces `patched` where a library's code calls it. It must not guard on whether we are observing.
         is_traced = getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)
         outermost: tuple[Wrapping | None, Callable[..., object]] = (None, original)
         observed: Callable[..., object] = original
@@ -78,11 +78,8 @@ class Stack:
             plain = watched = original
             for _, wrapper, patch in self.layers:
                 top, plain = (wrapper, plain), functools.partial(wrapper, plain)
-                watched = (
-                    functools.partial(usage.call_observed, patch, wrapper, watched)
-                    if patch
-                    else functools.partial(wrapper, watched)
-                )
+                counting = functools.partial(usage.call_observed, patch, wrapper) if patch else wrapper
+                watched = functools.partial(counting, watched)
             outermost, observed = top, watched
 
         # Dynamo keeps its cache, and counts recompilations, per code object.
