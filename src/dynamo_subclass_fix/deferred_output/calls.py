@@ -2,23 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.deferred_output.old_releases import object_of
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
+
+
+class CannotDefer(Exception):
+    """Why a call cannot be deferred, as a clause. Whoever knows the call's name turns it into a graph break."""
+
+    def __init__(self, cause: Cause, why: str) -> None:
+        super().__init__(why)
+        self.cause = cause
+
+
+@contextlib.contextmanager
+def breaking_unless_deferred(call: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotDefer as obstacle:
+        break_graph(obstacle.cause, f"{call} cannot be deferred until after the graph: {obstacle}")
+
+
+class CallSite(NamedTuple):
+    """The frame that makes a call, and what it passes."""
+
+    tx: Translator
+    args: Arguments
+    kwargs: Keywords
+
+    @property
+    def given(self) -> Arguments:
+        return [*self.args, *self.kwargs.values()]
 
 
 class Callee(NamedTuple):
     """What is called: a function, or the method `name` of the variable `owner`."""
 
-    function: Any = None
+    function: object = None
     owner: Any = None
     name: str = ""
 
 
-def callee_of(tx: Any, variable: Any) -> Callee:
+def callee_of(tx: Translator, variable: VariableTracker) -> Callee:
     fields = vars(variable)
     owner = fields.get("obj", fields.get("im_self"))
     if isinstance(owner, VariableTracker):
@@ -31,7 +64,7 @@ def callee_of(tx: Any, variable: Any) -> Callee:
     return Callee(function=object_of(tx, variable))
 
 
-def has_except_clause(tx: Any) -> bool:
+def has_except_clause(tx: Translator) -> bool:
     """Whether an `except` of this frame covers its current instruction."""
     if sys.version_info < (3, 11):  # An `except` starts by copying the exception, or by dropping it.
         handlers = [block.target for block in tx.block_stack if block.inst.opname == "SETUP_FINALLY"]
@@ -51,32 +84,26 @@ def has_except_clause(tx: Any) -> bool:
 
 
 class OwnVariable(VariableTracker):
-    """A variable with one spelling of attribute access and iteration, whichever the release uses."""
+    """Sends the hooks of every release to three methods: `var_getattr`, `tp_iter_impl` and `next_variable`."""
 
-    def read_attribute(self, tx: Any, name: str) -> Any:
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
         raise NotImplementedError
 
-    def iterate(self, tx: Any) -> Any:
+    def tp_iter_impl(self, tx: Translator) -> VariableTracker:
         raise NotImplementedError
 
-    def advance(self, tx: Any) -> Any:
+    def next_variable(self, tx: Translator) -> VariableTracker:
         raise NotImplementedError
 
-    def var_getattr(self, tx: Any, name: str) -> Any:
-        return self.read_attribute(tx, name)
+    def tp_getattro_impl(self, tx: Translator, name: str) -> VariableTracker:
+        return self.var_getattr(tx, name)
 
-    def tp_iter_impl(self, tx: Any) -> Any:
-        return self.iterate(tx)
+    def tp_iternext_impl(self, tx: Translator) -> VariableTracker:
+        return self.next_variable(tx)
 
-    def next_variable(self, tx: Any) -> Any:
-        return self.advance(tx)
-
-    tp_getattro_impl = var_getattr
-    tp_iternext_impl = next_variable
-
-    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def call_method(self, tx: Translator, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
         if name == "__iter__":
-            return self.iterate(tx)
+            return self.tp_iter_impl(tx)
         if name == "__next__":
-            return self.advance(tx)
-        return self.read_attribute(tx, name).call_function(tx, args, kwargs)
+            return self.next_variable(tx)
+        return self.var_getattr(tx, name).call_function(tx, args, kwargs)

@@ -16,7 +16,7 @@ _NUMBERS = (bool, int, float, *_SYMBOLS)
 _MOST_PARTS = 100
 
 
-def example_of(operand: Any) -> Any:
+def example_of(operand: object) -> Any:
     return operand.meta.get("example_value") if isinstance(operand, fx.Node) else operand
 
 
@@ -32,7 +32,7 @@ def is_arithmetic(node: fx.Node) -> bool:
     return is_call and all(isinstance(example_of(operand), _NUMBERS) for operand in node.args)
 
 
-def function_of(arithmetic: fx.Node) -> Callable[..., Any]:
+def function_of(arithmetic: fx.Node) -> Callable[..., object]:
     target = arithmetic.target
     return target if callable(target) else lambda number, *others: getattr(number, target)(*others)
 

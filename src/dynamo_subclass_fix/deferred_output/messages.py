@@ -10,44 +10,30 @@ import warnings
 from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, ctx_manager
+from torch._dynamo.source import AttrSource, Source
+from torch._dynamo.variables import VariableTracker, ctx_manager
 
-from dynamo_subclass_fix.deferred_output.calls import OwnVariable, has_except_clause
-from dynamo_subclass_fix.deferred_output.capture import CannotDefer, as_it_will_be, constant
-from dynamo_subclass_fix.deferred_output.script import Script
+from dynamo_subclass_fix.deferred_output.calls import CallSite, CannotDefer, OwnVariable, has_except_clause
+from dynamo_subclass_fix.deferred_output.capture import as_it_will_be, constant
+from dynamo_subclass_fix.deferred_output.script import defer
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import frames_of
-from dynamo_subclass_fix.torch_api.trackers import pinned
+from dynamo_subclass_fix.torch_api.trackers import Keywords, const, is_a, pinned
 
-LEVELS = {
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warn": logging.WARNING,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "exception": logging.ERROR,
-    "critical": logging.CRITICAL,
-    "fatal": logging.CRITICAL,
-}
+_LEVEL_NAMES = ("debug", "info", "warn", "warning", "error", "critical", "fatal")
+LEVELS = {"exception": logging.ERROR, **{name: getattr(logging, name.upper()) for name in _LEVEL_NAMES}}
 LOGGING_CALLS = frozenset({*LEVELS, "log"})
 
 
-def is_print(function: Any) -> bool:
+def is_print(function: object) -> bool:
     # Training scripts replace `builtins.print` with a function that calls the real one.
     return (
         type(function) is types.BuiltinFunctionType and function.__name__ == "print" and function.__self__ is builtins
     )
 
 
-def defer_function(function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    Script.of(tx).defer(tx, constant(function), args, kwargs)
-    return ConstantVariable.create(None)
-
-
-def defer_method(owner: Any, name: str, tx: Any, args: Any, kwargs: dict[str, Any], once: bool = False) -> Any:
-    Script.of(tx).defer(tx, as_it_will_be(AttrSource(owner, name)), args, kwargs, once)
-    return ConstantVariable.create(None)
+def defer_method(owner: Source, name: str, site: CallSite, once: bool = False) -> VariableTracker:
+    return defer(as_it_will_be(AttrSource(owner, name)), site, once)
 
 
 def is_standard_stream(value: Any) -> bool:
@@ -56,21 +42,21 @@ def is_standard_stream(value: Any) -> bool:
     return is_standard and not isinstance(value.write, types.MethodType)
 
 
-def use_stream(source: Any, name: str, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if name == "write" and tx.next_instruction.opname != "POP_TOP":
+def use_stream(source: Source, name: str, site: CallSite) -> VariableTracker:
+    if name == "write" and site.tx.next_instruction.opname != "POP_TOP":
         raise CannotDefer(Cause.OUTPUT_RESULT_USED, "its result is used")
-    return defer_method(source, name, tx, args, kwargs)
+    return defer_method(source, name, site)
 
 
-def warn(tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    for frame in frames_of(tx):
+def warn(site: CallSite) -> VariableTracker:
+    for frame in frames_of(site.tx):
         if has_except_clause(frame) or any(map(_may_intercept_warnings, frame.stack)):
             raise CannotDefer(Cause.WARNING_CAUGHT, "an enclosing `try` or `with` may catch or filter the warning")
-    return defer_function(warnings.warn, tx, args, kwargs)
+    return defer(constant(warnings.warn), site)
 
 
-def _may_intercept_warnings(stack_entry: Any) -> bool:
-    if not issubclass(type(stack_entry), ctx_manager.WithExitFunctionVariable):
+def _may_intercept_warnings(stack_entry: VariableTracker) -> bool:
+    if not is_a(stack_entry, ctx_manager.WithExitFunctionVariable):
         return False
     manager = stack_entry.ctx
     if isinstance(manager, (ctx_manager.GenericContextWrappingVariable, ctx_manager.CatchWarningsCtxManagerVariable)):
@@ -78,51 +64,50 @@ def _may_intercept_warnings(stack_entry: Any) -> bool:
     return not isinstance(manager, (ctx_manager.ContextWrappingVariable, OwnVariable))
 
 
-def log_to_root(function: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    _check_needs_no_traceback(function.__name__, kwargs)
-    return defer_function(function, tx, args, kwargs)
+def log_to_root(function: types.FunctionType, site: CallSite) -> VariableTracker:
+    _check_needs_no_traceback(function.__name__, site.kwargs)
+    return defer(constant(function), site)
 
 
-def log(logger: Any, source: Any, name: str, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def log(logger: logging.Logger, source: Source, name: str, site: CallSite) -> VariableTracker:
     """The level is tested by the deferred call, so changing it needs no new graph."""
     try:
-        _check_needs_no_traceback(name, kwargs)
-        return defer_method(source, name, tx, args, kwargs)
+        _check_needs_no_traceback(name, site.kwargs)
+        return defer_method(source, name, site)
     except CannotDefer:
         # A call that its level silences can be left out, whatever it is given and wherever it is.
         is_stock = name in LEVELS and getattr(type(logger), name) is getattr(logging.Logger, name)
         if is_stock and name not in vars(logger) and not _guard_level(logger, source, LEVELS[name]):
-            return ConstantVariable.create(None)
+            return const(None)
         raise
 
 
-def _check_needs_no_traceback(name: str, kwargs: dict[str, Any]) -> None:
+def _check_needs_no_traceback(name: str, kwargs: Keywords) -> None:
     for keyword, default in (("exc_info", name == "exception"), ("stack_info", False)):
-        given = kwargs.get(keyword, ConstantVariable.create(default))
+        given = kwargs.get(keyword, const(default))
         if not given.is_python_constant() or given.as_python_constant():
             raise CannotDefer(Cause.LOGGED_TRACEBACK, "it logs a traceback, which is gone when the graph has run")
 
 
-def is_enabled_for(logger: Any, source: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = [*args, *kwargs.values()]
-    if len(given) != 1:
+def is_enabled_for(logger: logging.Logger, source: Source, site: CallSite) -> VariableTracker:
+    if len(site.given) != 1:
         raise CannotDefer(Cause.UNUSUAL_LOGGER, "it takes one level")
-    return ConstantVariable.create(_guard_level(logger, source, given[0].guard_as_python_constant()))
+    return const(_guard_level(logger, source, site.given[0].guard_as_python_constant()))
 
 
-def effective_level(logger: Any, source: Any, tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def effective_level(logger: logging.Logger, source: Source, site: CallSite) -> VariableTracker:
     _guard_level(logger, source, logging.NOTSET)
-    return ConstantVariable.create(logger.getEffectiveLevel())
+    return const(logger.getEffectiveLevel())
 
 
-def _guard_level(logger: Any, source: Any, level: int) -> bool:
+def _guard_level(logger: Any, source: Source, level: int) -> bool:
     """Answer `isEnabledFor(level)`, and recompile when anything that the answer rests on changes."""
     kind = logging.LoggerAdapter if isinstance(logger, logging.LoggerAdapter) else logging.Logger
     if any(getattr(type(logger), name) is not getattr(kind, name) for name in ("isEnabledFor", "getEffectiveLevel")):
         raise CannotDefer(Cause.UNUSUAL_LOGGER, f"{type(logger).__name__} has its own way of testing levels")
     if kind is logging.LoggerAdapter:
         return _guard_level(logger.logger, AttrSource(source, "logger"), level)
-    facts = [AttrSource(source, "disabled"), AttrSource(AttrSource(source, "manager"), "disable")]
+    facts: list[Source] = [AttrSource(source, "disabled"), AttrSource(AttrSource(source, "manager"), "disable")]
     ancestor = logger
     while ancestor is not None and not ancestor.level:
         facts.append(AttrSource(source, "level"))
@@ -132,10 +117,8 @@ def _guard_level(logger: Any, source: Any, level: int) -> bool:
     return logger.isEnabledFor(level)
 
 
-def get_logger(tx: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def get_logger(site: CallSite) -> VariableTracker:
     """A name always gives the same logger."""
-    given = [*args, *kwargs.values()]
-    if not all(name.is_python_constant() for name in given):
+    if not all(name.is_python_constant() for name in site.given):
         raise CannotDefer(Cause.UNUSUAL_LOGGER, "the logger's name is not a constant")
-    logger = logging.getLogger(*(name.as_python_constant() for name in given))
-    return pinned(tx, logger)
+    return pinned(site.tx, logging.getLogger(*(name.as_python_constant() for name in site.given)))

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch._dynamo
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
+from dynamo_subclass_fix.torch_api.trackers import Translator
 
 #: Before this, Dynamo runs a generator to its end as soon as it is called.
 GENERATORS_ARE_LAZY = RELEASE >= (2, 7)
@@ -19,7 +20,7 @@ FORMATS_SYMBOLS_BY_VALUE = RELEASE >= (2, 5)
 REFUSES_BORROWED_METHODS = RELEASE == (2, 5)
 
 
-def object_of(tx: Any, variable: Any) -> Any:
+def object_of(tx: Translator, variable: VariableTracker) -> Any:
     """The function, class or instance that a realised variable stands for, or None."""
     fields = vars(variable)
     for field in ("wrapper_obj", "fn", "value", "_fn"):
@@ -30,7 +31,7 @@ def object_of(tx: Any, variable: Any) -> Any:
     return vars(type(variable)).get("_fn")  # Some builtins have a class of their own.
 
 
-def cache_around(tx: Any, variable: Any) -> Any:
+def cache_around(tx: Translator, variable: VariableTracker) -> Any:
     """The `functools.lru_cache` wrapper that Dynamo bypasses in calling this variable, or None."""
     fields = vars(variable)
     if isinstance(fields.get("fn"), VariableTracker):
@@ -41,7 +42,7 @@ def cache_around(tx: Any, variable: Any) -> Any:
     return wrapper if hasattr(wrapper, "cache_info") else None
 
 
-def is_ignored(function: Any) -> bool:
+def is_ignored(function: object) -> bool:
     """Whether the user has told Dynamo to drop calls to this function or bound method."""
     setting = "ignore_logging_functions" if RELEASE >= (2, 11) else "ignore_logger_methods"
     ignored = getattr(torch._dynamo.config, setting, ())

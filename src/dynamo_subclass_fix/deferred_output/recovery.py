@@ -5,28 +5,24 @@ from __future__ import annotations
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import fx
-from torch._dynamo.source import GetItemSource, LocalSource, RandomValueSource
-from torch._guards import Source
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import GetItemSource, LocalSource, RandomValueSource, Source
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from dynamo_subclass_fix.deferred_output.replay import Call, compiled_frame, replay
+from dynamo_subclass_fix.deferred_output.capture import Leaf
+from dynamo_subclass_fix.deferred_output.replay import compiled_frame, replay
 from dynamo_subclass_fix.deferred_output.rerun import Rerun, Start, name_of
 from dynamo_subclass_fix.deferred_output.script import SCRIPT, Script
 from dynamo_subclass_fix.torch_api.sources import value_of
 
 
-class _Entry(NamedTuple):
-    call: Call
-    #: Sources, and names of the graph's values.
-    leaves: list[Any]
-
-
-def call_user_compiler(original: Callable[..., Any], output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+def call_user_compiler(
+    original: Callable[..., Callable], output: OutputGraph, module: fx.GraphModule, *args: object, **kwargs: object
+) -> Callable:
     script = SCRIPT.peek(output)
     if script is None or not script.calls:
         return original(output, module, *args, **kwargs)
@@ -35,7 +31,7 @@ def call_user_compiler(original: Callable[..., Any], output: Any, module: Any, *
     _LazyGraphModule.force_recompile(module)
     graph = original(output, module, *args, **kwargs)
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> object:
         start = recovery.rerun.start(inputs)
         try:
             return graph(*inputs)
@@ -46,16 +42,17 @@ def call_user_compiler(original: Callable[..., Any], output: Any, module: Any, *
     return run
 
 
-def _address(leaf: Any, output: Any) -> Source | str:
+def _address(leaf: Leaf, output: OutputGraph) -> Source | str:
     if isinstance(leaf, RandomValueSource):  # Its own name is none that the frame knows.
-        return GetItemSource(LocalSource(output.random_values_var), leaf.random_call_index)
+        return GetItemSource(LocalSource(str(output.random_values_var)), leaf.random_call_index)
     return leaf if isinstance(leaf, Source) else name_of(leaf.as_proxy().node)
 
 
 class _Recovery:
-    def __init__(self, script: Script, module: fx.GraphModule, output: Any) -> None:
+    def __init__(self, script: Script, module: fx.GraphModule, output: OutputGraph) -> None:
+        #: Each call with its leaves, as sources and as names of the graph's values.
         self._entries = [
-            _Entry(call, [_address(leaf, output) for leaf in leaves])
+            (call, [_address(leaf, output) for leaf in leaves])
             for call, leaves in zip(script.calls, script.leaves_by_call)
         ]
         #: For each call, how many nodes precede it.
@@ -64,7 +61,7 @@ class _Recovery:
             if node in script.next_call:
                 self._places[script.next_call[node]] = count
         self._places = list(itertools.accumulate(self._places, max))
-        wanted = {leaf for entry in self._entries for leaf in entry.leaves if isinstance(leaf, str)}
+        wanted = {leaf for _, leaves in self._entries for leaf in leaves if isinstance(leaf, str)}
         self.rerun = Rerun(module, self._places[-1], wanted)
 
     def make_calls(self, start: Start, error: Exception) -> None:
@@ -81,7 +78,7 @@ class _Recovery:
                 trouble = findings.error
         except Exception as failure:  # noqa: BLE001 - no memory for the copies, say; text can still be emitted
             known, trouble = {}, failure
-        frame = compiled_frame(self._entries[0].call)
+        frame = compiled_frame(self._entries[0][0])
         for call, leaves in entries:
             try:
                 values += [
@@ -94,13 +91,9 @@ class _Recovery:
             calls.append(call)
         replay(calls, *values)
         is_short_of_memory = isinstance(trouble, torch.cuda.OutOfMemoryError)
-        _report((self._entries if is_short_of_memory else entries)[len(calls) :], trouble)
-
-
-def _report(entries: Sequence[_Entry], trouble: Exception | None) -> None:
-    if entries:
-        logging.getLogger("dynamo_subclass_fix").warning(
-            "The compiled graph raised, and the output of these lines could not be worked out again (%r):\n  %s",
-            trouble,
-            "\n  ".join(dict.fromkeys(str(entry.call.stack[0]) for entry in entries)),
-        )
+        if lost := (self._entries if is_short_of_memory else entries)[len(calls) :]:
+            logging.getLogger("dynamo_subclass_fix").warning(
+                "The compiled graph raised, and the output of these lines could not be worked out again (%r):\n  %s",
+                trouble,
+                "\n  ".join(dict.fromkeys(str(call.stack[0]) for call, _ in lost)),
+            )

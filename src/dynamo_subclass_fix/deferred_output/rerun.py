@@ -29,13 +29,13 @@ def name_of(node: fx.Node) -> str:
 class Start(NamedTuple):
     """What a call of the graph began with."""
 
-    inputs: list[Any]
+    inputs: list[object]
     random_states: generators.States
 
 
 class Findings(NamedTuple):
     #: The wanted values that were reached, by `name_of`.
-    values: dict[str, Any]
+    values: dict[str, object]
     #: How many nodes ran, and what the next one raised.
     nodes_run: int
     error: Exception | None
@@ -49,7 +49,7 @@ class Rerun:
         # Old releases reach parameters and whole modules through attributes. Here they are further inputs.
         roots = [node for node in nodes if node.op == "placeholder"]
         held = [node for node in nodes[:length] if node.op in ("get_attr", "call_module")]
-        self._held = [operator.attrgetter(node.target)(module) for node in held]
+        self._held = [operator.attrgetter(str(node.target))(module) for node in held]
         self._graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in nodes[:length]:
@@ -64,12 +64,11 @@ class Rerun:
                 self._versions[index] = None if node.op == "call_module" else times_written(node)
         self._changed = [index for index, version in self._versions.items() if version]
         self._gpus, self._may_draw = generators.gpus_of(copies), any(map(generators.may_draw, copies))
-        self._grad_mode = torch.is_grad_enabled()
-        self._autocasts = active_autocasts()
+        self._grad_mode, self._autocasts = torch.is_grad_enabled(), active_autocasts()
 
-    def start(self, inputs: Sequence[Any]) -> Start:
+    def start(self, inputs: Sequence[object]) -> Start:
         """Call this before the compiled graph, which may change its inputs and then raise."""
-        values = [*inputs, *self._held]
+        values: list[Any] = [*inputs, *self._held]
         for index in self._changed:
             with torch._C.DisableTorchFunction():
                 if values[index].numel() <= _SMALL:
@@ -83,7 +82,7 @@ class Rerun:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._run, start, torch.empty(0).device, streams).result()
 
-    def _run(self, start: Start, default_device: torch.device, streams: Sequence[Any]) -> Findings:
+    def _run(self, start: Start, default_device: torch.device, streams: Sequence[torch.cuda.Stream]) -> Findings:
         for stream in streams:
             torch.cuda.set_stream(stream)
         with contextlib.ExitStack() as modes:
@@ -108,9 +107,9 @@ class _Interpreter(fx.Interpreter):
         super().__init__(torch.nn.Module(), graph=graph)
         self.extra_traceback = False
         self.inputs, self.nodes_run = inputs, 0
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, object] = {}
 
-    def run_node(self, node: fx.Node) -> Any:
+    def run_node(self, node: fx.Node) -> object:
         value = self.inputs.get(node.meta.get("input", -1))
         if node.op == "call_module":
             args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -123,7 +122,7 @@ class _Interpreter(fx.Interpreter):
         return value
 
 
-def _copy(value: Any, version: int | None) -> Any:
+def _copy(value: object, version: int | None) -> object:
     """Batch norm changes its statistics without counting it, so only parameters are trusted to stay as they are."""
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value)
@@ -138,7 +137,7 @@ def _may_communicate(node: fx.Node, module: fx.GraphModule) -> bool:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()) or node.op == "placeholder":
         return False
     if node.op == "get_attr":
-        region = operator.attrgetter(node.target)(module)
+        region = operator.attrgetter(str(node.target))(module)
         return isinstance(region, fx.GraphModule) and any(_may_communicate(part, region) for part in region.graph.nodes)
     is_operator = isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     if is_operator and not str(node.target).startswith(("aten.", "prims.")):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dynamo_subclass_fix.torch_api.trackers import Translator
 
 VARIABLE = "DYNAMO_SUBCLASS_FIX_DEFER_OUTPUT"
 
 
-def is_deferring(tx: Any) -> bool:
+def is_deferring(tx: Translator) -> bool:
     """Under `fullgraph=True`, where stock torch would raise; elsewhere only on request. Never in export."""
-    return not tx.export and (tx.output.root_tx.one_graph or _is_requested())
-
-
-def _is_requested() -> bool:
+    if tx.export or tx.output.root_tx.one_graph:
+        return not tx.export
     setting = os.environ.get(VARIABLE, "").strip()
     if setting not in ("", "0", "1"):
         raise ValueError(f"{VARIABLE}={setting!r}: the valid values are 0 and 1")
