@@ -17,13 +17,8 @@ from dynamo_subclass_fix.fixes.bitsandbytes.quant_states import require_known_fi
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.operators import LIBRARY
 
-
-def _copy(value: torch.Tensor, awaited: torch.Tensor) -> torch.Tensor:
-    return value.clone()
-
-
 LIBRARY.define("copy_after(Tensor value, Tensor awaited) -> Tensor")
-LIBRARY.impl("copy_after", _copy, "CompositeExplicitAutograd")
+LIBRARY.impl("copy_after", lambda value, awaited: value.clone(), "CompositeExplicitAutograd")
 LIBRARY.impl("copy_after", torch.library.fallthrough_kernel, "Autograd")
 
 
@@ -44,7 +39,7 @@ class _DelayedContext:
         self.state = with_scales(ctx.state, absmax)
 
 
-def _backward(original: Callable[..., Any], ctx: Any, grad_output: torch.Tensor) -> Any:
+def _backward(original: Callable[..., object], ctx: Any, grad_output: torch.Tensor) -> object:
     if torch.compiler.is_compiling() and not ctx.is_empty:
         return original(_DelayedContext(ctx, grad_output), grad_output)
     return original(ctx, grad_output)

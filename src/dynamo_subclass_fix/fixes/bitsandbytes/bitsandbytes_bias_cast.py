@@ -19,12 +19,12 @@ def install(seams: Seams) -> None:
     before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _cast_bias)
 
 
-def _cast_bias(call: TracedCall) -> bool:
-    layer, x = call.module("self"), call.example("x")
-    if layer is None or x is None or layer.bias is None:
+def _cast_bias(call: TracedCall, layer: Linear4bit, x: torch.Tensor) -> bool:
+    if layer.bias is None:
         return False
-    call.guard_dtype("self", "bias")
-    dtype = _compute_dtype(layer, x.dtype) if BIAS_FOLLOWS_COMPUTE_DTYPE else x.dtype
+    call.guard_bias_dtype()
+    will_compute_as_input = not layer.compute_type_is_set and x.dtype in (torch.float32, torch.bfloat16)
+    dtype = x.dtype if will_compute_as_input or not BIAS_FOLLOWS_COMPUTE_DTYPE else layer.compute_dtype or x.dtype
     if layer.bias.dtype == dtype:
         return False
     if call.has_read(layer.bias):
@@ -35,9 +35,3 @@ def _cast_bias(call: TracedCall) -> bool:
         )
     replace_data(layer, "bias", layer.bias.data.to(dtype))
     return True
-
-
-def _compute_dtype(layer: Linear4bit, input_dtype: torch.dtype) -> torch.dtype:
-    if not layer.compute_type_is_set and input_dtype in (torch.float32, torch.bfloat16):
-        return input_dtype
-    return layer.compute_dtype or input_dtype

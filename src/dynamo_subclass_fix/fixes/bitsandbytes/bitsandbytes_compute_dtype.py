@@ -7,11 +7,12 @@ and inside a checkpointed region it is refused.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import bitsandbytes
 import torch
+from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Linear4bit
+from torch import Tensor
 
 from dynamo_subclass_fix.fixes.bitsandbytes.first_call import TracedCall, before_tracing
 from dynamo_subclass_fix.fixes.bitsandbytes.old_releases import MATMUL_STORES_DTYPE
@@ -29,13 +30,12 @@ def install(seams: Seams) -> None:
         seams.wrap(bitsandbytes, "matmul_4bit", _matmul, expects=("A", "B", "quant_state"))
 
 
-def _choose_compute_dtype(call: TracedCall) -> bool:
-    layer, x = call.module("self"), call.example("x")
-    if layer is None or x is None or layer.compute_type_is_set:
+def _choose_compute_dtype(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
+    if layer.compute_type_is_set:
         return False
     if call.is_one_of_many(layer, x.dtype) and call.allows_side_effects:
         return False
-    if layer.compute_dtype != x.dtype and call.may_have_read("self", "compute_dtype"):
+    if layer.compute_dtype != x.dtype and call.may_have_read("compute_dtype"):
         return False
     # The choice depends on the dtype, and the wording of a warning on whether there is one row.
     is_one_row = all(isinstance(size, int) and size == 1 for size in x.shape[:-1])
@@ -45,7 +45,9 @@ def _choose_compute_dtype(call: TracedCall) -> bool:
 
 
 @never_a_root_frame
-def _matmul(original: Callable[..., Any], A: torch.Tensor, B: Any, quant_state: Any, *args: Any, **kwargs: Any) -> Any:
+def _matmul(
+    original: Callable[..., Tensor], A: Tensor, B: Tensor, quant_state: QuantState, *args: object, **kwargs: object
+) -> Tensor:
     """On a CPU, 0.49 stores the input's dtype in the `QuantState` at every call, which a checkpoint does not allow.
 
     Where the state has that dtype already, a copy takes the store.
@@ -55,13 +57,10 @@ def _matmul(original: Callable[..., Any], A: torch.Tensor, B: Any, quant_state: 
     return original(A, B, quant_state, *args, **kwargs)
 
 
-def _stores_in_vain(state: Any, dtype: torch.dtype) -> bool:
+def _stores_in_vain(state: QuantState, dtype: torch.dtype) -> bool:
     # Asked first without a guard, which a store that does change the dtype would fail at the next step.
-    return (
-        ask(_has_dtype, state, (dtype,))
-        and state.dtype == dtype
-        and not getattr(state, "packing_format_for_cpu", False)
-    )
+    has_dtype = ask(_has_dtype, state, (dtype,)) and state.dtype == dtype
+    return has_dtype and not getattr(state, "packing_format_for_cpu", False)
 
 
 def _has_dtype(state: Asked, dtype: torch.dtype) -> bool:

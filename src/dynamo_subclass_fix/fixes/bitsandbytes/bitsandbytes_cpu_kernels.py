@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.graph import GraphLowering
+from torch._inductor.ir import TensorBox
 from torch.utils._python_dispatch import _disable_current_modes
 
 import dynamo_subclass_fix
@@ -27,23 +28,23 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def install(seams: Seams) -> None:
-    generators = {
+    generators: dict[object, Callable[..., TensorBox | None]] = {
         seams.require(torch.ops.bitsandbytes, "dequantize_4bit").default: _dequantize_4bit,
         seams.require(torch.ops.bitsandbytes, "gemv_4bit").default: _gemv_4bit,
     }
 
-    def call_function(original: Callable[..., Any], graph: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    def lower(
+        original: Callable[..., object], graph: GraphLowering, target: object, args: tuple, kwargs: dict
+    ) -> object:
         generate = generators.get(target)
-        result = None if generate is None or kwargs else generate(graph.current_node, *args)
-        if result is None:
-            return original(graph, target, args, kwargs)
-        return result
+        result = None if generate is None or kwargs else generate(graph.current_node.args, *args)
+        return original(graph, target, args, kwargs) if result is None else result
 
-    seams.wrap(GraphLowering, "call_function", call_function, expects=("self", "target", "args", "kwargs"))
+    seams.wrap(GraphLowering, "call_function", lower, expects=("self", "target", "args", "kwargs"))
     seams.wrap(FxGraphHashDetails, "__init__", _extend_cache_key, expects=("self", "gm"))
 
 
-def _extend_cache_key(original: Callable[..., None], details: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
+def _extend_cache_key(original: Callable[..., None], details: Any, graph: Any, *args: object, **kwargs: object) -> None:
     """Keep code generated with and without this patch apart in Inductor's caches; other graphs keep their keys."""
     original(details, graph, *args, **kwargs)
     parts = [] if graph is None else [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
@@ -52,18 +53,20 @@ def _extend_cache_key(original: Callable[..., None], details: Any, graph: Any, *
 
 
 def _dequantize_4bit(
-    node: torch.fx.Node, packed: Any, absmax: Any, blocksize: int, quant_type: str, shape: Any, dtype: torch.dtype
-) -> Any:
-    if not _fits_loops(node.args[0].meta["val"], node.args[1].meta["val"], blocksize, shape):
+    nodes: tuple, packed: TensorBox, absmax: TensorBox, size: int, kind: str, shape: list[int], dtype: torch.dtype
+) -> TensorBox | None:
+    if not _fits_loops(nodes[0].meta["val"], nodes[1].meta["val"], size, shape):
         return None
     if dtype != torch.float32 and not CAN_PREVENT_FUSION:
         return None
-    code = _exact_code(quant_type, blocksize, dtype)
-    return None if code is None else dequantise(packed, absmax, code, blocksize, shape, dtype)
+    code = _exact_code(kind, size, dtype)
+    return None if code is None else dequantise(packed, absmax, code, size, shape, dtype)
 
 
-def _gemv_4bit(node: torch.fx.Node, vector: Any, packed: Any, shape: Any, absmax: Any, code: Any, size: int) -> Any:
-    x, weight, scales, table = (node.args[position].meta["val"] for position in (0, 1, 3, 4))
+def _gemv_4bit(
+    nodes: tuple, vector: TensorBox, packed: TensorBox, shape: list[int], absmax: TensorBox, code: TensorBox, size: int
+) -> TensorBox | None:
+    x, weight, scales, table = (nodes[position].meta["val"] for position in (0, 1, 3, 4))
     if not _fits_loops(weight, scales, size, shape) or len(shape) != 2 or shape[1] % size:
         return None
     if x.dtype not in _DTYPES or table.dtype != torch.float32 or x.shape[-1] != shape[1]:
@@ -71,7 +74,7 @@ def _gemv_4bit(node: torch.fx.Node, vector: Any, packed: Any, shape: Any, absmax
     return multiply_vector(vector, packed, absmax, code, size, shape)
 
 
-def _fits_loops(packed: torch.Tensor, absmax: torch.Tensor, blocksize: Any, shape: Any) -> bool:
+def _fits_loops(packed: torch.Tensor, absmax: torch.Tensor, blocksize: int, shape: list[int]) -> bool:
     if packed.device.type != "cpu" or torch.backends.cpu.get_cpu_capability() not in _MEASURED_INSTRUCTION_SETS:
         return False
     if not all(isinstance(size, int) for size in (blocksize, *shape, packed.storage_offset())):

@@ -6,11 +6,11 @@ On CPUs with AVX512-BF16, the first call in evaluation mode gives the weight ano
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from bitsandbytes import functional
 from bitsandbytes.nn import Linear4bit
+from torch import Tensor
 
 from dynamo_subclass_fix.fixes.bitsandbytes.first_call import TracedCall, before_tracing, replace_data
 from dynamo_subclass_fix.fixes.bitsandbytes.old_releases import FAKE_GEMV_TAKES_ROWS
@@ -28,9 +28,8 @@ def install(seams: Seams) -> None:
         seams.wrap(functional, "gemv_4bit", _gemv, expects=("A", "B", "out"))
 
 
-def _repack(call: TracedCall) -> bool:
-    layer, x = call.module("self"), call.example("x")
-    if layer is None or x is None or layer.training or x.requires_grad or x.device.type != "cpu":
+def _repack(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
+    if layer.training or x.requires_grad or x.device.type != "cpu":
         return False
     state = getattr(layer.weight, "quant_state", None)
     if state is None or not layer.support_avx512bf16_for_cpu or getattr(state, "packing_format_for_cpu", False):
@@ -45,8 +44,10 @@ def _repack(call: TracedCall) -> bool:
 
 
 @never_a_root_frame
-def _gemv(original: Callable[..., Any], A: torch.Tensor, B: Any, out: Any = None, *args: Any, **kwargs: Any) -> Any:
-    state: Any = kwargs.get("state")
+def _gemv(
+    original: Callable[..., Tensor], A: Tensor, B: Tensor, out: object = None, *args: object, **kwargs: object
+) -> Tensor:
+    state: functional.QuantState = kwargs.get("state")
     if not (is_dynamo_tracing() and out is None and getattr(state, "packing_format_for_cpu", False)):
         return original(A, B, out, *args, **kwargs)
     # The kernel gives no gradient in eager either.
@@ -54,6 +55,8 @@ def _gemv(original: Callable[..., Any], A: torch.Tensor, B: Any, out: Any = None
 
 
 @opaque(like=lambda x, packed, shape, *rest: x.new_empty((*x.shape[:-1], shape[0])))
-def repacked_product(x: torch.Tensor, packed: Any, shape: Any, absmax: Any, code: Any, blocksize: int) -> torch.Tensor:
+def repacked_product(
+    x: Tensor, packed: Tensor, shape: torch.Size, absmax: Tensor, code: Tensor, blocksize: int
+) -> Tensor:
     """bitsandbytes' operator, past a fake kernel that refuses more than one row."""
     return torch.ops.bitsandbytes.gemv_4bit.default(x, packed, shape, absmax, code, blocksize)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from bitsandbytes.nn import Linear8bitLt
@@ -20,7 +19,7 @@ from dynamo_subclass_fix.fixes.bitsandbytes.int8_product import multiply
 from dynamo_subclass_fix.patching.seams import SeamError, Seams
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 
-_forward: Any = inspect.unwrap(Linear8bitLt.forward)
+_forward = inspect.unwrap(Linear8bitLt.forward)
 #: The library's forward as another function object, which Dynamo does not redirect.
 _library_forward = types.FunctionType(_forward.__code__, _forward.__globals__, closure=_forward.__closure__)
 
@@ -35,12 +34,12 @@ def install(seams: Seams) -> None:
     before_tracing(seams, _traced_forward, _settle)
 
 
-def _redirect(original: Callable[..., None], tracker: Any, fn: Any, *args: Any, **kwargs: Any) -> None:
+def _redirect(original: Callable[..., None], tracker: object, fn: object, *args: object, **kwargs: object) -> None:
     original(tracker, _traced_forward if fn is _forward else fn, *args, **kwargs)
 
 
 @never_a_root_frame
-def _call_forward(original: Callable[..., Any], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
+def _call_forward(original: Callable[..., torch.Tensor], self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
     """Only a function that is called from traced code is redirected, so `forward` must not be the outermost."""
     return original(self, x)
 
@@ -55,14 +54,13 @@ def _traced_forward(self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
     return multiply(x, holder.CB, holder.SCB, bias, self.state.threshold, self.training)
 
 
-def _settle(call: TracedCall) -> bool:
+def _settle(call: TracedCall, layer: Linear8bitLt, x: torch.Tensor) -> bool:
     """Make the lasting changes of a first call on the real layer."""
-    layer, x = call.module("self"), call.example("x")
-    if layer is None or x is None or layer.state.has_fp16_weights:
+    if layer.state.has_fp16_weights:
         return False
     weight, bias = layer.weight, layer.bias
     if bias is not None:
-        call.guard_dtype("self", "bias")
+        call.guard_bias_dtype()
     moves_codes, casts_bias = weight.CB is not None, bias is not None and bias.dtype != x.dtype
     if not (moves_codes or casts_bias) or call.is_one_of_many(layer, x.dtype, moves_codes, casts_bias):
         return False

@@ -2,12 +2,13 @@
 
 The Python functions are wrapped because their signatures are the same from 0.43 to 0.45, and the C functions' are not.
 When an operator runs, nothing is being traced, so its call of the wrapped function reaches the original.
+Operands are detached: the kernels give no gradient in eager either, and need nothing of a `Params4bit` but its memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Optional
 
 import bitsandbytes
 import torch
@@ -22,8 +23,8 @@ from dynamo_subclass_fix.opaque_ops import opaque
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.frames import is_tracing
 
-#: The arguments of `QuantState`, with `state2` as such a tuple too; or None.
-Fields = Any
+#: The arguments of `QuantState`, with `state2` as such a tuple too.
+Fields = Optional[tuple]
 
 
 def install(seams: Seams) -> None:
@@ -39,7 +40,7 @@ def install(seams: Seams) -> None:
 
 
 def _read_shared_code_first(
-    original: Callable[..., Tensor], A: Tensor, B: Tensor, quant_state: QuantState, *args: Any, **kwargs: Any
+    original: Callable[..., Tensor], A: Tensor, B: Tensor, quant_state: QuantState, *args: object, **kwargs: object
 ) -> Tensor:
     """All doubly quantised weights share one table.
 
@@ -52,7 +53,7 @@ def _read_shared_code_first(
 
 
 def _wrapper_for(traced: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def wrapper(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def wrapper(original: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         return traced(*args, **kwargs) if is_tracing() else original(*args, **kwargs)
 
     return wrapper
@@ -69,11 +70,6 @@ def _state_from(fields: Fields) -> QuantState | None:
     return None if fields is None else QuantState(*fields[:-1], _state_from(fields[-1]))
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """The kernels give no gradient in eager either, and need nothing of a `Params4bit` but its memory."""
-    return tensor.detach()
-
-
 def _trace_dequantize_4bit(
     A: Tensor,
     quant_state: QuantState | None = None,
@@ -83,16 +79,16 @@ def _trace_dequantize_4bit(
     quant_type: str = "fp4",
 ) -> Tensor:
     assert quant_state is not None or (absmax is not None and out is not None)
-    return dequantize_4bit(_plain(A), _fields_of(quant_state), absmax, out, blocksize, quant_type)
+    return dequantize_4bit(A.detach(), _fields_of(quant_state), absmax, out, blocksize, quant_type)
 
 
-def _like_4bit(A: Tensor, fields: Fields, absmax: Any, out: Tensor | None, *settings: Any) -> Tensor:
+def _like_4bit(A: Tensor, fields: tuple, absmax: object, out: Tensor | None, *settings: object) -> Tensor:
     result = torch.empty(fields[1], dtype=fields[5], device=A.device) if out is None else out
     return result.t() if A.shape[0] == 1 else result
 
 
 @opaque(like=_like_4bit, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
-def dequantize_4bit(A: Tensor, fields: Fields, absmax: Any, out: Any, blocksize: int, quant_type: str) -> Tensor:
+def dequantize_4bit(A: Tensor, fields: Fields, absmax: object, out: object, blocksize: int, quant_type: str) -> Tensor:
     return functional.dequantize_4bit(A, _state_from(fields), absmax, out, blocksize, quant_type)
 
 
@@ -106,17 +102,17 @@ def _trace_dequantize_blockwise(
     nested: bool = False,
 ) -> Tensor:
     assert quant_state is not None or absmax is not None
-    return dequantize_blockwise(_plain(A), _fields_of(quant_state), absmax, code, out, blocksize, nested)
+    return dequantize_blockwise(A.detach(), _fields_of(quant_state), absmax, code, out, blocksize, nested)
 
 
-def _like_blockwise(A: Tensor, fields: Fields, absmax: Any, code: Any, out: Tensor | None, *settings: Any) -> Tensor:
+def _like_blockwise(A: Tensor, fields: Fields, absmax: object, code: object, out: Tensor | None, *_: object) -> Tensor:
     dtype = torch.float32 if fields is None else fields[5]
     return torch.empty(A.shape, dtype=dtype, device=A.device) if out is None else out
 
 
 @opaque(like=_like_blockwise, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
 def dequantize_blockwise(
-    A: Tensor, fields: Fields, absmax: Any, code: Any, out: Any, blocksize: int, nested: bool
+    A: Tensor, fields: Fields, absmax: object, code: object, out: object, blocksize: int, nested: bool
 ) -> Tensor:
     return functional.dequantize_blockwise(A, _state_from(fields), absmax, code, out, blocksize, nested)
 
@@ -131,16 +127,16 @@ def _trace_gemv_4bit(
 ) -> Tensor:
     if state is None:
         raise ValueError("gemv_4bit() requires the state from quantize_4bit()")
-    return gemv_4bit(_plain(A), _plain(B), out, transposed_A, transposed_B, _fields_of(state))
+    return gemv_4bit(A.detach(), B.detach(), out, transposed_A, transposed_B, _fields_of(state))
 
 
 def _like_gemv(
-    A: Tensor, B: Tensor, out: Tensor | None, transposed_A: Any, transposed_B: Any, fields: Fields
+    A: Tensor, B: Tensor, out: Tensor | None, transposed_A: bool, transposed_B: bool, fields: tuple
 ) -> Tensor:
     rows = (A.shape[0], A.shape[1]) if A.dim() == 3 else (A.shape[0],)
     return A.new_empty((*rows, fields[1][0])) if out is None else out
 
 
 @opaque(like=_like_gemv, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
-def gemv_4bit(A: Tensor, B: Tensor, out: Any, transposed_A: bool, transposed_B: bool, fields: Fields) -> Tensor:
+def gemv_4bit(A: Tensor, B: Tensor, out: object, transposed_A: bool, transposed_B: bool, fields: Fields) -> Tensor:
     return functional.gemv_4bit(A, B, out, transposed_A, transposed_B, _state_from(fields))

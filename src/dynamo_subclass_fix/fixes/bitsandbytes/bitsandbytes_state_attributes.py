@@ -6,7 +6,6 @@ Torch 2.4 refuses both for any class with a `__getattr__`. This one only offers 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from bitsandbytes.functional import QuantState
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -14,14 +13,16 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import UserDefinedObjectVariable
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.trackers import const
+from dynamo_subclass_fix.torch_api.trackers import Translator, const
 
 
 def install(seams: Seams) -> None:
     seams.wrap(UserDefinedObjectVariable, "call_hasattr", _call_hasattr, expects=("self", "tx", "name"))
 
 
-def _call_hasattr(original: Callable[..., Any], self: Any, tx: Any, name: str) -> Any:
+def _call_hasattr(
+    original: Callable[..., object], self: UserDefinedObjectVariable, tx: Translator, name: str
+) -> object:
     if type(self.value) is not QuantState or tx.output.side_effects.has_pending_mutation_of_attr(self, name):
         return original(self, tx, name)
     if self.source:

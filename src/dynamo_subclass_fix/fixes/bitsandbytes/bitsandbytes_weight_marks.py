@@ -7,7 +7,6 @@ weight, peft and accelerate pass that whole dictionary to the constructor, which
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from bitsandbytes.nn import Int8Params, Params4bit
 
@@ -20,5 +19,5 @@ def install(seams: Seams) -> None:
         seams.wrap(weight_class, "__new__", _new, expects=("cls", "data"))
 
 
-def _new(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _new(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     return original(*args, **{name: value for name, value in kwargs.items() if not name.startswith(DYNAMO_MARKS)})

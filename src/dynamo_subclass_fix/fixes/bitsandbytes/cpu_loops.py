@@ -2,29 +2,31 @@
 
 Inductor vectorises neither a table look-up nor a load that spreads one byte over two lanes. So the innermost loop
 runs over the sixteen values in two 32-bit words, each lane shifts its own four bits down, and a tree of selections
-stands in for the table.
+replaces the table.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import sympy
 import torch
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V, ops
+from torch._inductor.ir import TensorBox
+from torch._inductor.virtualized import OpsValue, V, ops
 
 LANES = 16
 _VALUES_IN_WORD = 8
 
 
-def dequantise(packed: Any, absmax: Any, code: Sequence[float], blocksize: int, shape: Any, dtype: torch.dtype) -> Any:
+def dequantise(
+    packed: TensorBox, absmax: TensorBox, code: Sequence[float], blocksize: int, shape: list[int], dtype: torch.dtype
+) -> TensorBox:
     """The weight, as `code[value] * absmax[block]` in float32, rounded to `dtype`."""
     load_words, load_scale = _as_words(packed).make_loader(), absmax.make_loader()
 
-    def element(index: Sequence[Any]) -> Any:
+    def element(index: Sequence[sympy.Expr]) -> OpsValue:
         block, group, lane = index
         table = [ops.constant(entry, torch.float32) for entry in code]
         value = _decode(load_words, block * (blocksize // LANES) + group, lane, table)
@@ -39,7 +41,9 @@ def dequantise(packed: Any, absmax: Any, code: Sequence[float], blocksize: int, 
     return lowering.view(weight, list(shape))
 
 
-def multiply_vector(vector: Any, packed: Any, absmax: Any, code: Any, blocksize: int, shape: Any) -> Any:
+def multiply_vector(
+    vector: TensorBox, packed: TensorBox, absmax: TensorBox, code: TensorBox, blocksize: int, shape: list[int]
+) -> TensorBox:
     """`weight @ vector` in one loop that never stores the weight. Each row must be made of whole blocks."""
     rows, columns = shape
     blocks_in_row, groups_in_block = columns // blocksize, blocksize // LANES
@@ -47,7 +51,7 @@ def multiply_vector(vector: Any, packed: Any, absmax: Any, code: Any, blocksize:
     load_input = lowering.view(vector, [columns]).make_loader()
     load_words, load_scale, load_code = _as_words(packed).make_loader(), absmax.make_loader(), code.make_loader()
 
-    def product(index: Sequence[Any]) -> Any:
+    def product(index: Sequence[sympy.Expr]) -> OpsValue:
         row, block_in_row, group, lane = index
         block = row * blocks_in_row + block_in_row
         table = [load_code([sympy.Integer(entry)]) for entry in range(16)]
@@ -61,12 +65,14 @@ def multiply_vector(vector: Any, packed: Any, absmax: Any, code: Any, blocksize:
     return lowering.view(result, [*vector.get_size()[:-1], rows])
 
 
-def _as_words(packed: Any) -> Any:
+def _as_words(packed: TensorBox) -> TensorBox:
     reinterpret = lowering.fallback_handler(torch.ops.aten.view.dtype, add_to_fallback_set=False)
     return reinterpret(lowering.view(packed, [packed.get_numel()]), torch.int32)
 
 
-def _decode(load_words: Callable[..., Any], group: Any, lane: Any, table: list[Any]) -> Any:
+def _decode(
+    load_words: Callable[..., OpsValue], group: sympy.Expr, lane: sympy.Expr, table: list[OpsValue]
+) -> OpsValue:
     position = ops.index_expr(lane, torch.int32)
     word = ops.where(ops.lt(position, _int(_VALUES_IN_WORD)), load_words([2 * group]), load_words([2 * group + 1]))
     # Words are little-endian, but each byte holds its first value in the high half.
@@ -78,5 +84,5 @@ def _decode(load_words: Callable[..., Any], group: Any, lane: Any, table: list[A
     return table[0]
 
 
-def _int(value: int) -> Any:
+def _int(value: int) -> OpsValue:
     return ops.constant(value, torch.int32)

@@ -49,20 +49,18 @@ class _Product(torch.autograd.Function):
         return int8_input_gradient(grad, codes, scales, ctx.input_dtype), None, None, grad_bias, None, None, None
 
 
-def _state_of(codes: Tensor, scales: Tensor) -> Any:
+def _state_of(codes: Tensor, scales: Tensor) -> bitsandbytes.MatmulLtState:
     state = bitsandbytes.MatmulLtState()
     state.CB, state.SCB, state.has_fp16_weights = codes, scales, False
     return state
 
 
-def _like_result(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, threshold: Any, training: Any, dtype: Any
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], codes.shape[0]), dtype=dtype)
+def _like_result(x: Tensor, codes: Tensor, *others: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], codes.shape[0]), dtype=others[-1])
 
 
 def int8_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Any, threshold: float, training: bool, dtype: torch.dtype
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, threshold: float, training: bool, dtype: torch.dtype
 ) -> Tensor:
     state = _state_of(codes, scales)
     state.threshold, state.is_training = threshold, training

@@ -15,7 +15,5 @@ BIAS_FOLLOWS_COMPUTE_DTYPE = _release >= (0, 50)
 MATMUL_STORES_DTYPE = _release == (0, 49)
 #: Whether the fake kernel of `gemv_4bit` takes several rows, as the real one does for a repacked weight.
 FAKE_GEMV_TAKES_ROWS = _release >= (0, 50)
-
-
 #: Whether Inductor can be told to keep a buffer out of fused loops.
 CAN_PREVENT_FUSION = RELEASE >= (2, 5)

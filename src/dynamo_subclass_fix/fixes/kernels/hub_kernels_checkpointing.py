@@ -7,10 +7,9 @@ recomputation would not repeat it; but the variable is read only while tracing, 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from kernels._internals.layer.layer import CompileableContextVar
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects  # type: ignore[attr-defined]
 
 from dynamo_subclass_fix.patching.seams import Seams
 
@@ -20,5 +19,5 @@ def install(seams: Seams) -> None:
     seams.wrap(CompileableContextVar, "reset", _write, expects=("self", "token"))
 
 
-def _write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _write(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     return with_side_effects(original, *args, **kwargs)

@@ -6,7 +6,6 @@ Each call clears a cache that is empty, and on a CPU replaces a 4-bit weight wit
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from peft.tuners.lora import dora
@@ -23,13 +22,13 @@ def install(seams: Seams) -> None:
         seams.wrap(dora.DoraLinearLayer, "_cache_clear", _clear_cache, expects=("self",))
 
 
-def _dequantise(original: Callable[..., torch.Tensor], module: Any) -> torch.Tensor:
+def _dequantise(original: Callable[..., torch.Tensor], module: torch.nn.Module) -> torch.Tensor:
     # peft too knows the class by name, so as not to import bitsandbytes.
     if is_dynamo_tracing() and type(getattr(module, "weight", None)).__name__ == "Params4bit":
         return integrations.dequantize_bnb_weight(module.weight)
     return original(module)
 
 
-def _clear_cache(original: Callable[..., None], layer: Any) -> None:
+def _clear_cache(original: Callable[..., None], layer: dora.DoraLinearLayer) -> None:
     if layer._dora_cache:
         original(layer)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 from peft.peft_model import PeftModel
 from peft.tuners.lora import LoraModel
@@ -24,7 +23,7 @@ def install(seams: Seams) -> None:
     seams.wrap(PeftModel, _METHOD, _forward_hooks, expects=("self",))
 
 
-def _forward_hooks(original: Callable[..., Any], model: PeftModel, /, *args: Any, **kwargs: Any) -> Any:
+def _forward_hooks(original: Callable[..., object], model: PeftModel, /, *args: object, **kwargs: object) -> object:
     has_arguments = any([kwargs.get(name) is not None for name in _ARGUMENTS_THAT_NEED_HOOKS])  # noqa: C419 - traceable
     if has_arguments or ask(_has_hooks_of_its_own, model.base_model):
         return original(model, *args, **kwargs)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch._dynamo
-from torch.ao.quantization import PerChannelMinMaxObserver
+from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def unsized_buffers(quantiser: Any) -> list[torch.Tensor]:
+def unsized_buffers(quantiser: FakeQuantize) -> list[torch.Tensor]:
     observer = quantiser.activation_post_process
     if not isinstance(observer, PerChannelMinMaxObserver) or observer.min_val.numel():
         return []
     return [observer.min_val, observer.max_val, quantiser.scale, quantiser.zero_point]
 
 
-def size_buffers(quantiser: Any, input_shape: Sequence[int]) -> None:
+def size_buffers(quantiser: FakeQuantize, input_shape: Sequence[int]) -> None:
     """Leave the buffers as the fused kernel does before it has observed anything."""
     for buffer, value in zip(unsized_buffers(quantiser), (float("inf"), float("-inf"), 1, 0)):
         channels = int(input_shape[quantiser.ch_axis])
@@ -31,12 +30,12 @@ def _is_real(tensor: torch.Tensor) -> bool:
     return is_plain and not tensor.is_meta and not torch._is_functional_tensor(tensor)
 
 
-def is_only_sized(observer: Any) -> bool:
+def is_only_sized(observer: PerChannelMinMaxObserver) -> bool:
     minimum = observer.min_val
     return _is_real(minimum) and minimum.dim() == 1 and minimum.numel() > 0 and bool(minimum.isposinf().all())
 
 
-def observe(observer: Any, *args: Any, **kwargs: Any) -> Any:
+def observe(observer: PerChannelMinMaxObserver, *args: object, **kwargs: object) -> object:
     """`__call__` of the per-channel moving average, which takes only empty buffers for new ones.
 
     Sized ones can reach it in eager, as when compilation fails. It would average with their infinities.
@@ -46,7 +45,7 @@ def observe(observer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch._dynamo.disable
-def _empty_if_only_sized(observer: Any) -> None:
+def _empty_if_only_sized(observer: PerChannelMinMaxObserver) -> None:
     if is_only_sized(observer):
         observer.min_val.resize_(0)
         observer.max_val.resize_(0)

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch._dynamo
 from torch._dynamo import variables
+from torch._dynamo.source import Source
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
 
 
-def trace_into_modules(seams: Seams, is_chosen: Callable[[Any], bool]) -> None:
+def trace_into_modules(seams: Seams, is_chosen: Callable[[torch.nn.Module], bool]) -> None:
     """Trace the Python of the chosen modules, as is the default from 2.5. Before, each of torch's is one node."""
 
-    def check(original: Callable[..., bool], cls: type, module: Any) -> bool:
+    def check(original: Callable[..., bool], cls: type, module: object) -> bool:
         return original(cls, module) or (isinstance(module, torch.nn.Module) and is_chosen(module) and _is_compiling())
 
     tracker = torch._dynamo.mutation_guard.GenerationTracker
@@ -34,23 +36,23 @@ def _is_compiling() -> bool:
     return tx is not None and not tx.export
 
 
-def module_of(tx: Any, variable: Any) -> Any:
+def module_of(tx: Translator, variable: Any) -> Any:
     if isinstance(variable, variables.NNModuleVariable):
         return tx.output.get_submodule(variable.module_key)
     return variable.value
 
 
-def depends_on_size(tx: Any, tensor: torch.Tensor) -> bool:
+def depends_on_size(tx: Translator, tensor: torch.Tensor) -> bool:
     """Whether the trace already depends on this real tensor's size."""
     if any(tensor is registered for registered in tx.output.nn_modules.values()):
         return True
     return tensor in tx.output.side_effects
 
 
-def guard_value(tx: Any, source: Any, value: Any) -> None:
+def guard_value(tx: Translator, source: Source, value: object) -> None:
     builder = torch._dynamo.guards.GuardBuilder
     if RELEASE < (2, 4):  # These drop the guards on whatever was reached through a module.
-        source = torch._dynamo.source.NotNNModuleSource(source)
+        source = torch._dynamo.source.NotNNModuleSource(source)  # type: ignore[attr-defined]
     guard = source.make_guard(builder.CONSTANT_MATCH if isinstance(value, (int, float, str)) else builder.ID_MATCH)
     if RELEASE < (2, 2):
         tx.output.guards.add(guard)
@@ -58,27 +60,31 @@ def guard_value(tx: Any, source: Any, value: Any) -> None:
         torch._dynamo.guards.install_guard(guard)
 
 
-def allow_inlining(seams: Seams, is_allowed: Callable[[types.CodeType], bool], functions: Collection[Any]) -> None:
+def allow_inlining(seams: Seams, is_allowed: Callable[[types.CodeType], bool], functions: Collection[object]) -> None:
     """Let Dynamo trace calls into skipped code. Unlike its lists of files, this compiles no frame of that code alone.
 
     `functions` are those that are reached as values, not as methods.
     """
 
-    def check_inlineable(original: Callable[..., Any], function: Any) -> Any:
+    def check_inlineable(original: Callable[..., object], function: Any) -> object:
         if not is_allowed(function.get_code()):
             return original(function)
         if RELEASE < (2, 2):
             return None
-        rules = torch._dynamo.skipfiles if RELEASE < (2, 3) else torch._dynamo.trace_rules
+        rules = getattr(torch._dynamo, "skipfiles" if RELEASE < (2, 3) else "trace_rules")
         return rules.SkipResult(False, "allowed by dynamo_subclass_fix")
 
-    def call_skipped(original: Callable[..., Any], skipped: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_skipped(
+        original: Callable[..., object], skipped: Any, tx: Translator, args: Arguments, kwargs: Keywords
+    ) -> object:
         if tx.export or not any(skipped.value is function for function in functions):
             return original(skipped, tx, args, kwargs)
         return variables.UserFunctionVariable(skipped.value, source=skipped.source).call_function(tx, args, kwargs)
 
-    if RELEASE < (2, 3):
-        skipped_function = variables.TorchVariable if RELEASE < (2, 2) else variables.misc.SkipFilesVariable
+    if RELEASE < (2, 2):
+        skipped_function = seams.require(variables, "TorchVariable")
+    elif RELEASE < (2, 3):
+        skipped_function = seams.require(variables.misc, "SkipFilesVariable")
     else:
         skipped_function = variables.SkipFunctionVariable
     seams.wrap(InliningInstructionTranslator, "check_inlineable", check_inlineable, expects=("func",))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.ao.quantization import FakeQuantize
 
 from dynamo_subclass_fix.fixes.qat.buffers import is_only_sized
@@ -35,14 +36,14 @@ class Recipe(NamedTuple):
 _recipes: dict[str, Recipe] = {}
 
 
-def _module(cls: Any, attributes: dict[str, Any]) -> Any:
+def _module(cls: Any, attributes: dict[str, object]) -> Any:
     module = cls.__new__(cls)
     torch.nn.Module.__init__(module)
     vars(module).update(attributes)
     return module
 
 
-def _fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> list[torch.Tensor]:
+def _fake_quantize(x: Tensor, state: list[Tensor], key: str, host: object) -> list[Tensor]:
     """Gives the result, the mask of its gradient, and the new state without the switches."""
     recipe, settings = _recipes[key], dict(_recipes[key].observer_settings)
     observing, quantising = state[:2]
@@ -67,13 +68,13 @@ def _fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str, host: A
     return [result, mask, *new_state]
 
 
-def _describe_fake_quantize(x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> list[torch.Tensor]:
+def _describe_fake_quantize(x: Tensor, state: list[Tensor], key: str, host: object) -> list[Tensor]:
     return [torch.empty_like(x), torch.empty_like(x, dtype=torch.bool), *map(torch.empty_like, state[2:])]
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, state: list[torch.Tensor], key: str, host: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, state: list[Tensor], key: str, host: object) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
             outputs = torch.ops.dynamo_subclass_fix.fake_quantize(x, state, key, host)
         ctx.save_for_backward(outputs[1])
@@ -81,7 +82,7 @@ class _StraightThrough(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor, *unused: Any) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, *unused: object) -> tuple[Tensor | None, ...]:
         return gradient * ctx.saved_tensors[0], None, None, None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import types
@@ -11,26 +10,21 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import variables
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.nn_module import NNModuleVariable, UnspecializedNNModuleVariable
 from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize, MovingAveragePerChannelMinMaxObserver
 
-from dynamo_subclass_fix.fixes.qat import buffers, unfused
-from dynamo_subclass_fix.fixes.qat.old_releases import (
-    allow_inlining,
-    depends_on_size,
-    guard_value,
-    module_of,
-    trace_into_modules,
-)
+from dynamo_subclass_fix.fixes.qat import buffers, old_releases, unfused
+from dynamo_subclass_fix.fixes.qat.old_releases import depends_on_size, guard_value, module_of
+from dynamo_subclass_fix.fixes.qat.operators import Recipe
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, const
+from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Translator, const
 
 _FUSED = FusedMovingAvgObsFakeQuantize.forward.__code__
 _UNFUSED = FakeQuantize.forward.__code__
@@ -42,7 +36,7 @@ _PLAIN_CODE = (
     os.path.join(_AO, "nn", "quantized", "modules", "functional_modules.py"),
     os.path.join(_AO, "quantization", "stubs.py"),
 )
-_folded_norms: weakref.WeakSet[Any] = weakref.WeakSet()
+_folded_norms: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def install(seams: Seams) -> None:
@@ -54,9 +48,9 @@ def install(seams: Seams) -> None:
     def is_allowed(code: types.CodeType) -> bool:
         return code in allowed or code.co_filename.startswith(_PLAIN_CODE)
 
-    allow_inlining(seams, is_allowed, hooks)
+    old_releases.allow_inlining(seams, is_allowed, hooks)
     seams.wrap(InstructionTranslatorBase, "inline_user_function_return", inline, ("self", "fn", "args", "kwargs"))
-    trace_into_modules(seams, is_traced_into)
+    old_releases.trace_into_modules(seams, is_traced_into)
     for kind in (NNModuleVariable, UnspecializedNNModuleVariable):
         seams.wrap(kind, GETATTR_HOOK, read_attribute, expects=("self", "tx", "name"))
     skip_code(buffers.observe.__code__)
@@ -65,23 +59,29 @@ def install(seams: Seams) -> None:
 
 
 def inline(
-    original: Callable[..., Any], tx: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
-) -> Any:
+    original: Callable[..., object], tx: Translator, function: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+) -> object:
     code = function.get_code()
     if tx.export or (code is not _FUSED and code is not _UNFUSED):
         return original(tx, function, args, kwargs, *rest, **more)
     module, x = args[0], args[1] if len(args) > 1 else kwargs["X"]
     quantiser = module_of(tx, module)
-    _prepare(tx, quantiser, x.as_proxy().node.meta["example_value"].shape, is_unfused=code is _UNFUSED)
+    if not tx.output.is_root_tracer():
+        _refuse(Cause.QUANTISER_IN_SUBGRAPH, quantiser, "it updates its buffers inside a higher-order operator")
+    if code is _UNFUSED and (obstacle := unfused.obstacle_in(quantiser)):
+        _refuse(Cause.OBSERVER, quantiser, obstacle)
+    if any(depends_on_size(tx, buffer) for buffer in buffers.unsized_buffers(quantiser)):
+        _refuse(Cause.FRESH_QUANTISER, quantiser, "its first call resizes buffers that have been read")
+    buffers.size_buffers(quantiser, x.as_proxy().node.meta["example_value"].shape)
     if code is _FUSED:
         return original(tx, function, args, kwargs, *rest, **more)
     recipe = unfused.recipe_of(quantiser)
     _guard_recipe(tx, module.source, quantiser, recipe)
     constants = map(const, (recipe.register(), recipe.observer_buffers))
-    return original(tx, variables.UserFunctionVariable(unfused.forward), [module, x, *constants], {})
+    return original(tx, UserFunctionVariable(unfused.forward), [module, x, *constants], {})
 
 
-def _guard_recipe(tx: Any, source: Any, quantiser: Any, recipe: Any) -> None:
+def _guard_recipe(tx: Translator, source: Source | None, quantiser: FakeQuantize, recipe: Recipe) -> None:
     """The graph will also serve other quantisers of this class."""
     if source is None:
         _refuse(Cause.FRESH_QUANTISER, quantiser, "it was made in compiled code")
@@ -93,7 +93,7 @@ def _guard_recipe(tx: Any, source: Any, quantiser: Any, recipe: Any) -> None:
         guard_value(tx, AttrSource(source, name), getattr(quantiser, name))
 
 
-def is_traced_into(module: Any) -> bool:
+def is_traced_into(module: torch.nn.Module) -> bool:
     """Left as one node of the graph, such a module would hide its quantisers, and list shared buffers twice."""
     if isinstance(module, FakeQuantize) or _is_folded_norm(module):
         return True
@@ -105,26 +105,17 @@ def is_traced_into(module: Any) -> bool:
     return has_quantiser
 
 
-def _is_folded_norm(module: Any) -> bool:
+def _is_folded_norm(module: object) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module in _folded_norms
-
-
-def _prepare(tx: Any, quantiser: Any, input_shape: Any, is_unfused: bool) -> None:
-    if not tx.output.is_root_tracer():
-        _refuse(Cause.QUANTISER_IN_SUBGRAPH, quantiser, "it updates its buffers inside a higher-order operator")
-    if is_unfused and (obstacle := unfused.obstacle_in(quantiser)):
-        _refuse(Cause.OBSERVER, quantiser, obstacle)
-    if unsized := buffers.unsized_buffers(quantiser):
-        if any(map(functools.partial(depends_on_size, tx), unsized)):
-            _refuse(Cause.FRESH_QUANTISER, quantiser, "its first call resizes buffers that have been read")
-        buffers.size_buffers(quantiser, input_shape)
 
 
 def _refuse(cause: Cause, quantiser: FakeQuantize, reason: str) -> NoReturn:
     break_graph(cause, f"a {type(quantiser).__name__} has to run outside the graph: {reason}")
 
 
-def read_attribute(original: Callable[..., Any], module: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def read_attribute(
+    original: Callable[..., Any], module: VariableTracker, tx: Translator, name: str, *args: object, **kwargs: object
+) -> object:
     """A folded batch norm's statistics are read, and then updated.
 
     With a break between the two, the first graph cannot know of the update, and its backward would read the new values.
@@ -135,12 +126,8 @@ def read_attribute(original: Callable[..., Any], module: Any, tx: Any, name: str
         guard_value(tx, AttrSource(module.source, name), value.as_python_constant())
     if name not in ("running_mean", "running_var") or not tx.f_code.co_filename.startswith(_FOLDING):
         return value
-    if (
-        tx.export
-        or tx.output.root_tx.one_graph
-        or not torch.is_grad_enabled()
-        or not isinstance(value, variables.TensorVariable)
-    ):
+    may_break = not (tx.export or tx.output.root_tx.one_graph)
+    if not (may_break and torch.is_grad_enabled() and isinstance(value, TensorVariable)):
         return value
     snapshot = torch.ops.dynamo_subclass_fix.snapshot.default
     return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", snapshot, (value.as_proxy(),), {}))

@@ -17,7 +17,7 @@ def install(seams: Seams) -> None:
     seams.wrap(quantize_fx, "_prepare_fx", prepare, expects=("model", "qconfig_mapping"))
 
 
-def prepare(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare(original: Callable[..., object], model: object, *args: object, **kwargs: object) -> object:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None or not isinstance(model, nn.Module):
         return original(model, *args, **kwargs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.ao import quantization
 from torch.ao.quantization import FakeQuantize, FixedQParamsFakeQuantize
@@ -24,8 +22,8 @@ _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _SETTINGS = (int, float, str, type(None), torch.dtype, torch.qscheme)
 
 
-def obstacle_in(quantiser: Any) -> str | None:
-    """Why the operator cannot stand in for this quantiser, if it cannot."""
+def obstacle_in(quantiser: FakeQuantize) -> str | None:
+    """Why the operator cannot do the work of this quantiser, if it cannot."""
     observer, kind = quantiser.activation_post_process, type(quantiser)
     if type(observer) not in _OBSERVERS:
         return f"the observer {type(observer).__name__} cannot be traced"
@@ -38,7 +36,7 @@ def obstacle_in(quantiser: Any) -> str | None:
     return None
 
 
-def recipe_of(quantiser: Any) -> Recipe:
+def recipe_of(quantiser: FakeQuantize) -> Recipe:
     observer = quantiser.activation_post_process
     is_fixed = type(quantiser).calculate_qparams is FixedQParamsFakeQuantize.calculate_qparams
     settings = {name: value for name, value in vars(observer).items() if name not in _MODULE_ATTRIBUTES}
@@ -50,7 +48,7 @@ def recipe_of(quantiser: Any) -> Recipe:
     )
 
 
-def forward(quantiser: Any, x: torch.Tensor, key: str, observer_buffers: tuple[str, ...]) -> torch.Tensor:
+def forward(quantiser: FakeQuantize, x: torch.Tensor, key: str, observer_buffers: tuple[str, ...]) -> torch.Tensor:
     """Traced in place of `FakeQuantize.forward`."""
     state = [getattr(quantiser, name) for name in (*SWITCHES, *PARAMETERS)]
     state += [getattr(quantiser.activation_post_process, name) for name in observer_buffers]

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType
-from typing import Any
+from types import FunctionType
 
 from torch._dynamo.eval_frame import _TorchDynamoContext
 from torch.fx import _symbolic_trace
@@ -27,9 +26,11 @@ def install(seams: Seams) -> None:
 
 
 @never_a_root_frame
-def _decorate(seams: Seams, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _decorate(seams: Seams, original: Callable[..., object], *args: object, **kwargs: object) -> object:
     compiled = original(*args, **kwargs)
-    if (cell := _cell_of_fx_check(compiled)) is not None:
+    # A compiled module or class is no function; its methods are compiled one by one.
+    if isinstance(compiled, FunctionType) and FX_CHECK in compiled.__code__.co_freevars and compiled.__closure__:
+        cell = compiled.__closure__[compiled.__code__.co_freevars.index(FX_CHECK)]
         cell.cell_contents = functools.partial(_is_tracing_this_thread, seams, cell.cell_contents)
     return compiled
 
@@ -42,11 +43,3 @@ def _is_tracing_this_thread(seams: Seams, is_tracing_any_thread: Callable[[], bo
         return True
     seams.count_use()
     return False
-
-
-@never_a_root_frame
-def _cell_of_fx_check(compiled: object) -> CellType | None:
-    """None for a compiled module or class, whose methods are compiled one by one."""
-    if not isinstance(compiled, FunctionType):
-        return None
-    return dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or ())).get(FX_CHECK)

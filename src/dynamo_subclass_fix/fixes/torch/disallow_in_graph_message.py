@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch._dynamo import decorators
 
@@ -24,11 +23,11 @@ def install(seams: Seams) -> None:
     seams.wrap(decorators, "_disallow_in_graph_helper", _advising_helper, expects=("throw_if_not_allowed",))
 
 
-def _advising_helper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+def _advising_helper(original: Callable[..., Callable], *args: object, **kwargs: object) -> Callable[..., object]:
     return functools.partial(_disallow, original(*args, **kwargs))
 
 
-def _disallow(original: Callable[[Any], Any], function: Any) -> Any:
+def _disallow(original: Callable[..., object], function: object) -> object:
     try:
         return original(function)
     except Exception as error:  # Its class differs between releases.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 from dynamo_subclass_fix.patching.seams import Seams
 
@@ -14,7 +13,7 @@ def install(seams: Seams) -> None:
         seams.wrap(importlib.import_module(module), "augment_exc_message", _augment, expects=("exc",))
 
 
-def _augment(original: Callable[..., None], exc: BaseException, *args: Any, **kwargs: Any) -> None:
+def _augment(original: Callable[..., None], exc: BaseException, *args: object, **kwargs: object) -> None:
     if exc.args and not isinstance(exc.args[0], str):
         exc.args = (str(exc.args[0]), *exc.args[1:])
     original(exc, *args, **kwargs)

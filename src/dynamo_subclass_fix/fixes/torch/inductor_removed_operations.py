@@ -7,9 +7,8 @@ A quantised convolution with a folded batch norm has one.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from torch._inductor.scheduler import Scheduler
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
 from dynamo_subclass_fix.patching.seams import Seams
 
@@ -18,7 +17,7 @@ def install(seams: Seams) -> None:
     seams.wrap(Scheduler, "get_fused_node", _fused_node_of, expects=("self", "node"))
 
 
-def _fused_node_of(original: Callable[..., Any], scheduler: Any, node: Any) -> Any:
+def _fused_node_of(original: Callable[..., object], scheduler: Scheduler, node: BaseSchedulerNode) -> object:
     if node.get_first_name() in scheduler.name_to_fused_node:
         return original(scheduler, node)
     return node  # It is fused with nothing.

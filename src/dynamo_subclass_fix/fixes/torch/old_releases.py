@@ -8,8 +8,6 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 
 #: A function of `torch.fx._symbolic_trace`, which each compiled function holds in its closure under the same name.
 FX_CHECK = "is_fx_tracing" if RELEASE < (2, 9) else "is_fx_symbolic_tracing"
-
-
 #: The module and the function in which AOTAutograd compiles a graph that has a backward pass, and its parameters.
 AUTOGRAD_STAGE = (
     ("torch._functorch.aot_autograd", "aot_dispatch_autograd", ("flat_fn", "flat_args", "aot_config"))

@@ -47,7 +47,7 @@ def _extend_cache_key(original: Callable[..., None], details: object, *args: obj
     vars(details)["overwritten_inputs_are_copied"] = True
 
 
-def _split(original: Callable[..., Any], *args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+def _split(original: Callable[..., tuple], *args: object, num_fwd_outputs: int, **kwargs: object) -> tuple:
     modules = forward, backward = original(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
     overwritten = _overwritten_inputs(forward.graph)
     output = next(iter(reversed(forward.graph.nodes)))
@@ -63,7 +63,7 @@ def _split(original: Callable[..., Any], *args: Any, num_fwd_outputs: int, **kwa
     return forward, backward
 
 
-def _base_of(node: Any) -> Any:
+def _base_of(node: object) -> object:
     while isinstance(node, Node) and (node.target is operator.getitem or getattr(node.target, "is_view", False)):
         node = node.args[0]
     return node
@@ -79,14 +79,14 @@ def _on_copy(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
             if "val" in copy.meta:
                 copy.meta["val"] = node.meta["val"].clone()
         else:
-            base = _on_copy(graph, node.args[0], copies)
+            base = _on_copy(graph, node.all_input_nodes[0], copies)
             with graph.inserting_after(node):
                 copy = graph.node_copy(node, lambda argument: base if argument is node.args[0] else argument)
         copies[node] = copy
     return copies[node]
 
 
-def _overwritten_inputs(forward: torch.fx.Graph) -> set[torch.fx.Node]:
+def _overwritten_inputs(forward: Graph) -> set[Node]:
     inputs = [node for node in forward.nodes if node.op == "placeholder"]
     found = {node.args[0] for node in forward.nodes if node.target is torch.ops.aten.copy_.default}
     described = _inputs.get()

@@ -5,8 +5,7 @@ For a wrapper that is lossy at best, and impossible if it takes no writes. Its i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -15,17 +14,17 @@ from dynamo_subclass_fix.protocol.wrapper import Wrapper
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 
+def install(seams: Seams) -> None:
+    if torch.distributed.is_available():
+        seams.wrap(torch.distributed, "_broadcast_coalesced", _broadcast)
+
+
 @torch._dynamo.disable  # DDP also broadcasts buffers in each forward pass, which may be compiled.
 def _broadcast(
-    original: Callable[..., Any], process_group: Any, tensors: Sequence[Any], *args: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., object], group: object, tensors: list[torch.Tensor], *args: object, **kwargs: object
+) -> object:
     if any(isinstance(tensor, Wrapper) for tensor in tensors):
         tensors = [
             part for tensor in tensors for part in (leaves_of(tensor) if isinstance(tensor, Wrapper) else [tensor])
         ]
-    return original(process_group, tensors, *args, **kwargs)
-
-
-def install(seams: Seams) -> None:
-    if torch.distributed.is_available():
-        seams.wrap(torch.distributed, "_broadcast_coalesced", _broadcast)
+    return original(group, tensors, *args, **kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from torch._dynamo.variables.dicts import ConstDictVariable, CustomizedDictVariable
 from transformers.utils.generic import ModelOutput
@@ -11,17 +10,20 @@ from transformers.utils.generic import ModelOutput
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords
 
 
 def install(seams: Seams) -> None:
     seams.wrap(CustomizedDictVariable, "create", _create, expects=("user_cls", "args", "kwargs", "options"))
 
 
-def _create(original: Callable[..., Any], cls: type, user_cls: Any, args: Any, kwargs: Any, options: Any) -> Any:
-    is_from_dict = len(args) == 1 and not kwargs and isinstance(args[0], ConstDictVariable)
-    if not (is_from_dict and issubclass(user_cls, ModelOutput) and _has_names_for_keys(args[0])):
+def _create(
+    original: Callable[..., object], cls: type, user_cls: type, args: Arguments, kwargs: Keywords, options: object
+) -> object:
+    given = args[0] if len(args) == 1 and not kwargs else None
+    if not (isinstance(given, ConstDictVariable) and issubclass(user_cls, ModelOutput) and _has_names_for_keys(given)):
         return original(cls, user_cls, args, kwargs, options)
-    fields = args[0].keys_as_python_constant()
+    fields = given.keys_as_python_constant()
     # Dynamo keeps the declared fields only, in their order, so `output[0]` would be another than in eager.
     if list(fields) != [name for name in getattr(user_cls, "__dataclass_fields__", fields) if name in fields]:
         break_graph(
@@ -31,5 +33,5 @@ def _create(original: Callable[..., Any], cls: type, user_cls: Any, args: Any, k
     return original(cls, user_cls, [], fields, options)
 
 
-def _has_names_for_keys(tracker: Any) -> bool:
+def _has_names_for_keys(tracker: ConstDictVariable) -> bool:
     return all(key.vt.is_python_constant() and isinstance(key.vt.as_python_constant(), str) for key in tracker.items)
