@@ -55,6 +55,13 @@ def _attributes(tensor):
     return attributes
 
 
+def _values(tensor):
+    try:
+        return torch.Tensor.tolist(tensor)
+    except RuntimeError as error:  # A fake or functional tensor has escaped from the compiler.
+        return Raised(error)
+
+
 def _gradient(tensor):
     try:
         return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -73,7 +80,7 @@ def _picture(roots):
             state = object.__getattribute__(value, "__dict__")
             same = picture[f"{place}:object"] = first_places.setdefault(id(value), place)
             picture[f"{place}:class"] = type(value).__name__
-            picture[f"{place}:values"] = torch.Tensor.tolist(value)
+            picture[f"{place}:values"] = _values(value)
             picture[f"{place}:requires_grad"] = value.requires_grad
             picture[f"{place}:inference"] = value.is_inference()
             if same == place:
@@ -100,19 +107,37 @@ def is_backward(step):
     return "backward(" in step
 
 
+def _dispatch_keys():
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def _modes():
+    switches = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_torch_function_enabled()]
+    return [*switches, *map(repr, _dispatch_keys())]
+
+
+@contextlib.contextmanager
+def _modes_restored():
+    """A compiled call may leave the thread in another mode, which would spoil every later program."""
+    keys = torch._C._ForceDispatchKeyGuard(*_dispatch_keys())
+    with keys, torch.inference_mode(False), torch._C._EnableTorchFunction():
+        yield
+
+
 def _take(step, names):
     with torch._C.DisableTorchFunction():
         before = _versions(names)
     raised = None
-    try:
-        exec(step, names)
-    except Exception as error:  # noqa: BLE001  (an error is an outcome to compare)
-        raised = Raised(error)
+    with _modes_restored():
+        try:
+            exec(step, names)
+        except Exception as error:  # noqa: BLE001  (an error is an outcome to compare)
+            raised = Raised(error)
+        picture = {"error": raised, "modes": _modes()}
     if raised and is_backward(step):  # Which gradients were written by then is up to autograd's order.
-        return {"error": raised}
-    modes = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_torch_function_enabled()]
+        return picture
     with torch._C.DisableTorchFunction():
-        picture = {"error": raised, "modes": modes, **_picture({name: names.get(name) for name in "abpqr"})}
+        picture.update(_picture({name: names.get(name) for name in "abpqr"}))
         if "program(" in step:
             picture.update({f"{name}:version_moved": now != before[name] for name, now in _versions(names).items()})
     log = [repr(entry) for entry in names["LOG"]]
@@ -126,17 +151,15 @@ def _take(step, names):
 def observe(source, steps, compile_function=None, name="random_program"):
     """One picture for each step, up to the first backward pass that raises."""
     pictures = []
-    # The last two contexts restore what a failed compilation may have left switched off.
-    with warnings.catch_warnings(), torch.enable_grad(), torch._C._EnableTorchFunction():
+    with warnings.catch_warnings(), _loaded(source, f"{name}_load{next(_loads)}") as module:
         warnings.simplefilter("ignore")
-        with _loaded(source, f"{name}_load{next(_loads)}") as module:
-            names = dict(vars(module), q=[], r=[])
-            if compile_function:
-                names["program"] = compile_function(module.program)
-            for step in steps:
-                pictures.append(_take(step, names))
-                if pictures[-1]["error"] and is_backward(step):
-                    break
+        names = dict(vars(module), q=[], r=[])
+        if compile_function:
+            names["program"] = compile_function(module.program)
+        for step in steps:
+            pictures.append(_take(step, names))
+            if pictures[-1]["error"] and is_backward(step):
+                break
     return pictures
 
 
