@@ -133,6 +133,8 @@ def _take(step, names):
             exec(step, names)
         except Exception as error:  # noqa: BLE001  (an error is an outcome to compare)
             raised = Raised(error)
+            if "r = program(" in step:  # A later backward pass must not take an earlier call's results for these.
+                names["r"] = []
         picture = {"error": raised, "modes": _modes()}
     if raised and is_backward(step):  # Which gradients were written by then is up to autograd's order.
         return picture

@@ -18,11 +18,12 @@ _WITHOUT_INSTANCES = {
     rf"torch\.Tensor\._make_subclass\({_CLASS}, (\w+)\)": r"\1.detach()",
     rf"(?<!def )\bmake\({_CLASS}, (\w+)\)": r"\1[...]",
     r"\bnew\((Sub|Child),": "new(Sub.__base__,",
-    r"notes=\[\]": "notes=[], count=0, extra=4, level=2",
     r"\b([ab])\.scaled\(": r"Sub.scaled(\1, ",
     r"\b[ab]\.(combine|offset)\(": r"Sub.\1(",
     r"\b([ab])\((\w+)\)": r"\1 * \2",
 }
+#: Attributes that an instance gets from its class if it has such a member, and a plain tensor must hold itself.
+_FROM_MEMBERS = {"count=0": "", "extra=4": "def __getattr", "level=2": "def level|level = "}
 
 
 def _block(heading, pieces):
@@ -51,6 +52,8 @@ class Program:
         if self.plain:
             for pattern, replacement in _WITHOUT_INSTANCES.items():
                 text = re.sub(pattern, replacement, text)
+            held = [name for name, member in _FROM_MEMBERS.items() if re.search(member, "".join(self.members))]
+            text = text.replace("notes=[]", ", ".join(["notes=[]", *held]))
         return text
 
     def spelled_steps(self):
