@@ -19,7 +19,8 @@ def main():
 
     with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
         compiled(x)
-    assert sum(saved) < 64 * 64, f"{sum(saved)} bytes are kept for a weight of {layer.weight.numel()} bytes"
+    symptom = "a compiled step needs more memory than an eager one, as it keeps the dequantised weights"
+    assert sum(saved) < 64 * 64, f"{symptom}: {sum(saved)} bytes"
 
 
 if __name__ == "__main__":

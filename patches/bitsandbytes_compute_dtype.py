@@ -8,16 +8,10 @@ import dynamo_subclass_fix  # noqa: F401
 
 def main():
     layer = bnb.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu")
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    compiled = torch.compile(lambda x: layer(x), backend=count, fullgraph=True)
-    for _ in range(2):
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    compiled(torch.randn(2, 64))
+    with torch._dynamo.config.patch(error_on_recompile=True):
         compiled(torch.randn(2, 64))
-    assert len(graphs) == 1, f"compiled {len(graphs)} times"
     assert layer.compute_dtype == torch.float32
 
 

@@ -13,7 +13,8 @@ def main():
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         dequantise()
-    assert "bitsandbytes::dequantize_4bit" not in [event.name for event in profile.events()]
+    called = [event.name for event in profile.events()]
+    assert "bitsandbytes::dequantize_4bit" not in called, "compiled code is slow in bitsandbytes::dequantize_4bit"
 
 
 if __name__ == "__main__":

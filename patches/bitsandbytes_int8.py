@@ -15,7 +15,7 @@ def main():
     for _ in range(2):
         x = torch.randn(4, 16, device=device, requires_grad=True)
         torch.testing.assert_close(compiled(x), layer(x))
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1, "an int8 layer is compiled again"
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ def loss_of(x):
 
 def main():
     x = torch.ones(2)
-    torch.testing.assert_close(torch.compile(loss_of, backend="eager", fullgraph=True)(x), loss_of(x))
+    loss = torch.compile(loss_of, backend="eager", fullgraph=True)(x)
+    assert not isinstance(loss, dict), "output.loss is a dict of all the outputs"
+    torch.testing.assert_close(loss, loss_of(x))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ def main():
     )
     x = torch.ones(2, requires_grad=True)
     torch.compile(scale, backend=backend, fullgraph=True)(x, torch.ones(2)).sum().backward()
-    assert x.grad.tolist() == [2, 2], x.grad
+    assert x.grad.tolist() == [2, 2], f"wrong gradients under Inductor: {x.grad}"
 
 
 if __name__ == "__main__":

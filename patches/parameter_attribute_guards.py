@@ -22,7 +22,7 @@ def main():
     compiled(x)
     compiled(x)
     layer.weight.is_packed = False
-    torch.testing.assert_close(compiled(x), layer(x))
+    assert torch.equal(compiled(x), layer(x)), "silently wrong results after an attribute of a parameter has changed"
 
 
 if __name__ == "__main__":

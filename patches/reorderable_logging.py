@@ -19,7 +19,7 @@ def main():
     with torch._dynamo.config.patch(reorderable_logging_functions={report}):
         compiled = torch.compile(lambda x: inner(inner(x)), backend="aot_eager", fullgraph=True)
         compiled(torch.tensor(1))
-    assert heard == [2, 3], heard
+    assert heard == [2, 3], f"the message is silently lost: heard {heard}"
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import torch
 import dynamo_subclass_fix  # noqa: F401
 
 
-class Packed(torch.nn.Parameter):
+class Params4bit(torch.nn.Parameter):
+    """A miniature of the class of that name in bitsandbytes."""
+
     def __new__(cls, codes, scale):
         self = torch.Tensor._make_subclass(cls, codes, False)
         self.scale = scale
@@ -23,10 +25,10 @@ def layer(x, weight):
 
 def main():
     x = torch.ones(2, 3).as_subclass(Saturating)
-    weight = Packed(torch.ones(4, 3, dtype=torch.uint8), 0.5)
+    weight = Params4bit(torch.ones(4, 3, dtype=torch.uint8), 0.5)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, weight)
+    assert torch.equal(compiled, layer(x, weight)), "silently wrong results, as a subclass's override is ignored"
     assert type(compiled) is Saturating
-    assert torch.equal(compiled, layer(x, weight))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def main():
     for _ in range(2):
         compiled(torch.ones(2, requires_grad=True)).backward()
     assert [record.getMessage() for record in heard.buffer] == ["in the model", "in the layer"]
-    assert len(graphs) == 1, f"{len(graphs)} graphs"
+    assert len(graphs) == 1, f"a graph break at logger.warning_once: {len(graphs)} graphs"
 
 
 if __name__ == "__main__":

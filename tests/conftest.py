@@ -9,6 +9,8 @@ from torch._subclasses import FakeTensorMode
 import dynamo_subclass_fix  # noqa: F401
 from harness import renew_aot_eager
 
+pytest.register_assert_rewrite("output_fixtures")
+
 # bitsandbytes 0.50 asks the Hugging Face hub for a kernel when it is imported.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 

@@ -20,6 +20,11 @@ def needs_torch(major, minor, why):
     return pytest.mark.skipif((major, minor) > RELEASE, reason=f"before torch {major}.{minor}: {why}")
 
 
+def slow_except_on(major, minor):
+    """For a slow test that guards against a silent fault: CI runs it on this one release."""
+    return (lambda test: test) if (major, minor) == RELEASE else pytest.mark.slow
+
+
 def renew_aot_eager():
     """Up to torch 2.5 it wraps its backward compiler again at each use, and overflows the stack after some 500."""
     getattr(lookup_backend("aot_eager"), "kwargs", {}).pop("bw_compiler", None)
@@ -106,3 +111,16 @@ def run_python(*arguments, cwd=None, timeout=600, **environment):
         timeout=timeout,
         check=False,
     )
+
+
+def path_with_side_install(variable, version):
+    """A PYTHONPATH that finds this release of a package first, in the folder that the environment variable names."""
+    if variable not in os.environ:
+        pytest.skip(f"{variable} is not set")
+    folders = [Path(os.environ[variable], version).resolve(), ROOT / "tests", os.environ.get("PYTHONPATH", "")]
+    return os.pathsep.join(filter(None, map(str, folders)))
+
+
+def packages_of(patch):
+    """What must be installed for the patch to go on and its reproducer to run."""
+    return {*patch.supported, *(target.partition(".")[0] for target in patch.targets)}

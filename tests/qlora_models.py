@@ -26,6 +26,12 @@ def four_bit(linear, quant_type="nf4", double_quant=False, compute_dtype=None):
     return layer.to("cpu")
 
 
+def twins(**settings):
+    """Two equal 4-bit layers, one to run eagerly and one to compile."""
+    linear = torch.nn.Linear(64, 64)
+    return four_bit(linear, **settings), four_bit(linear, **settings)
+
+
 def base_model(convert=four_bit, architecture="llama", size="tiny", layers=1, **settings):
     """The same random model on every call, with `convert(linear)` in place of each linear layer but the head.
 

@@ -65,6 +65,12 @@ def test_each_patch_has_a_module_of_its_name_and_no_other_module_is_a_patch():
     assert modules == {patch.module for patch in PATCHES}
 
 
+def test_each_file_or_folder_in_the_tests_of_fixes_bears_the_name_of_a_patch():
+    folder = ROOT / "tests" / "fixes"
+    found = {path.relative_to(folder).parts[0] for path in folder.rglob("*.py")} - {"conftest.py"}
+    assert found - {name for patch in PATCHES for name in (f"test_{patch.stem}.py", patch.stem)} == set()
+
+
 def test_a_patch_requires_earlier_patches_only():
     names = [patch.name for patch in PATCHES]
     assert [patch.name for index, patch in enumerate(PATCHES) if set(patch.requires) - set(names[:index])] == []

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from output_fixtures import same_output, transcript  # noqa: F401 - fixtures for several patches
 
 from harness import Compiler, assert_same
 

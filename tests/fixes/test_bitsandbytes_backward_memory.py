@@ -27,7 +27,7 @@ def gradients(forward, model, x):
         ("aot_eager", False, False, False),
         ("aot_eager", True, False, True),
         ("aot_eager", True, True, False),
-        pytest.param("inductor", True, False, False, marks=[pytest.mark.inductor, pytest.mark.slow]),
+        pytest.param("inductor", True, False, False, marks=pytest.mark.inductor),
     ],
 )
 def test_no_dequantised_weight_is_kept_for_backward(backend, double_quant, checkpointing, autocast):

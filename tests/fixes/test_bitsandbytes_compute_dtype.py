@@ -1,27 +1,19 @@
-"""What a 4-bit layer's first call changes: its compute dtype and its bias."""
+"""A 4-bit layer chooses its compute dtype at its first call."""
 
 import copy
-import importlib
 import itertools
 import warnings
 
 import pytest
 import torch
-from qlora_models import four_bit
+from qlora_models import four_bit, twins
 from torch._dynamo.testing import CompileCounter
-from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix
 from harness import Compiler, assert_same, needs_torch
 
 pytest.importorskip("bitsandbytes", minversion="0.46")
-MATMUL_STORES_DTYPE = importlib.import_module("dynamo_subclass_fix.fixes.bitsandbytes.old_releases").MATMUL_STORES_DTYPE
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
-
-
-def twins(**settings):
-    linear = torch.nn.Linear(64, 64)
-    return four_bit(linear, **settings), four_bit(linear, **settings)
 
 
 def state_of(layer):
@@ -47,19 +39,6 @@ def test_first_input_decides_for_later_ones():
     for dtype in (BF16, FP32, BF16):
         x = torch.randn(2, 64, dtype=dtype)
         assert_same((compiled(x), state_of(layer)), (eager(x), state_of(eager)))
-
-
-def test_cast_bias_is_trained_inside_a_checkpoint():
-    def step(layer):
-        return checkpoint(layer, x, use_reentrant=False).float().square().sum()
-
-    eager, layer = twins()
-    if MATMUL_STORES_DTYPE:  # A store that changes it cannot be traced there.
-        layer.weight.quant_state.dtype = BF16
-    x = torch.randn(2, 64, dtype=BF16, requires_grad=True)
-    Compiler()(step)(layer).backward()
-    step(eager).backward()
-    assert_same(layer.bias.grad, eager.bias.grad)
 
 
 def test_warning_about_a_slow_dtype_is_given_as_in_eager(caplog):
@@ -106,17 +85,6 @@ def test_blocks_that_are_compiled_one_by_one_share_their_graphs():
     assert [block.layer.compute_dtype for block in blocks] == [FP32] * 12
 
 
-def test_bias_that_is_read_before_the_cast_breaks_the_graph():
-    def program(layer):
-        return layer.bias * 2, layer(x)
-
-    x = torch.randn(2, 64, dtype=BF16)
-    eager, layer = twins()
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="Convert the bias to"):
-        Compiler()(program)(layer)
-    assert_same(Compiler(fullgraph=False)(program)(layer), program(eager))
-
-
 @pytest.mark.parametrize("in_helper", [False, True])
 def test_compute_dtype_that_is_read_before_the_choice_is_never_stale(in_helper):
     def is_undecided(layer):
@@ -140,26 +108,3 @@ def test_layer_that_is_not_called_stays_undecided():
     layers = torch.nn.ModuleList(twins())
     Compiler()(lambda x: layers[0](x))(torch.randn(2, 64))
     assert [layer.compute_type_is_set for layer in layers] == [True, False]
-
-
-@pytest.mark.parametrize("double_quant", [False, True])
-def test_evaluation_repacks_the_weight_as_in_eager(double_quant):
-    pytest.importorskip("bitsandbytes", minversion="0.49")
-    eager, layer = twins(double_quant=double_quant)
-    for twin in (eager, layer):
-        twin.eval().support_avx512bf16_for_cpu = True
-    compiler, x = Compiler(), torch.randn(2, 64)
-    compiled = compiler(layer)
-    with torch.no_grad():
-        assert_same([compiled(x), compiled(x)], [eager(x), eager(x)])
-    assert torch.equal(layer.weight.data, eager.weight.data)
-    assert len(compiler.graphs) == 1
-
-
-def test_weight_that_cannot_be_repacked_raises_as_in_eager():
-    pytest.importorskip("bitsandbytes", minversion="0.49")
-    layer = four_bit(torch.nn.Linear(64, 2)).eval()
-    layer.support_avx512bf16_for_cpu = True
-    for forward in (Compiler(fullgraph=False)(layer), layer):
-        with pytest.raises(AssertionError, match="N must be divisible"):
-            forward(torch.randn(2, 64))

@@ -26,7 +26,7 @@ def _scaled_by_a_view(x, average):
 
 @pytest.mark.parametrize("program", [_scaled, _scaled_by_a_view])
 @pytest.mark.parametrize(
-    "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])]
+    "backend", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.inductor)]
 )
 def test_backward_sees_the_value_that_forward_read(program, backend):
     results = []
@@ -38,7 +38,6 @@ def test_backward_sees_the_value_that_forward_read(program, backend):
 
 
 @pytest.mark.inductor
-@pytest.mark.slow
 @needs_torch(2, 7, "AOTAutograd's cache is off")
 def test_graph_that_stock_torch_has_cached_is_not_used():
     def gradient():

@@ -4,7 +4,7 @@ from native.arithmetic import same_shape, scale
 
 from dynamo_subclass_fix import opaque
 from dynamo_subclass_fix.opaque_ops import layout
-from harness import Compiler, assert_same, needs_torch, run_python
+from harness import Compiler, assert_same, needs_torch, run_python, slow_except_on
 
 pytestmark = pytest.mark.usefixtures("patches_off")
 
@@ -60,7 +60,7 @@ print(result.tolist(), torch._dynamo.utils.counters["inductor"]["fxgraph_cache_h
 """
 
 
-@pytest.mark.slow
+@slow_except_on(2, 6)
 @pytest.mark.inductor
 @needs_torch(2, 4, "Inductor's graph cache is experimental")
 def test_disk_cache_serves_another_process_unless_the_results_change(tmp_path):

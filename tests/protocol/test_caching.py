@@ -2,7 +2,7 @@ import pytest
 import torch
 from wrapper_classes import Doubled, int8
 
-from harness import ROOT, run_python
+from harness import ROOT, run_python, slow_except_on
 
 CLASS = """
 import torch
@@ -80,7 +80,7 @@ def test_hash_is_the_same_in_another_process():
     assert other.stdout.strip() == Doubled(int8())._stable_hash_for_caching(), other.stderr
 
 
-@pytest.mark.slow
+@slow_except_on(2, 16)
 @pytest.mark.inductor
 def test_an_edited_class_does_not_run_cached_kernels(tmp_path):
     use = "print(torch.compile(lambda x: x + 1)(Edited(torch.ones(1))).item())"

@@ -11,7 +11,7 @@ from qlora_models import base_model, batch, four_bit, train, with_adapters
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dynamo_subclass_fix
-from harness import Compiler, assert_same, run_python
+from harness import Compiler, assert_same, run_python, slow_except_on
 
 bnb = pytest.importorskip("bitsandbytes", minversion="0.46")
 peft = pytest.importorskip("peft")
@@ -75,7 +75,7 @@ def test_trained_head_with_checkpointing():
     assert_trains_as_eager(lambda: with_adapters(base_model(), True, modules_to_save=["lm_head"], **FEW))
 
 
-@pytest.mark.slow
+@slow_except_on(2, 6)
 @pytest.mark.inductor
 def test_training_under_inductor():
     assert_trains_as_eager(lambda: with_adapters(base_model(double_quantised), True, **FEW), backend="inductor")

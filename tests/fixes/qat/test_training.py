@@ -3,6 +3,7 @@ import io
 
 import pytest
 import torch
+from qat_models import Gated, batch, check, folded, prepare, train
 from torch import nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
@@ -17,56 +18,9 @@ SLOW_INDUCTOR = pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mar
 PER_CHANNEL = {"dtype": torch.qint8, "qscheme": torch.per_channel_symmetric, "quant_min": -128, "quant_max": 127}
 
 
-def folded():
-    """The smallest model in which a convolution reads the statistics that its batch norm then updates."""
-    return nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4)).train()
-
-
-class Gated(nn.Module):
-    """Its sigmoid gets a fake-quantiser with fixed parameters, which is never a fused one."""
-
-    def __init__(self):
-        super().__init__()
-        self.body, self.gate, self.head = folded(), nn.Sigmoid(), nn.Linear(4, 2)
-
-    def forward(self, x):
-        x = self.body(x)
-        return self.head((self.gate(x) + x).mean((2, 3)))
-
-
-def batch(size=4):
-    return torch.randn(size, 3, 4, 4) * 3
-
-
-def prepare(model, mapping=None):
-    return quantize_fx.prepare_qat_fx(model, mapping or quantization.get_default_qat_qconfig_mapping("x86"), (batch(),))
-
-
 def with_weight_quantiser(factory):
     activation = quantization.get_default_qat_qconfig("x86").activation
     return quantization.QConfigMapping().set_global(quantization.QConfig(activation, factory))
-
-
-def train(model, run, sizes=(4, 4)):
-    optimizer, steps = torch.optim.SGD(model.parameters(), lr=0.01), []
-    for size in sizes:
-        optimizer.zero_grad()
-        output = run(batch(size))
-        loss = (output * torch.randn(output.shape)).sum()
-        loss.backward()
-        steps.append((loss.detach(), {name: weight.grad.clone() for name, weight in model.named_parameters()}))
-        optimizer.step()
-    return steps, copy.deepcopy(dict(model.state_dict()))
-
-
-def check(scenario, backend="aot_eager", fullgraph=True):
-    """Run `scenario(compile)` eagerly and compiled. Gives the graphs."""
-    compiler, results = Compiler(backend, fullgraph), []
-    for compile in (lambda model: model, compiler):
-        torch.manual_seed(0)
-        results.append(scenario(compile))
-    assert_same(results[1], results[0])
-    return compiler.graphs
 
 
 @pytest.mark.parametrize(
@@ -244,19 +198,6 @@ def test_torchscript_and_pickle_still_take_a_quantiser():
     assert_same(Compiler()(quantiser)(x), scripted(x))
     torch.save(quantiser, saved := io.BytesIO())
     assert b"dynamo_subclass_fix" not in saved.getvalue()
-
-
-def test_model_with_compiled_parts_is_prepared_like_a_plain_one():
-    def scenario(compile):
-        model = Gated()
-        model.body = body = compile(model.body)
-        if isinstance(compile, Compiler):
-            model.head.compile(backend="eager")
-        prepared = prepare(compile(model))
-        assert model.body is body
-        return train(prepared, prepared)
-
-    assert not check(scenario)
 
 
 @needs_torch(2, 4, "a fake CUDA tensor needs a driver")

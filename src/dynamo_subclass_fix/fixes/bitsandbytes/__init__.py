@@ -7,8 +7,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-compute-dtype",
         cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
-        symptom="A recompilation for `compute_type_is_set`; under checkpointing, 'Mutating a variable not in the "
-        "current scope'",
+        symptom="Recompiling function ... compute_type_is_set\nMutating a variable ... set_compute_type",
         targets=("torch._dynamo", "bitsandbytes"),
         supported=BITSANDBYTES_RELEASES,
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1184",
@@ -24,7 +23,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-cpu-repacking",
         cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
-        symptom="A graph break or a recompilation at `_convert_weight_packed_for_cpu`",
+        symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1",
         targets=("torch._dynamo", "bitsandbytes"),
         supported=BITSANDBYTES_RELEASES,
         needed={"bitsandbytes": ">=0.49"},
@@ -40,7 +39,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-weight-marks",
         cures="Adapters can be merged into, and accelerate can move, quantised weights that have been compiled.",
-        symptom="TypeError: Params4bit.__new__() got an unexpected keyword argument '_dynamo_static_input_type'",
+        symptom="__new__() got an unexpected keyword argument '_dynamo_static_input_type'",
         targets=("torch._dynamo", "bitsandbytes"),
         supported=BITSANDBYTES_RELEASES,
         needed={"bitsandbytes": "<0.50"},
@@ -49,7 +48,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-backward-memory",
         cures="Compiled training keeps no dequantised 4-bit weight for the backward pass.",
-        symptom="A compiled step needs more memory than an eager one: about that of the unquantised weights more.",
+        symptom="a compiled step needs more memory than an eager one, as it keeps the dequantised weights",
         targets=("torch._dynamo", "bitsandbytes"),
         supported=BITSANDBYTES_RELEASES,
         needed={"bitsandbytes": "<0.50"},
@@ -57,7 +56,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-cpu-kernels",
         cures="On x86 CPUs, Inductor generates vectorised loops for 4-bit dequantisation and the one-token product.",
-        symptom="On a CPU, a compiled 4-bit model spends much of its time in `bitsandbytes::dequantize_4bit`.",
+        symptom="compiled code is slow in bitsandbytes::dequantize_4bit",
         targets=("torch._inductor.graph", "bitsandbytes"),
         supported=BITSANDBYTES_RELEASES,
         needed={"bitsandbytes": ">=0.46,<0.49"},
@@ -66,7 +65,7 @@ PATCHES = (
     Patch(
         name="bitsandbytes-legacy-kernels",
         cures="The 4-bit and blockwise kernels that bitsandbytes calls through ctypes stay in the graph.",
-        symptom="Graph breaks at `data_ptr`, `c_void_p` and `c_int` in bitsandbytes/functional.py",
+        symptom="unsupported builtin None._SimpleCData.__new__\nct.c_void_p(A...data_ptr())",
         targets=("torch._dynamo", "bitsandbytes"),
         supported={"torch": TRACEABLE_TORCH, "bitsandbytes": ">=0.43"},
         needed={"bitsandbytes": "<0.46"},
@@ -75,7 +74,8 @@ PATCHES = (
     Patch(
         name="bitsandbytes-int8",
         cures="A frozen `Linear8bitLt`, outliers included, is one operator in a graph that is compiled once.",
-        symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant; a recompilation for `weight.CB`",
+        symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant\n"
+        "Dynamic shape operator ... bitsandbytes.int8_vectorwise_quant\nan int8 layer is compiled again",
         targets=("torch._dynamo", "bitsandbytes"),
         supported={"torch": TRACEABLE_TORCH, "bitsandbytes": "<0.51"},
         needed={"bitsandbytes": ">=0.45"},

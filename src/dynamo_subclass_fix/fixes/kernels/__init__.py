@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="hub-kernels-checkpointing",
         cures="A layer that takes functions from the `kernels` package is traced inside a checkpointed region.",
-        symptom="HOP: Unsafe side effect: Attempted to mutate UserDefinedObjectVariable(CompileableContextVar)",
+        symptom="HOP: Unsafe side effect ... CompileableContextVar\nMutating a variable ... _ACTIVE_KERNEL_FUNCS",
         targets=("torch._dynamo", "kernels._internals.layer.layer"),
         supported={"torch": f">=2.8,{UP_TO_NEWEST_TORCH}", "kernels": "<0.20"},
         waits_for=("kernels",),

@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="peft-forward-hooks",
         cures="A peft model's forward pass is traced through the context manager that it always enters.",
-        symptom="'inline in skipfiles: PeftModel._enable_peft_forward_hooks | helper .../contextlib.py'",
+        symptom="inline in skipfiles: PeftModel._enable_peft_forward_hooks | helper .../contextlib.py",
         targets=("torch._dynamo", "peft"),
         supported={"torch": TRACEABLE_TORCH, "peft": "<0.23"},
         needed={"torch": "<2.7", "peft": ">=0.10"},
@@ -16,7 +16,7 @@ PATCHES = (
     Patch(
         name="peft-dora",
         cures="A DoRA layer on a 4-bit weight is traced, inside a checkpointed region too.",
-        symptom="HOP: Unsafe side effect, at `self._dora_cache.clear()`; on a CPU, a graph break in `Params4bit.to`",
+        symptom="HOP: Unsafe side effect ... _dora_cache\nMutating a variable not in the current scope ... dora.py",
         targets=("torch._dynamo", "peft"),
         supported={**BITSANDBYTES_RELEASES, "peft": "<0.23"},
         needed={"peft": ">=0.18"},

@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="qat",
         cures="a model fresh from prepare_qat_fx or prepare_qat trains in one graph",
-        symptom="output with shape [1] doesn't match the broadcast shape [64]\n"
+        symptom="output with shape [1] doesn't match the broadcast shape [...]\n"
         "inline in skipfiles: FusedMovingAvgObsFakeQuantize.forward\n"
         "Attempted to inline function marked as skipped",
         targets=("torch._dynamo", "torch.ao.quantization"),

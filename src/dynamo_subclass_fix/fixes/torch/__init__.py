@@ -7,7 +7,8 @@ PATCHES = (
     Patch(
         name="subclass-tracing",
         cures="Tensor and Parameter subclasses break the graph, or are traced without their own methods and overrides.",
-        symptom="call_method UserDefinedObjectVariable(Params4bit) t\nsilently wrong results",
+        symptom="call_method UserDefinedObjectVariable(Params4bit)\nsilently wrong results\n"
+        "Multiple dispatch failed ... _AnalyzeCustomOpInputOutputMode",
         targets=("torch._dynamo",),
         supported={"torch": TRACEABLE_TORCH},
         waits_for=("torch._functorch._aot_autograd.runtime_wrappers",),
@@ -44,7 +45,7 @@ PATCHES = (
     Patch(
         name="parameter-attribute-guards",
         cures="Compiled code notices when an attribute of a module's parameter or buffer changes.",
-        symptom="Silently wrong results, as with bitsandbytes' int8 layers from the second step on.",
+        symptom="silently wrong results after an attribute of a parameter has changed",
         targets=("torch._dynamo",),
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.5,<2.12,!=2.7.*,!=2.8.*"},
@@ -53,7 +54,7 @@ PATCHES = (
     Patch(
         name="inductor-removed-operations",
         cures="Inductor compiles a backward pass that has a dead operation, as that of quantisation-aware training.",
-        symptom="InductorError: KeyError: 'op19', in `get_fused_node`",
+        symptom="InductorError: KeyError: 'op...'",
         targets=("torch._inductor.scheduler",),
         supported={"torch": UP_TO_NEWEST_TORCH},
         needed={"torch": "==2.7.*"},
@@ -70,8 +71,7 @@ PATCHES = (
     Patch(
         name="deferred-output",
         cures="print, warnings.warn, logging and tqdm compile under fullgraph=True, and emit their output on each call",
-        symptom="builtin: print\n"
-        "Failed to trace builtin operator\n"
+        symptom="builtin: print\nFailed to trace builtin operator\n"
         "Attempted to call function marked as skipped\n"
         "Logger not supported for non-export cases",
         targets=("torch._dynamo",),
@@ -81,7 +81,7 @@ PATCHES = (
     Patch(
         name="reorderable-logging",
         cures="a function in reorderable_logging_functions can be called from a called function, and with keywords",
-        symptom="the message is lost, or 'InliningInstructionTranslator' object has no attribute 'debug_locals'",
+        symptom="the message is silently lost\n'InliningInstructionTranslator' object has no attribute 'debug_locals'",
         targets=("torch._dynamo",),
         supported={"torch": TRACEABLE_TORCH},
         requires=("deferred-output",),
@@ -90,7 +90,7 @@ PATCHES = (
     Patch(
         name="overwritten-inputs",
         cures="backward sees the old value of a buffer that forward reads and then updates",
-        symptom="wrong gradients under Inductor, or: modified by an inplace operation",
+        symptom="wrong gradients under Inductor\nmodified by an inplace operation",
         targets=("torch._functorch.partitioners",),
         supported={"torch": TORCH_FROM_2_1},
         waits_for=("torch._dynamo", "torch._functorch.aot_autograd"),

@@ -7,7 +7,7 @@ PATCHES = (
     Patch(
         name="transformers-warning-once",
         cures="transformers' logger.warning_once does not break the graph, and its message appears once",
-        symptom="Logger not supported for non-export cases, in a model's forward or loss_function",
+        symptom="Logger not supported for non-export cases\na graph break at logger.warning_once",
         targets=("torch._dynamo", "transformers.utils.logging"),
         supported={"torch": TRACEABLE_TORCH},
         requires=("deferred-output",),
@@ -16,7 +16,7 @@ PATCHES = (
     Patch(
         name="transformers-input-gradients",
         cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
-        symptom="Unsupported: Tensor.requires_grad_\nreturning intermediate with requires_grad_()",
+        symptom="Unsupported ... Tensor.requires_grad_\nreturning intermediate with requires_grad_()",
         targets=("torch._dynamo", "transformers"),
         supported={"torch": TRACEABLE_TORCH},
         upstream="https://github.com/pytorch/pytorch/issues/170487",
@@ -24,7 +24,7 @@ PATCHES = (
     Patch(
         name="transformers-model-output",
         cures="A transformers model's result is built inside the graph.",
-        symptom="Unsupported: call_function UserDefinedClassVariable(<class '...BaseModelOutputWithPast'>)",
+        symptom="Unsupported: call_function UserDefinedClassVariable(<class '...BaseModelOutput...'>)",
         targets=("torch._dynamo", "transformers"),
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "==2.4.*"},
@@ -32,7 +32,7 @@ PATCHES = (
     Patch(
         name="model-output-from-dict",
         cures="A `ModelOutput` that is made from a dict, as accelerate's device hooks do, has the dict's fields.",
-        symptom="Inside compiled code, `model(**batch).loss` is a dict of all the outputs.",
+        symptom="output.loss is a dict of all the outputs",
         targets=("torch._dynamo", "transformers"),
         supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "<2.7"},

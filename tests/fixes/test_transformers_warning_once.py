@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from harness import Compiler, assert_same, needs_torch
 
 transformers = pytest.importorskip("transformers")
+pytestmark = needs_torch(2, 4, "the patch is not available")
 log = transformers.utils.logging.get_logger("tests.once")
 forget_messages = logging.Logger.warning_once.cache_clear
 
