@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
+
 
 class Patch(NamedTuple):
     """Plain data, so that listing the patches imports nothing that they patch."""
@@ -16,9 +18,9 @@ class Patch(NamedTuple):
     #: The messages, or the misbehaviour, that a user meets without the patch; one to a line.
     symptom: str
     #: The patch goes on once all of these modules are imported.
-    targets: tuple[str, ...]
+    targets: tuple[str, ...] = ("torch._dynamo",)
     #: Package to specifier: where the patch is known to work. Elsewhere it is skipped with a warning.
-    supported: Mapping[str, str]
+    supported: Mapping[str, str] = MappingProxyType({"torch": TRACEABLE_TORCH})
     #: Package to specifier: where the fault exists. Elsewhere the patch is quietly not needed.
     needed: Mapping[str, str] = MappingProxyType({})
     #: Earlier patches without which this one stays off.

@@ -1,7 +1,6 @@
 """The patches for accelerate."""
 
 from dynamo_subclass_fix.patching.patch import Patch
-from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
 PATCHES = (
     Patch(
@@ -9,7 +8,6 @@ PATCHES = (
         cures="The hooks with which accelerate moves a layer's arguments to its device are traced.",
         symptom="Unsupported: hasattr ConstDictVariable to",
         targets=("torch._dynamo", "accelerate"),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "==2.4.*"},
         upstream="https://github.com/huggingface/accelerate/issues/3000",
     ),

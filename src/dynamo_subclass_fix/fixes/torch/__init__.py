@@ -1,7 +1,7 @@
 """The patches for torch itself."""
 
 from dynamo_subclass_fix.patching.patch import Patch
-from dynamo_subclass_fix.patching.releases import TORCH_FROM_2_1, TRACEABLE_TORCH, UP_TO_NEWEST_TORCH
+from dynamo_subclass_fix.patching.releases import TORCH_FROM_2_1, UP_TO_NEWEST_TORCH
 
 PATCHES = (
     Patch(
@@ -9,8 +9,6 @@ PATCHES = (
         cures="Tensor and Parameter subclasses break the graph, or are traced without their own methods and overrides.",
         symptom="call_method UserDefinedObjectVariable(Params4bit)\nsilently wrong results\n"
         "Multiple dispatch failed ... _AnalyzeCustomOpInputOutputMode",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         waits_for=("torch._functorch._aot_autograd.runtime_wrappers",),
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1578",
     ),
@@ -20,8 +18,6 @@ PATCHES = (
         symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)\n"
         "call_function UserDefinedClassVariable\n"
         "Failed to convert args/kwargs to proxy",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         requires=("subclass-tracing",),
         waits_for=("torch._functorch.aot_autograd",),
         upstream="https://github.com/pytorch/pytorch/issues/133858",
@@ -30,7 +26,6 @@ PATCHES = (
         name="disallow-in-graph-message",
         cures="The error from `disallow_in_graph` on a plain function says what to use instead.",
         symptom="disallow_in_graph is expected to be used on an already allowed callable",
-        targets=("torch._dynamo",),
         supported={"torch": UP_TO_NEWEST_TORCH},
         needed={"torch": ">=2.1"},
     ),
@@ -38,7 +33,6 @@ PATCHES = (
         name="hidden-error-message",
         cures="An error whose first argument is not a string, such as a `KeyError` for a tuple, reaches the user.",
         symptom='TypeError: can only concatenate tuple (not "str") to tuple',
-        targets=("torch._dynamo",),
         supported={"torch": ">=2.0"},
         needed={"torch": "<2.1"},
     ),
@@ -46,8 +40,6 @@ PATCHES = (
         name="parameter-attribute-guards",
         cures="Compiled code notices when an attribute of a module's parameter or buffer changes.",
         symptom="silently wrong results after an attribute of a parameter has changed",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.5,<2.12,!=2.7.*,!=2.8.*"},
         upstream="https://github.com/pytorch/pytorch/issues/139476",
     ),
@@ -63,8 +55,6 @@ PATCHES = (
         name="concurrent-calls",
         cures="One thread may call compiled code while another thread compiles.",
         symptom="Detected that you are using FX to symbolically trace a dynamo-optimized function",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "<2.14"},
         upstream="https://github.com/pytorch/pytorch/issues/126024",
     ),
@@ -74,16 +64,12 @@ PATCHES = (
         symptom="builtin: print\nFailed to trace builtin operator\n"
         "Attempted to call function marked as skipped\n"
         "Logger not supported for non-export cases",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         upstream="https://github.com/pytorch/pytorch/issues/93739",
     ),
     Patch(
         name="reorderable-logging",
         cures="a function in reorderable_logging_functions can be called from a called function, and with keywords",
         symptom="the message is silently lost\n'InliningInstructionTranslator' object has no attribute 'debug_locals'",
-        targets=("torch._dynamo",),
-        supported={"torch": TRACEABLE_TORCH},
         requires=("deferred-output",),
         upstream="https://github.com/pytorch/pytorch/pull/190840",
     ),

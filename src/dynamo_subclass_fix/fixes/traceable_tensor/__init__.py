@@ -1,7 +1,6 @@
 """The patches for `TraceableTensor`, which also works without them."""
 
 from dynamo_subclass_fix.patching.patch import Patch
-from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
 PATCHES = (
     Patch(
@@ -9,7 +8,6 @@ PATCHES = (
         cures="DistributedDataParallel sends rank 0's inner tensors of a TraceableTensor, so all ranks start alike.",
         symptom="has no rule for aten.copy_.default, which writes in place",
         targets=("torch.distributed", "dynamo_subclass_fix.protocol"),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.4"},
         upstream="https://github.com/pytorch/ao/issues/1665",
     ),
@@ -18,7 +16,6 @@ PATCHES = (
         cures="A module that holds a TraceableTensor can be moved or converted after it has run compiled.",
         symptom="_apply(): Couldn't swap Linear.weight\nCannot swap t1 because it has weakref associated with it",
         targets=("torch.utils", "dynamo_subclass_fix.protocol"),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": ">=2.4,<2.11"},
         upstream="https://github.com/pytorch/pytorch/issues/141548",
     ),

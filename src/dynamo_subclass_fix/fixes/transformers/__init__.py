@@ -1,7 +1,6 @@
 """The patches for transformers."""
 
 from dynamo_subclass_fix.patching.patch import Patch
-from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
 PATCHES = (
     Patch(
@@ -9,7 +8,6 @@ PATCHES = (
         cures="transformers' logger.warning_once does not break the graph, and its message appears once",
         symptom="Logger not supported for non-export cases\na graph break at logger.warning_once",
         targets=("torch._dynamo", "transformers.utils.logging"),
-        supported={"torch": TRACEABLE_TORCH},
         requires=("deferred-output",),
         upstream="https://github.com/pytorch/pytorch/issues/132635",
     ),
@@ -18,7 +16,6 @@ PATCHES = (
         cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
         symptom="Unsupported ... Tensor.requires_grad_\nreturning intermediate with requires_grad_()",
         targets=("torch._dynamo", "transformers"),
-        supported={"torch": TRACEABLE_TORCH},
         upstream="https://github.com/pytorch/pytorch/issues/170487",
     ),
     Patch(
@@ -26,7 +23,6 @@ PATCHES = (
         cures="A transformers model's result is built inside the graph.",
         symptom="Unsupported: call_function UserDefinedClassVariable(<class '...BaseModelOutput...'>)",
         targets=("torch._dynamo", "transformers"),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "==2.4.*"},
     ),
     Patch(
@@ -34,7 +30,6 @@ PATCHES = (
         cures="A `ModelOutput` that is made from a dict, as accelerate's device hooks do, has the dict's fields.",
         symptom="output.loss is a dict of all the outputs",
         targets=("torch._dynamo", "transformers"),
-        supported={"torch": TRACEABLE_TORCH},
         needed={"torch": "<2.7"},
     ),
 )
