@@ -50,7 +50,7 @@ def test_no_result_of_the_backward_graph_outlives_the_step():
     module, storages = embedding(), []
     _anchor.cache_clear()  # Other tests' steps would hide the first.
     backend = aot_autograd(fw_compiler=watching, bw_compiler=watching)
-    compiled = torch.compile(lambda tokens: module(tokens), backend=backend, fullgraph=True)
+    compiled = torch.compile(lambda tokens: module(tokens) * 2, backend=backend, fullgraph=True)
     for _ in range(2):
         compiled(TOKENS).sum().backward()
     gc.collect()
@@ -84,3 +84,19 @@ def test_any_other_call_makes_a_leaf_as_before():
     result = Compiler(fullgraph=False)(lambda tokens: module(tokens))(TOKENS)
     result.sum().backward()
     assert torch.equal(result.grad, torch.ones(3, 4))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+def test_embedding_that_leaves_the_graph_is_a_leaf_with_eagers_gradient(fullgraph, backend):
+    def program(tokens):
+        embedded = module(tokens)
+        return embedded, head(embedded).square().sum()
+
+    def attribute(run):
+        calls = [run(tokens) for tokens in (TOKENS, TOKENS.flip(0), TOKENS[:2])]
+        sum(loss + embedded.sum() for embedded, loss in calls).backward()
+        return [(embedded, embedded.is_leaf, embedded.grad) for embedded, _ in calls]
+
+    module, head = embedding(), torch.nn.Linear(4, 1)
+    assert_same(attribute(Compiler(backend, fullgraph)(program)), attribute(program))

@@ -15,7 +15,8 @@ from torch._dynamo.variables import VariableTracker, ctx_manager
 
 from dynamo_subclass_fix.deferred_output.calls import CallSite, CannotDefer, OwnVariable, has_except_clause
 from dynamo_subclass_fix.deferred_output.capture import as_it_will_be, constant
-from dynamo_subclass_fix.deferred_output.script import defer
+from dynamo_subclass_fix.deferred_output.filters import check_cannot_raise
+from dynamo_subclass_fix.deferred_output.script import Script, defer
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.trackers import Keywords, const, is_a, pinned
@@ -52,7 +53,11 @@ def warn(site: CallSite) -> VariableTracker:
     for frame in frames_of(site.tx):
         if has_except_clause(frame) or any(map(_may_intercept_warnings, frame.stack)):
             raise CannotDefer(Cause.WARNING_CAUGHT, "an enclosing `try` or `with` may catch or filter the warning")
-    return defer(constant(warnings.warn), site)
+    script, has_no_effects_yet = Script.of(site.tx), site.tx.output.side_effects.is_empty()
+    result = defer(constant(warnings.warn), site)
+    if script.calls or not has_no_effects_yet:  # Otherwise it is made before the graph, at eager's time.
+        check_cannot_raise(site)
+    return result
 
 
 def _may_intercept_warnings(stack_entry: VariableTracker) -> bool:

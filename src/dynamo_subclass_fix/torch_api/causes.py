@@ -63,13 +63,53 @@ class Cause(enum.Enum):
     )
     TENSOR_PROPERTY = (
         Topic.SUBCLASS,
-        "reading or setting a property of Tensor's that a graph does not hold, such as `_base`",
+        "using a property of Tensor that a graph does not hold, such as `_base` or `_version`; `retain_grad()`",
         "Do that outside the compiled code",
     )
     TENSOR_VALUES = (
         Topic.SUBCLASS,
         "a special method that needs the values, such as `__bool__`, `__array__` or `__repr__`",
         "Do that outside the compiled code",
+    )
+    DATA_AFTER_USE = (
+        Topic.SUBCLASS,
+        "assigning `.data`, or writing through it, in a graph whose backward pass needs that tensor",
+        "Change the data before the compiled call, or after the backward pass",
+    )
+    DATA_ORDER = (
+        Topic.SUBCLASS,
+        "assigning `.data` of both an instance and a plain tensor, as in a swap",
+        "Do that outside the compiled code",
+    )
+    SHARED_DICT = (
+        Topic.SUBCLASS,
+        "setting an attribute of an instance whose `__dict__` another input shares",
+        "Give each a dictionary of its own, or set the attribute before the call",
+    )
+    FINALISER = (
+        Topic.SUBCLASS,
+        "making an instance of a class that has `__del__`",
+        "Remove `__del__`, or make the instance outside the compiled code",
+    )
+    OPERATOR_SEES_OBJECT = (
+        Topic.SUBCLASS,
+        "a custom operator that may look at an instance which compiled code made or changed",
+        "Pass the operator what it reads, as arguments of their own",
+    )
+    BACKWARD_READS_CHANGE = (
+        Topic.SUBCLASS,
+        "changing an attribute that the backward of an `autograd.Function`, or a hook, reads",
+        "Save the value on `ctx` in `forward`, or put the call under `torch.compiler.disable`",
+    )
+    BACKWARD_OVERRIDE = (
+        Topic.SUBCLASS,
+        "a backward whose result depends on whether overrides fire, which is known only when `backward()` is called",
+        "Compute on `tensor.as_subclass(torch.Tensor)` in the backward",
+    )
+    GRADIENT_CLASS = (
+        Topic.SUBCLASS,
+        "a backward or a hook that returns an instance as a gradient",
+        "Return `gradient.as_subclass(torch.Tensor)`, or put the call under `torch.compiler.disable`",
     )
     GRAD_AND_BACKWARD = (
         Topic.SUBCLASS,
@@ -155,7 +195,7 @@ class Cause(enum.Enum):
     )
     FAILS_IN_EAGER = (
         Topic.SUBCLASS,
-        "a call that raises `TypeError` in eager too",
+        "a call that raises in eager too",
         "Correct the call, which raises in eager too",
     )
     WRAPPER_REPLACED = (
@@ -244,6 +284,11 @@ class Cause(enum.Enum):
         Topic.OUTPUT,
         "`warnings.warn` under `except`, or under a context manager that may catch or filter it",
         "Move the warning out of that block",
+    )
+    WARNING_IS_ERROR = (
+        Topic.OUTPUT,
+        "a warning that a filter turns into an error, in a graph that changes a tensor or an object",
+        "Warn before the compiled call, or change the filter",
     )
     LOGGED_TRACEBACK = (
         Topic.OUTPUT,

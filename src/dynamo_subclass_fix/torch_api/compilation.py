@@ -1,4 +1,4 @@
-"""What we remember during a compilation, and tracing a frame again when one way of tracing it fails halfway."""
+"""What we remember during a compilation, and tracing a frame again when one way of tracing it turns out wrong."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch._dynamo.exc import RestartAnalysis, Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.base import VariableTracker
 
+from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
 Value = TypeVar("Value")
@@ -73,3 +74,37 @@ def trace_or_restart(tx: Translator, key: Hashable, trace: Callable[[], Variable
     except Unsupported as unsupported:
         unsupported.remove_from_stats()
         restart(tx, [key], str(unsupported))
+
+
+_DOUBTS: Note[list[tuple[Hashable, Callable[[], object]]]] = Note("doubts", list)
+
+
+def site_of(tx: Translator) -> Hashable:
+    """The instruction that is being traced and the calls that led to it, which are the same after a restart."""
+    return tuple((frame.f_code, frame.instruction_pointer) for frame in frames_of(tx.output.current_tx))
+
+
+def proved_wrong(tx: Translator, topic: Hashable, is_wrong: Callable[[], object]) -> bool:
+    """For a step that only the rest of the graph can prove wrong. `is_wrong` is asked when the graph ends.
+
+    If it says so, the frame is traced again, and this time the answer here is True.
+    """
+    key = (topic, site_of(tx))
+    if has_failed(tx, key):
+        return True
+    _DOUBTS.of(tx.output).append((key, is_wrong))
+    return False
+
+
+def settle_doubts(original: Callable[..., Value], output: OutputGraph, *args: object, **kwargs: object) -> Value:
+    """A patch that uses `proved_wrong` wraps `OutputGraph.compile_subgraph` with this."""
+    if doubts := _DOUBTS.peek(output):
+        _DOUBTS.set(output, [])
+        if wrong := [key for key, is_wrong in doubts if is_wrong()]:
+            restart(output.root_tx, wrong, "a later step has shown that an earlier one cannot be traced")
+    return original(output, *args, **kwargs)
+
+
+def is_fullgraph(tx: Translator) -> bool:
+    """Whether a graph break would be an error."""
+    return bool(tx.output.root_tx.one_graph or getattr(tx.output.root_tx, "error_on_graph_break", False))

@@ -29,10 +29,10 @@ def subclass_dispatch_enabled(tx: Translator) -> bool:
 
 
 @contextlib.contextmanager
-def subclass_dispatch_disabled(tx: Translator) -> Iterator[None]:
+def subclass_dispatch(tx: Translator, enabled: bool) -> Iterator[None]:
     before = [(owner, name, getattr(owner, name)) for owner, name in _flags(tx)]
     for owner, name, _ in before:
-        setattr(owner, name, False)
+        setattr(owner, name, enabled)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch._guards import Guard
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.sources import guard_helpers, name_of_source
 
 Check = Callable[[Any], bool]
 
@@ -67,6 +68,17 @@ def guard_with(source: Source, check: Check, describe: Callable[[str], str]) -> 
         add_check(builder, guard, check, describe(guard.name))
 
     _install_own(source, SUBCLASS_CHECK)
+
+
+def guard_together(sources: Sequence[Source], check: Callable[..., bool], text: str) -> None:
+    """Guard on `check(*values)`, once every other guard has passed and so each source is known to lead somewhere."""
+    code = f"___check(({''.join(f'{name_of_source(source)}, ' for source in sources)}))"
+
+    def SUBCLASS_RELATION(builder: GuardBuilder, guard: Guard) -> None:
+        names = {**guard_helpers(), "___check": lambda values: check(*values)}
+        builder.add_python_lambda_leaf_guard_to_root([code], [text], names)
+
+    _install_own(sources[0], SUBCLASS_RELATION)
 
 
 def guard_tensor(source: Source) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch._dynamo import guards
@@ -14,11 +14,25 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
 
+def name_of_source(source: Source) -> str:
+    return source.name() if callable(source.name) else source.name
+
+
+def guard_helpers() -> dict[str, object]:
+    """The functions that the name of a source may call."""
+    return guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else vars(guards)["CLOSURE_VARS"]
+
+
+def chain_of(source: Source | None) -> Iterator[Source]:
+    """The source, and then each one that it is reached from."""
+    while source is not None:
+        yield source
+        source = source.base if isinstance(source, ChainedSource) else None
+
+
 def value_of(source: Source, locals: Mapping[str, object], globals: Mapping[str, object]) -> Any:
     """Evaluate the source as a guard would, in a frame with these variables."""
-    helpers = guards._get_closure_vars() if hasattr(guards, "_get_closure_vars") else vars(guards)["CLOSURE_VARS"]
-    name = source.name() if callable(source.name) else source.name
-    return eval(name, {**helpers, "L": locals, "G": globals})
+    return eval(name_of_source(source), {**guard_helpers(), "L": locals, "G": globals})
 
 
 def value_in(tx: Translator, source: Source) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -63,6 +64,15 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
+@contextlib.contextmanager
+def counting_the_write(node: torch.fx.Node) -> Iterator[None]:
+    """Older releases put `tensor[index] = value` into the graph without running it on the fake tensor."""
+    before = times_written(node)
+    yield
+    if before is not None and times_written(node) == before:
+        torch.autograd.graph.increment_version(node.meta["example_value"])
+
+
 def is_autograd_recording() -> bool:
     """Inside `__torch_dispatch__` gradients may be enabled, but autograd has already recorded the operator."""
     below_autograd = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
@@ -72,3 +82,18 @@ def is_autograd_recording() -> bool:
 def unflatten_wrapper(cls: Any, inner: Mapping[str, object], context: object, size: object, stride: object) -> Tensor:
     geometry = (size, stride) if RELEASE >= (2, 3) else ()
     return cls.__tensor_unflatten__(inner, context, *geometry)
+
+
+def tensor_property(tensor: Tensor, name: str) -> Any:
+    """A property of Tensor's, whatever the class makes of it."""
+    with torch._C.DisableTorchFunction():
+        return getattr(Tensor, name).__get__(tensor)
+
+
+def has_history(tensor: Tensor) -> bool:
+    """Whether autograd has recorded the operation that made it."""
+    try:
+        return tensor_property(tensor, "grad_fn") is not None
+    except RuntimeError:  # Some views cannot say, once their base has changed in place.
+        with torch._C.DisableTorchFunction():
+            return not is_no_grad_view(tensor)

@@ -35,6 +35,8 @@ HASATTR_HOOK = "call_hasattr" if RELEASE < (2, 7) else "call_obj_hasattr"
 MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
 #: Whether `requires_grad_()` is traced on a tensor that the graph computes and does not return.
 TRACES_NEW_LEAVES = RELEASE >= (2, 12)
+#: Before this, Dynamo traces `.data` as `detach()`, which shares the version counter.
+DATA_HAS_OWN_VERSION = RELEASE >= (2, 5)
 NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
 _PIN_PREFIX = "__subclass_fix"

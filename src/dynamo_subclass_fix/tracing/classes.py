@@ -122,3 +122,8 @@ def is_tensor_accessor(function: object) -> bool:
         return False
     descriptor = function.__self__
     return isinstance(descriptor, types.GetSetDescriptorType) and descriptor.__objclass__ is torch._C.TensorBase
+
+
+def is_inert_parameter(cls: type) -> bool:
+    """Whether torch's own code takes an instance as it takes a plain parameter, unless it overrides a method."""
+    return issubclass(cls, torch.nn.Parameter) and find_in_mro(cls, "__torch_function__") is NO_DISPATCH

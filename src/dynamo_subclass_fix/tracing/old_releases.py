@@ -15,8 +15,9 @@ from dynamo_subclass_fix.torch_api.guards import guard_instance_entry
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a, pending_writes
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
-from dynamo_subclass_fix.tracing.trackers import fake_of
+from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
 
 def _check_rules(original: Callable[..., bool], obj: object, is_inlined_call: bool = False) -> bool:
@@ -43,7 +44,7 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
 
 def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """The graph breaks at `hasattr(tensor, name)`, with which overrides tell their own arguments from others."""
-    if not has_met_a_subclass(tx.output):
+    if not has_met_a_subclass(tx.output) or not (is_users_wrapper(tensor.python_type()) or works_on_an_instance(tx)):
         return original(tensor, tx, name)
     if hasattr(tensor.python_type(), name):
         return const(True)

@@ -12,6 +12,8 @@ from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.sources import chain_of
+from dynamo_subclass_fix.tracing.backward.assumptions import Assumptions
 
 if TYPE_CHECKING:
     from dynamo_subclass_fix.tracing.boundary.journal import Journal
@@ -38,8 +40,8 @@ class GraphState:
     def __init__(self) -> None:
         #: The tracker of each subclass instance that entered the graph, by the id of the object.
         self.inputs: dict[int, Instance] = {}
-        #: By id, the plain tensors that torch was shown in their place, each with the class that it hides.
-        self.stand_ins: dict[int, tuple[Tensor, type]] = {}
+        #: By id, the plain tensors that torch was shown in their place, each with the instance that it hides.
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         #: The stand-in of each instance, by the id of the instance.
         self.stand_in_of: dict[int, Tensor] = {}
         self.input_sources: set[Source] = set()
@@ -52,6 +54,17 @@ class GraphState:
         self.journal: Journal | None = None
         #: Which of "backward" and "grad" the program has used, on an input in the second case.
         self.gradient_uses: set[str] = set()
+        #: How many instances the traced code has made.
+        self.instances_made = 0
+        #: Whether an override has answered with an instance, so that the loss may be one.
+        self.class_spreads = False
+        #: By id, the inputs whose `.data` is assigned, and those that a custom operator is given.
+        self.reassigned: set[int] = set()
+        self.given_to_operators: set[int] = set()
+        #: Each read of an input's `.data`: the input, its node at that time, and the node of the result.
+        self.data_reads: list[tuple[Instance, Node, Node]] = []
+        #: What must still hold when the backward pass starts.
+        self.assumptions = Assumptions()
         self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False
         #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
         self.metadata_origins: dict[int, tuple[object, VariableTracker]] = {}
@@ -76,3 +89,9 @@ def clean_up(original: Callable[..., None], output: OutputGraph) -> None:
     if (state := existing_state(output)) is not None:
         _STATE.set(output, GraphState()).returns_trainable_wrapper = state.returns_trainable_wrapper
     original(output)
+
+
+def is_under_an_instance(output: OutputGraph, source: Source | None) -> bool:
+    """Whether the source leads through an instance that entered the graph."""
+    state = existing_state(output)
+    return state is not None and not state.input_sources.isdisjoint(chain_of(source))

@@ -15,7 +15,7 @@ from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.frames import frames_of, never_a_root_frame
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     GETATTR_HOOK,
@@ -68,7 +68,7 @@ class Instance(TensorWithTFOverrideVariable):
     """
 
     _nonvar_fields = TensorWithTFOverrideVariable._nonvar_fields | {"real", "home", "is_detached"}
-    _OWN_FIELDS = frozenset(("real", "home", "is_detached", "entries", "fields", "namespace"))
+    _OWN_FIELDS = frozenset(("real", "home", "is_detached", "entries", "fields", "namespace", "assumed"))
 
     #: The object itself if it existed before the call, else None.
     real: torch.Tensor | None
@@ -82,6 +82,8 @@ class Instance(TensorWithTFOverrideVariable):
     fields: dict[str, VariableTracker | None]
     #: Its `__dict__`, once the program has asked for that. From then on `entries` is unused.
     namespace: VariableTracker | None
+    #: The writes that tell the backward pass what it has assumed of a new instance.
+    assumed: list[VariableTracker]
 
     @classmethod
     def over(cls, tx: Translator, tensor: VariableTracker, kind: type) -> Instance:
@@ -93,7 +95,8 @@ class Instance(TensorWithTFOverrideVariable):
         """Turn a plain tracker itself into an object of class `kind`."""
         tensor.__class__, tensor.class_type = cls, kind
         tensor.real, tensor.home, tensor.is_detached = None, tx.output.current_tracer, False
-        tensor.entries, tensor.fields, tensor.namespace = {}, {}, None
+        tensor.entries, tensor.fields, tensor.namespace, tensor.assumed = {}, {}, None, []
+        state_of(tx.output).instances_made += 1
         tensor.hold(tx, tensor)
         return tensor
 
@@ -196,6 +199,8 @@ class Class(variables.UserDefinedClassVariable):
     @unbroken
     def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
         found = attributes.find_class_attribute(tx, self.value, name)
+        if not (name.startswith("__") or is_a(found, (NativeFunction, BoundMethod, variables.UserFunctionVariable))):
+            backward_attributes.note_read(tx, self, name, found)
         if found is None and not hasattr(self.value, name):
             raise_traced(tx, AttributeError, f"type object '{self.value.__name__}' has no attribute '{name}'")
         return found or getattr(super(), GETATTR_HOOK)(tx, name)
@@ -343,11 +348,18 @@ def has_subclass(tx: Translator) -> bool:
     return existing_state(tx.output) is not None or bool(instances_in(tx.symbolic_locals.values()))
 
 
+def works_on_an_instance(tx: Translator) -> bool:
+    """Whether a function that is being traced has an instance, or the class of one, among its variables."""
+    held = (leaf for frame in frames_of(tx) for leaf in leaves(frame.symbolic_locals.values()))
+    return any(is_a(leaf, (Instance, Class)) for leaf in held)
+
+
 def instances_in(args: Iterable[VariableTracker], kwargs: Keywords | None = None) -> list[Instance]:
     return [leaf for leaf in leaves((*args, *(kwargs or {}).values())) if is_a(leaf, Instance)]
 
 
 # The trackers answer by Python's and torch's rules, and those rules make and look at trackers. These imports come last
 # because the two need each other, and the package imports this module first.
+from dynamo_subclass_fix.tracing.backward import attributes as backward_attributes  # noqa: E402
 from dynamo_subclass_fix.tracing.dispatch import calls, plain  # noqa: E402
 from dynamo_subclass_fix.tracing.python import attributes  # noqa: E402

@@ -23,6 +23,7 @@ from dynamo_subclass_fix.deferred_output.routing import call_function, is_in_def
 from dynamo_subclass_fix.deferred_output.script import Script, note_end
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
+from dynamo_subclass_fix.torch_api.compilation import settle_doubts
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Translator, const
 
 _OPERATORS = {
@@ -41,7 +42,8 @@ def install(seams: Seams) -> None:
     seams.wrap(StringFormatVariable, "__init__", note_formatting, expects=("self", "format_string"))
     seams.wrap(OutputGraph, "call_user_compiler", recovery.call_user_compiler, expects=("self", "gm"))
     seams.require(OutputGraph, "install_global", expects=("self", "prefix", "value"))
-    seams.wrap(OutputGraph, "compile_subgraph", note_end, expects=("self", "tx"))
+    for hook in (note_end, settle_doubts):
+        seams.wrap(OutputGraph, "compile_subgraph", hook, expects=("self", "tx"))
     precede_instruction(seams, "IS_OP", text.refuse_identity_test)
     if "CONVERT_VALUE" in dis.opmap:  # From Python 3.13, the `!r` of a field is an instruction of its own.
         precede_instruction(seams, "CONVERT_VALUE", _format_instruction)

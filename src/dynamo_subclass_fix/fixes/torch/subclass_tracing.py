@@ -14,6 +14,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
     BuiltinVariable,
     LazyVariableTracker,
+    NestedUserFunctionVariable,
     NNModuleVariable,
     SuperVariable,
     TensorVariable,
@@ -23,8 +24,10 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.compilation import settle_doubts
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, key_wrapper, native_callable_trackers
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
+from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
 from dynamo_subclass_fix.tracing.dispatch import calls, plain
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
@@ -71,7 +74,12 @@ def install(seams: Seams) -> None:
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
     seams.wrap(source.TensorPropertySource, "reconstruct", arguments.load_size, ("self", "codegen"))
     seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
-    seams.wrap(OutputGraph, "call_user_compiler", arguments.call_backend, ("self", "gm"))
+    if hasattr(NestedUserFunctionVariable, "_get_function_impl"):
+        seams.wrap(NestedUserFunctionVariable, "get_function", keep_closure_unread, ("self",))
+    for hook in (outputs.end_graph, settle_doubts):
+        seams.wrap(OutputGraph, "compile_subgraph", hook, ("self", "tx"))
+    for wrapper in (arguments.call_backend, arguments.attach_assumptions):
+        seams.wrap(OutputGraph, "call_user_compiler", wrapper, ("self", "gm"))
     merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")
     seams.wrap(merger, "post_compile", arguments.merge_overlapping_inputs, ("self", "compiled_fn"))
     seams.wrap(OutputGraph, "cleanup", clean_up, ("self",))

@@ -18,6 +18,8 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, HASATTR_HOOK, Original, native_callable_trackers
+from dynamo_subclass_fix.tracing.backward.wrappers import assume_metadata_stays
+from dynamo_subclass_fix.tracing.boundary.arguments import attach_assumptions
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.wrappers import attributes, calls, inner_tensors, metadata
@@ -77,6 +79,7 @@ def install(seams: Seams) -> None:
     seams.wrap(SuperVariable, GETATTR_HOOK, attributes.get_inherited, ("self", "tx", "name"))
     seams.wrap(TensorVariable, "specialize", calls.describe_tensor, ("value",))
     seams.wrap(SubgraphTracer, "create_proxy", metadata.refresh_arguments, ("self", "kind", "target", "args", "kwargs"))
-    for hook in (metadata.prepare_results, inner_tensors.check_for_writes):
+    for hook in (metadata.prepare_results, inner_tensors.check_for_writes, assume_metadata_stays):
         seams.wrap(OutputGraph, "compile_subgraph", hook, ("self", "tx"))
+    seams.wrap(OutputGraph, "call_user_compiler", attach_assumptions, ("self", "gm"))
     seams.wrap(PyCodegen, "__call__", metadata.generate, ("self", "value"))

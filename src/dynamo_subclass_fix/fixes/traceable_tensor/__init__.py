@@ -19,4 +19,11 @@ PATCHES = (
         needed={"torch": ">=2.4,<2.11"},
         upstream="https://github.com/pytorch/pytorch/issues/141548",
     ),
+    Patch(
+        name="wrapper-as-data",
+        cures="`plain.data = wrapper` raises, where torch leaves a tensor without memory that ends the process.",
+        symptom="the assignment was accepted",
+        targets=("torch", "dynamo_subclass_fix.protocol"),
+        needed={"torch": ">=2.4"},
+    ),
 )

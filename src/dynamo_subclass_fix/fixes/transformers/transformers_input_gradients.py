@@ -2,26 +2,34 @@
 
 transformers and peft install it for gradient checkpointing, and it calls `output.requires_grad_(True)`, which no graph
 can do. Leaving the call out would be wrong: a re-entrant checkpoint that runs outside the graph would silently give its
-adapters no gradient. So the output is tied to a graph input that does require one.
+adapters no gradient. So the output is tied to a graph input that does require one. If the output leaves the graph,
+where the program may ask for its `.grad`, it is written into a real leaf that is made before the graph.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable
+from torch.fx import Node
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
 
 # The hooks are closures that a model may have held since before this patch, so they are known by name.
 _HOOK_NAMES = ("make_inputs_require_grad", "make_inputs_require_grads")
+#: For each tied node, the call of the hook that made it.
+_TIED: Note[dict[Node, Hashable]] = Note("tied", dict)
 
 
 def install(seams: Seams) -> None:
     seams.wrap(TensorVariable, "call_method", _call_method, expects=("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(OutputGraph, "compile_and_call_fx_graph", _check_results, expects=("self", "tx", "rv"))
 
 
 def _call_method(
@@ -35,11 +43,46 @@ def _call_method(
     is_hook = name == "requires_grad_" and tx.output.current_tx.f_code.co_name in _HOOK_NAMES
     if not (is_hook and _switches_gradient_on(tensor, [*args, *kwargs.values()])):
         return original(tensor, tx, name, args, kwargs)
-    if torch.is_grad_enabled():
-        tied = UserFunctionVariable(_tie).call_function(tx, [tensor, pinned(tx, _anchor(tensor.device))], {})
-        # The call works in place, so everything that holds this tracker must see the change.
-        tensor.proxy, tensor.requires_grad, tensor.has_grad_fn = tied.as_proxy(), True, True
+    example, site = tensor.as_proxy().node.meta["example_value"], (_TIED, site_of(tx))
+    if has_failed(tx, site):
+        is_static = all(isinstance(size, int) for size in example.shape)
+        if not (is_static or is_fullgraph(tx)) or tx.output.current_tracer is not tx.output.root_tracer:
+            return original(tensor, tx, name, args, kwargs)
+        leaf = tx.output.synthetic_graph_input(
+            _new_leaf, [tuple(map(int, example.shape)), example.dtype, example.device]
+        )
+        result = UserFunctionVariable(_fill).call_function(tx, [leaf, tensor], {})
+        tensor.source, tensor.requires_grad, tensor.has_grad_fn = leaf.source, True, False
+    elif torch.is_grad_enabled():
+        result = UserFunctionVariable(_tie).call_function(tx, [tensor, pinned(tx, _anchor(tensor.device))], {})
+        tensor.requires_grad = tensor.has_grad_fn = True
+    else:
+        result = tensor
+    # The call works in place, so everything that holds this tracker must see the change.
+    tensor.proxy = result.as_proxy()
+    _TIED.of(tx.output)[tensor.proxy.node] = site
     return tensor
+
+
+def _check_results(
+    original: Callable[..., object], output: OutputGraph, tx: Translator, rv: Arguments, *args: object, **kwargs: object
+) -> object:
+    tied = _TIED.peek(output) or {}
+    nodes = (result.as_proxy().node for result in rv if tied and isinstance(result, TensorVariable))
+    if sites := [tied[node] for node in nodes if node in tied and not has_failed(tx, tied[node])]:
+        restart(output.root_tx, sites, "a tensor that was made to require a gradient leaves the graph")
+    return original(output, tx, rv, *args, **kwargs)
+
+
+@never_a_root_frame
+def _new_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+def _fill(leaf: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        leaf.copy_(values)
+    return leaf
 
 
 def _switches_gradient_on(tensor: TensorVariable, flags: Arguments) -> bool:

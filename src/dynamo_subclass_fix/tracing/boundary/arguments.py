@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,22 +19,22 @@ from torch.fx import GraphModule, Node
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
-from dynamo_subclass_fix.tracing.boundary.stand_ins import has_history
+from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
+from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, compile_finding_functions, save_originals_in
 from dynamo_subclass_fix.tracing.classes import (
-    NO_DISPATCH,
-    find_in_mro,
     is_from_torch,
+    is_inert_parameter,
     is_torch_code,
     is_traced_class,
     overridden_names,
 )
+from dynamo_subclass_fix.tracing.dispatch.data import written_only_through_data
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
-from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
 Compiled = Callable[..., Any]
-_as_subclass = Tensor.as_subclass
 # Quantised weights override these, and torch calls them on an input only where the graph says so.
 _MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
 
@@ -72,51 +73,105 @@ def load_attribute(original: Callable[..., None], source: AttrSource, codegen: P
 
 
 def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *args: Any, **kwargs: Any) -> Compiled:
-    """A plain alias doubles a weight's cost per call, so we make one only where turning dispatch off is not enough."""
     state = existing_state(output)
     if state is None:
         return original(output, graph, *args, **kwargs)
     if "specialization" in graph.meta:
         return _call_backend_late(original, output, graph, *args, **kwargs)
     examples = [argument.example for argument in output.graphargs]
-    classes = {i: state.stand_ins[id(value)][1] for i, value in enumerate(examples) if id(value) in state.stand_ins}
-    unused = _MOVES - _names_called(graph)
-    overriding = {cls for cls in set(classes.values()) if overridden_names(cls) - unused}
-    noticed = {cls for cls in set(classes.values()) if cls in overriding or not _is_inert_parameter(cls)}
+    reals = {
+        place: state.stand_ins[id(value)][1] for place, value in enumerate(examples) if id(value) in state.stand_ins
+    }
+    unversioned = written_only_through_data(output)
+    has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
+
+    def compile() -> tuple[Compiled, list[type]]:
+        compiled, functions = compile_finding_functions(lambda: original(output, graph, *args, **kwargs))
+        for function in functions:
+            take_instances_as_gradients(function, has_own_backward=has_traced_a_backward(output))
+        return compiled, functions
+
+    run = _compile_for(reals, output, graph, has_callables, compile)
+    if places := [place for place, real in reals.items() if id(real) in unversioned]:
+        return functools.partial(_keeping_versions, places, run)
+    return run
+
+
+def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kwargs: Any) -> Compiled:
+    """Each patch that calls `assume` wraps `call_user_compiler` with this, and the innermost does the work."""
+    run, state = original(output, *args, **kwargs), existing_state(output)
+    if state is None or not state.assumptions.is_needed:
+        return run
+    assumptions, state.assumptions.is_needed = state.assumptions, False
+
+    def run_and_attach(*inputs: object) -> object:
+        results = run(*inputs)
+        assumptions.attach(results)
+        return results
+
+    return run_and_attach
+
+
+def _compile_for(
+    reals: dict[int, Tensor],
+    output: OutputGraph,
+    graph: GraphModule,
+    has_callables: bool,
+    compile: Callable[[], tuple[Compiled, list[type]]],
+) -> Compiled:
+    """A plain alias doubles a weight's cost per call, so we make one only where turning dispatch off is not enough."""
+    state, unused = state_of(output), _MOVES - _names_called(graph)
+    overriding = {cls for cls in set(map(type, reals.values())) if overridden_names(cls) - unused}
+    # Backward must not read the data that is assigned after the graph, so it may not keep such an object.
+    reassigned = {place for place, real in reals.items() if id(real) in state.reassigned}
+    always = reassigned | {place for place, real in reals.items() if type(real) in overriding}
+    noticed = always | {place for place, real in reals.items() if _is_noticed(real)}
     if not noticed:
-        return original(output, graph, *args, **kwargs)
-    others = [value for i, value in enumerate(examples) if i not in classes]
-    alias_needs_history = not torch.is_grad_enabled() and _records_history(graph)
-    can_run_quietly = noticed != overriding and not any(map(callable, others)) and _runs_alike_without_dispatch(graph)
-    compiled = original(output, graph, *args, **kwargs)
+        return compile()[0]
+    likenesses = {place for place, real in reals.items() if id(real) in state.given_to_operators}
+    has_backward = _records_history(graph)
+    needs_grad_mode = has_backward and not torch.is_grad_enabled()
+    is_torchs_alone = noticed != always and not has_callables and _has_only_torchs_code(graph)
+    compiled, functions = compile()
+    is_uncompiled = getattr(compiled, "__self__", compiled) is graph
     if has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)
 
-    def hiding(hidden: set[type]) -> Compiled:
-        strip: Compiled = functools.partial(_strip, [i for i, cls in classes.items() if cls in hidden])
-        if alias_needs_history:
-            strip = _within(torch.enable_grad, strip)
-        return lambda *inputs: compiled(*strip(inputs))
+    def hiding(places: set[int]) -> Compiled:
+        aliases = Aliases(places, likenesses, places - reassigned if functions else set(), needs_grad_mode)
+        return functools.partial(aliases.call, compiled) if places else compiled
 
-    if not can_run_quietly:
+    for function in functions:
+        save_originals_in(function)
+    # A compiled backward pass would meet the instances with dispatch on again. Autograd's own runs no Python.
+    if not is_torchs_alone or (has_backward and not is_uncompiled):
         return hiding(noticed)
-    quiet = _within(torch._C.DisableTorchFunctionSubclass, hiding(overriding) if overriding else compiled)
+    quiet = _within(torch._C.DisableTorchFunctionSubclass, hiding(always))
     # On its first call, AOTAutograd may check the operations under a mode that rejects classes it does not know.
-    return _first_then(hiding(noticed), quiet)
+    return quiet if is_uncompiled else _first_then(hiding(noticed), quiet)
+
+
+def _is_noticed(instance: Tensor) -> bool:
+    """AOTAutograd detaches a view before it saves it, so hooks on saved tensors would not get the object."""
+    with torch._C.DisableTorchFunction():
+        return not is_inert_parameter(type(instance)) or Tensor._is_view(instance)
+
+
+def _keeping_versions(places: list[int], run: Compiled, *inputs: Tensor) -> object:
+    with contextlib.ExitStack() as versions:
+        for alias in (Tensor.as_subclass(inputs[place], Tensor) for place in places):
+            if not alias.is_inference():
+                versions.enter_context(torch.autograd._unsafe_preserve_version_counter(alias))
+        return run(*inputs)
 
 
 def _call_backend_late(
-    original: Compiled, output: OutputGraph, graph: GraphModule, example_inputs: list[object]
+    original: Compiled, output: OutputGraph, graph: GraphModule, example_inputs: list[Tensor]
 ) -> Compiled:
     """For `mark_dynamic(specialize_on=...)` the graph is compiled again during a call, with that call's inputs."""
-    places = [i for i, value in enumerate(example_inputs) if is_traced_class(type(value))]
-    strip = _within(torch.enable_grad, functools.partial(_strip, places))
-    compiled = original(output, graph, strip(example_inputs))
-    return lambda *inputs: compiled(*strip(inputs))
-
-
-def _is_inert_parameter(cls: type) -> bool:
-    return issubclass(cls, torch.nn.Parameter) and find_in_mro(cls, "__torch_function__") is NO_DISPATCH
+    places = {place for place, value in enumerate(example_inputs) if is_traced_class(type(value))}
+    aliases = Aliases(places, set(), set(), needs_grad_mode=True)
+    return functools.partial(aliases.call, original(output, graph, aliases.of(example_inputs)))
 
 
 def _all_nodes(graph: GraphModule) -> Iterator[Node]:
@@ -137,14 +192,14 @@ def _names_called(graph: GraphModule) -> set[str]:
     return {target for target in targets if isinstance(target, str)}.union(*map(names_used, functions))
 
 
-def _runs_alike_without_dispatch(graph: GraphModule) -> bool:
-    """Whether only torch's own code meets the inputs, and no backward pass will meet them after the call."""
+def _has_only_torchs_code(graph: GraphModule) -> bool:
+    """Whether nothing in the graph could tell that dispatch is turned off."""
     for node in graph.graph.nodes:
         if node.op in ("call_module", "get_attr") or (node.op == "call_function" and not _is_built_in(node.target)):
             return False
         if any(type(tensor) is not FakeTensor for tensor in tensors_of(node)):
             return False
-    return not _records_history(graph)
+    return True
 
 
 def _is_built_in(target: object) -> bool:
@@ -167,13 +222,6 @@ def _first_then(first: Compiled, later: Compiled) -> Compiled:
     return run
 
 
-def _strip(places: list[int], inputs: Sequence[Tensor]) -> list[Tensor]:
-    plain = list(inputs)
-    for place in places:
-        plain[place] = _as_subclass(plain[place], Tensor)
-    return plain
-
-
 def _within(context: Callable[[], Any], function: Compiled) -> Compiled:
     def run(*inputs: object) -> object:
         with context():
@@ -189,7 +237,7 @@ def merge_overlapping_inputs(
 
     @functools.wraps(compiled)
     def run(inputs: list[Tensor]) -> object:
-        inputs[:] = [_as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs]
+        inputs[:] = [Tensor.as_subclass(value, Tensor) if is_traced_class(type(value)) else value for value in inputs]
         return compiled(inputs)
 
     return original(wrapper, run if wrapper.needs_post_compile else compiled, *args, **kwargs)

@@ -16,11 +16,13 @@ from torch.overrides import handle_torch_function
 
 from dynamo_subclass_fix.torch_api import guards
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
+from dynamo_subclass_fix.torch_api.tensors import tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_pin, pin
-from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, read, stand_in_for
+from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
     QUESTIONS_ABOUT_FUNCTIONS,
@@ -30,7 +32,7 @@ from dynamo_subclass_fix.tracing.classes import (
 )
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member
 from dynamo_subclass_fix.tracing.python.storage import real_entries
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import (
     Class,
     Instance,
@@ -47,6 +49,7 @@ _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset",
 _BETTER_MODELLED = {id(f) for f in (handle_torch_function, copy.copy, copy.deepcopy, *QUESTIONS_ABOUT_FUNCTIONS)}
 _SCRIPT_FUNCTION = getattr(torch._C, "ScriptFunction", None)
 _STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
+_STATIC_MARKS: Note[dict[int, str]] = Note("static marks", dict)
 
 
 def _is_exporting(tx: Translator) -> bool:
@@ -89,10 +92,13 @@ def register_attribute(
 
 
 def mark_static(original: Callable[..., None], builder: VariableBuilder, value: torch.Tensor, guard: bool) -> None:
-    """Dynamo sets an attribute on each weight of a module, which the class's own `__setattr__` must not see."""
-    if not is_traced_class(type(value)) or "__setattr__" not in overridden_names(type(value)):
+    """Dynamo leaves this mark on each weight of a module, where the program would find it among the attributes."""
+    if not is_traced_class(type(value)):
         return original(builder, value, guard)
-    real_entries(value)[_STATIC_ADDRESS_MARK] = "guarded" if guard else "unguarded"
+    mark = _STATIC_MARKS.of(builder.tx.output)[id(value)] = "guarded" if guard else "unguarded"
+    state = existing_state(builder.tx.output)
+    if state is not None and id(value) in state.inputs:
+        state.inputs[id(value)].as_proxy().node.meta.setdefault("tensor_dict", {})[_STATIC_ADDRESS_MARK] = mark
     return None
 
 
@@ -114,7 +120,11 @@ def _wrap_instance(tx: Translator, real: torch.Tensor, source: Source) -> Instan
 
 def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     cls, overridden = type(real), overridden_names(type(real))
-    if read(real, "layout") != torch.strided or read(real, "is_nested") or read(real, "is_quantized"):
+    if (
+        tensor_property(real, "layout") != torch.strided
+        or tensor_property(real, "is_nested")
+        or tensor_property(real, "is_quantized")
+    ):
         break_graph(Cause.UNUSUAL_LAYOUT, f"a {cls.__name__} is sparse, nested or quantised by torch")
     is_static = bool(overridden & _READ_BY_SHAPE_GUARDS)
     with temporarily_clear_interpreter_stack():  # A weight may first be met inside `vmap` or `grad`.
@@ -122,7 +132,7 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
             break_graph(Cause.TANGENT, f"a {cls.__name__} has a forward-mode tangent")
         plain = stand_in_for(state_of(tx.output), real, as_view=not is_static)
     marks = {name: mark for name, mark in real_entries(real).items() if name.startswith(DYNAMO_MARKS)}
-    address_mark = marks.pop(_STATIC_ADDRESS_MARK, None)
+    address_mark = marks.pop(_STATIC_ADDRESS_MARK, None) or _STATIC_MARKS.of(tx.output).get(id(real))
     vars(plain).update({"_dynamo_static_indices": set(range(plain.dim()))} if is_static else marks)
 
     builder = VariableBuilder(tx, source)

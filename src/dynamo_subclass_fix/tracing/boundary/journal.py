@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.source import Source
 from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple, pin
+from dynamo_subclass_fix.torch_api.trackers import Translator, const, is_a, new_tuple, pin
+from dynamo_subclass_fix.tracing.backward.assumptions import Assumption
 from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import Instance
 
 
 @never_a_root_frame
@@ -56,6 +60,11 @@ def _open_journal(tx: Translator) -> Journal:
     return journal
 
 
+def use_codegen(tx: Translator) -> None:
+    """Where a graph has no side effects, Dynamo would return its tensors without asking `PyCodegen`."""
+    _open_journal(tx)
+
+
 def keep_for_codegen(tx: Translator, trackers: list[VariableTracker]) -> None:
     """Have Dynamo generate each result through `PyCodegen`, where these objects must still be at hand."""
     vars(_open_journal(tx).tracker)["kept"] = trackers
@@ -75,3 +84,30 @@ def withdraw_write(tx: Translator, real: object, name: str) -> None:
     if journal := state_of(tx.output).journal:
         del journal.entries[id(real), name]
         journal.log.items[:] = journal.entries.values()
+
+
+def assume(tx: Translator, assumption: Assumption, subject: VariableTracker | Source) -> None:
+    """Have the backward pass check the assumption, of the object as this call leaves it."""
+    assumptions = state_of(tx.output).assumptions
+    assumptions.is_needed = True
+    subject = _Unexamined(subject) if isinstance(subject, Source) else subject
+    write = pack_write(_Unexamined(assumptions), "next", new_tuple([_Unexamined(assumption), subject]))
+    if is_a(subject, Instance) and subject.real is None:
+        subject.assumed.append(write)  # It becomes an object only if it outlives the call.
+    else:
+        journal = _open_journal(tx)
+        journal.entries[id(write), ""] = write
+        journal.log.items[:] = journal.entries.values()
+
+
+class _Unexamined(VariableTracker):
+    """An object of ours, or the source of one of the program's, that only the generated code needs."""
+
+    _nonvar_fields = VariableTracker._nonvar_fields | {"value"}
+
+    def __init__(self, value: object) -> None:
+        super().__init__()
+        self.value = value
+
+    def reconstruct(self, codegen: PyCodegen) -> None:
+        codegen(self.value if isinstance(self.value, Source) else pin(codegen.tx, self.value))

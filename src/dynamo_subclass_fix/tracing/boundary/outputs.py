@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._dynamo import variables
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
+from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
+from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import is_no_grad_view
-from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin
-from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write
-from dynamo_subclass_fix.tracing.boundary.stand_ins import has_history
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
+from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
+from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
+from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
+from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
+from dynamo_subclass_fix.tracing.dispatch.data import is_view_of_data
+from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
+
+_FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
 
 
 @never_a_root_frame
-def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool) -> Tensor:
+def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool, is_inference: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
     with torch._C.DisableTorchFunction():
+        if is_inference and not values.is_inference():  # AOTAutograd has dropped the mode from the graph.
+            with torch.inference_mode():
+                return Tensor._make_subclass(cls, torch.empty(0, dtype=values.dtype, device=values.device).set_(values))
         if is_detached and not values.requires_grad:
             return Tensor._make_subclass(cls, values, False)
         was_enabled = torch.is_grad_enabled()
@@ -39,20 +55,92 @@ def _keeps_history(instance: Instance) -> bool:
     return not (fake.requires_grad and is_no_grad_view(fake)) or has_history(fake)
 
 
+_INFERENCE_STORAGES: Note[set[int] | None] = Note("inference storages", lambda: None)
+
+
+def _inference_storages(output: OutputGraph) -> set[int]:
+    """The memory that is first used while the graph itself has inference mode on."""
+    if (found := _INFERENCE_STORAGES.peek(output)) is not None:
+        return found
+    nodes, modes, made_in = list(output.root_tracer.graph.nodes), [False], dict[int, bool]()
+    for node in nodes if any(node.target is _enter_inference_mode for node in nodes) else ():
+        if node.target is _enter_inference_mode:
+            modes.append(bool(node.args[0]))
+        elif node.target is _exit_inference_mode and modes[1:]:
+            modes.pop()
+        for storage in (storage for fake in tensors_of(node) for storage in storages_of(fake)):
+            made_in.setdefault(storage, modes[-1] and node.op != "placeholder")
+    return _INFERENCE_STORAGES.set(output, {storage for storage, mode in made_in.items() if mode}) or set()
+
+
 def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *args: object, **kwargs: object) -> None:
     """Make each new instance once, with its attributes. Torch would make one for each use, without them."""
-    instance = value.unwrap() if is_a(value, VariableTracker) else None
-    if not is_a(instance, Instance) or instance.real is not None:
+    if not is_a(value, VariableTracker) or not has_met_a_subclass(codegen.tx.output):
         return original(codegen, value, *args, **kwargs)
-    if codegen.tempvars.get(instance) is None:
-        facts = const(instance.is_detached), const(_keeps_history(instance))
-        emit_call(codegen, _rebuild, instance.plain(), pin(codegen.tx, instance.class_type), *facts)
-        codegen.add_cache(instance)
-        state = {**instance.entries, **instance.fields}
-        if instance.namespace is not None:
-            state["__dict__"] = instance.namespace
-        if writes := [pack_write(instance, name, item) for name, item in state.items() if item is not None]:
-            emit_call(codegen, make_writes, new_tuple(writes))
-            emit_pop(codegen)
-    codegen.extend_output([codegen.create_load(codegen.tempvars[instance])])
-    return None
+    tracker = value.unwrap()
+    if _is_plain_view_of_data(codegen.tx.output, tracker):
+        if codegen.tempvars.get(tracker) is None:
+            emit_call(codegen, _data_of, functools.partial(original, codegen, copy.copy(tracker), *args, **kwargs))
+            codegen.add_cache(tracker)
+        return codegen.extend_output([codegen.create_load(codegen.tempvars[tracker])])
+    if not is_a(tracker, Instance) or tracker.real is not None:
+        return generate_unread(codegen, tracker, lambda: original(codegen, value, *args, **kwargs))
+    # All are made before any is given its attributes, as those may lead through a long chain of others.
+    writes = [write for instance in _make_all(codegen, tracker) for write in _writes_to(instance)]
+    if writes:
+        emit_call(codegen, make_writes, new_tuple(writes))
+        emit_pop(codegen)
+    return codegen.extend_output([codegen.create_load(codegen.tempvars[tracker])])
+
+
+def _is_plain_view_of_data(output: OutputGraph, tracker: VariableTracker) -> bool:
+    return type(tracker) is variables.TensorVariable and tracker.source is None and is_view_of_data(output, tracker)
+
+
+@never_a_root_frame
+def _data_of(view: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return view.data
+
+
+def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
+    """Make the instance and the new ones that it holds, unless they are made already. Returns those that were not."""
+    made, seen = [], set()
+    waiting: list[VariableTracker | None] = [first]
+    while waiting:
+        tracker = unwrapped(waiting.pop())
+        if tracker is None or id(tracker) in seen:
+            continue
+        seen.add(id(tracker))
+        if not is_a(tracker, Instance):
+            waiting += items_of(tracker)
+        elif tracker.real is None and codegen.tempvars.get(tracker) is None:
+            is_inference = bool(storages_of(fake_of(tracker)) & _inference_storages(codegen.tx.output))
+            facts = map(const, (tracker.is_detached, _keeps_history(tracker), is_inference))
+            emit_call(codegen, _rebuild, tracker.plain(), pin(codegen.tx, tracker.class_type), *facts)
+            codegen.add_cache(tracker)
+            made.append(tracker)
+            waiting += [*tracker.entries.values(), *tracker.fields.values(), tracker.namespace]
+    return made
+
+
+def _writes_to(instance: Instance) -> list[VariableTracker]:
+    state = {**instance.entries, **instance.fields, "__dict__": instance.namespace}
+    return [*(pack_write(instance, name, item) for name, item in state.items() if item is not None), *instance.assumed]
+
+
+def end_graph(original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object) -> object:
+    state = existing_state(output)
+    if state is None:
+        return original(output, *args, **kwargs)
+    assume_reads_stay(output.root_tx)
+    guard_overlap(output)
+    if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):
+        use_codegen(output.root_tx)
+    # Most releases walk the trackers by recursion. From Python 3.11 that takes none of the process's own stack.
+    limit, needed = sys.getrecursionlimit(), _FRAMES_PER_INSTANCE * state.instances_made
+    sys.setrecursionlimit(limit + (needed if sys.version_info >= (3, 11) else min(needed, _MOST_EXTRA_FRAMES)))
+    try:
+        return original(output, *args, **kwargs)
+    finally:
+        sys.setrecursionlimit(limit)

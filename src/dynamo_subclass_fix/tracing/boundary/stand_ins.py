@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dynamo_subclass_fix.torch_api.tensors import is_no_grad_view
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensor_property
 from dynamo_subclass_fix.tracing.classes import is_traced_class
 from dynamo_subclass_fix.tracing.state import GraphState
 
@@ -18,21 +16,6 @@ class _NotALeaf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, anchor: Tensor, values: list[Tensor]) -> Tensor:
         return values[0]
-
-
-def read(tensor: Tensor, name: str) -> Any:
-    """A property of Tensor's, whatever the class makes of it."""
-    with torch._C.DisableTorchFunction():
-        return getattr(Tensor, name).__get__(tensor)
-
-
-def has_history(tensor: Tensor) -> bool:
-    """Whether autograd has recorded the operation that made it."""
-    try:
-        return read(tensor, "grad_fn") is not None
-    except RuntimeError:  # Some views cannot say, once their base has changed in place.
-        with torch._C.DisableTorchFunction():
-            return not is_no_grad_view(tensor)
 
 
 def has_tangent(tensor: Tensor) -> bool:
@@ -44,10 +27,10 @@ def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tenso
     """It shares the storage and the place in autograd's view and leaf rules, but no gradient flows through it."""
     if id(real) in state.stand_in_of:
         return state.stand_in_of[id(real)]
-    base = read(real, "_base") if as_view else None
+    base = tensor_property(real, "_base") if as_view else None
     if base is not None and is_traced_class(type(base)):
         base = stand_in_for(state, base)
-    requires_grad = read(real, "requires_grad")
+    requires_grad = tensor_property(real, "requires_grad")
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(Tensor.is_inference(real)):
         kind = torch.nn.Parameter if issubclass(type(real), torch.nn.Parameter) else Tensor
         plain = Tensor._make_subclass(kind, real, False)
@@ -57,7 +40,7 @@ def stand_in_for(state: GraphState, real: Tensor, as_view: bool = True) -> Tenso
             plain = _NotALeaf.apply(torch.empty(0, requires_grad=True), [plain.detach()])
         else:
             plain.requires_grad_(requires_grad)
-    state.stand_ins[id(plain)] = (plain, type(real))
+    state.stand_ins[id(plain)] = (plain, real)
     state.stand_in_of[id(real)] = plain
     return plain
 
@@ -68,5 +51,5 @@ def _is_simple_view(real: Tensor, plain: Tensor, base: Tensor) -> bool:
         and type(base) in (Tensor, torch.nn.Parameter)
         and (base.dtype, base.is_conj(), base.is_neg()) == (plain.dtype, plain.is_conj(), plain.is_neg())
         and base.untyped_storage()._cdata == plain.untyped_storage()._cdata
-        and base.requires_grad == read(real, "requires_grad") == has_history(real)
+        and base.requires_grad == tensor_property(real, "requires_grad") == has_history(real)
     )

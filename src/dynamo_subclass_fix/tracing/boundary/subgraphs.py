@@ -14,7 +14,6 @@ from torch._dynamo.variables import VariableTracker, higher_order_ops
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note
-from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_disabled
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -26,6 +25,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     new_tuple,
     sequence_items,
 )
+from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -40,7 +40,7 @@ from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Instance, instances_in, is_tensor
 
-_AUTOGRAD_FUNCTION = "autograd.Function"
+_AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"
 #: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
 _BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
 
@@ -100,13 +100,18 @@ def _trace_body(
     *args: object,
     **kwargs: object,
 ) -> object:
-    is_backward = _is_backward(tx, description)
-    # `loss.backward()` on a subclass goes through the default override, which turns dispatch off for the whole pass.
-    is_quiet = is_backward and bool(instances_in(sub_args)) and bool(claimants_among(tx, sub_args))
     bodies = _BODIES.of(tx.output)[-1]
-    with _collecting(tx, None), subclass_dispatch_disabled(tx) if is_quiet else contextlib.nullcontext():
+    if _is_backward(tx, description) or description == _HOOK:
+        with _collecting(tx, None):
+            return trace_backward(
+                tx,
+                sub_args,
+                lambda: original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs),
+                lambda traced: traced[0][0] if tracer_name == "speculate_subgraph" else traced[0],
+            )
+    with _collecting(tx, None):
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
-    if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph" and not is_backward:
+    if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph":
         results = _tensors_in(traced[0][0])
         if bodies is not None:
             bodies.append(results)
@@ -179,12 +184,16 @@ def _call_keeping_instances(
 
 
 def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:
-    """Torch forgets the tensors first met inside an `autograd.Function`, and would make a second input of each."""
+    """Torch forgets what was first met inside an `autograd.Function`.
+
+    It would make a second input of such a tensor, and lose each later write to such a list, dictionary or object.
+    """
     effects = tx.output.side_effects
     for value in () if effects is effects_within else effects_within.keepalive:
         tracker = effects_within.id_to_variable.get(id(value))
-        if is_a(tracker, variables.TensorVariable) and tracker.source is not None and value not in effects:
-            effects.track_object_existing(value, tracker)
+        if tracker is not None and tracker.source is not None and value not in effects:
+            effects.id_to_variable[id(value)] = tracker
+            effects.keepalive.append(value)
 
 
 def _bring_out(

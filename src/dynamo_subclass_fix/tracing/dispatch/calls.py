@@ -17,6 +17,7 @@ from torch._dynamo.variables.functions import SkipFunctionVariable
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
+from dynamo_subclass_fix.torch_api.tensors import counting_the_write
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -29,6 +30,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch import torch_function
+from dynamo_subclass_fix.tracing.dispatch.data import note_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
@@ -38,7 +40,7 @@ from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, look_at
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, is_tensor, look_at
 
 _BUILTIN_MODULES = ("builtins", "_operator", "math")
 
@@ -57,11 +59,17 @@ def intercept(
         instances_in(seen, kwargs)
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
+    if vars(callee).get("fn") is setattr and _is_plain_data(*seen[:2]):
+        note_assignment(tx, is_to_instance=False)
     if has_met_a_subclass(tx.output):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result
     return original(callee, tx, args, kwargs)
+
+
+def _is_plain_data(owner: VariableTracker, name: VariableTracker) -> bool:
+    return known_value(name) == "data" and is_tensor(owner) and not is_a(owner, Instance)
 
 
 @unbroken
@@ -129,6 +137,9 @@ def call_plain_method(
         return call_native(tx, method, [tensor, *args], kwargs)
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
+    if name == "__setitem__" and has_met_a_subclass(tx.output):
+        with counting_the_write(tensor.as_proxy().node):
+            return original(tensor, tx, name, args, kwargs)
     return original(tensor, tx, name, args, kwargs)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import Unsupported
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import site_of, trace_or_restart
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
@@ -31,6 +31,7 @@ from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.inlining import inline
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
 from dynamo_subclass_fix.tracing.python import attributes, construction, copying
+from dynamo_subclass_fix.tracing.state import is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import (
     Instance,
     fake_of,
@@ -39,6 +40,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     is_tensor,
     look_at,
     without_sequences,
+    works_on_an_instance,
 )
 
 Model = Callable[..., VariableTracker]
@@ -138,32 +140,35 @@ _INTRINSICS = _by_id(
     (torch.overrides.handle_torch_function, torch_function.handle_torch_function),
     *((question, functools.partial(_answer_now, question)) for question in QUESTIONS_ABOUT_FUNCTIONS),
 )
-#: Modelled anywhere in a program that has a subclass.
+#: Modelled for an instance and its attributes, and in code that works on one.
 _COPIERS = _by_id((copy.copy, copying.shallow_copy), (copy.deepcopy, copying.deep_copy))
 
 
 def call_modelled(
     tx: Translator, function: Any, args: Arguments, kwargs: Keywords, always: bool = False
 ) -> VariableTracker | None:
-    if function is torch._C._nn._parse_to:
+    if function is torch._C._nn._parse_to and (instances_in(args, kwargs) or works_on_an_instance(tx)):
         return _parse_to(tx, args, kwargs)
     key = id(function)
     if key in _OBJECT_METHODS and args and is_a(args[0], Instance):
         model = _OBJECT_METHODS[key]
     elif key in _INTRINSICS and (always or instances_in(args, kwargs) or any(map(is_class, (*args, *kwargs.values())))):
         model = _INTRINSICS[key]
-    elif key in _COPIERS and len(args) == 1:
-        model = _COPIERS[key]
+    elif key in _COPIERS and len(args) == 1 and not kwargs:
+        return _copy(tx, _COPIERS[key], args[0])
     else:
         return None
     try:
         inspect.signature(model).bind(tx, *args, **kwargs)
     except TypeError as error:
         break_graph(Cause.UNUSUAL_CALL, f"`{function.__name__}` is called with unusual arguments: {error}")
-    try:
-        return model(tx, *args, **kwargs)
-    except Unsupported as unsupported:
-        if not (always and key in _COPIERS) or instances_in(args, kwargs):
-            raise
-        unsupported.remove_from_stats()
-        return None  # Newer releases inline the `copy` module, and so copy more kinds than we do.
+    return model(tx, *args, **kwargs)
+
+
+def _copy(tx: Translator, model: Callable[..., VariableTracker], value: VariableTracker) -> VariableTracker | None:
+    """None leaves it to Dynamo, whose newer releases inline the `copy` module and so copy more kinds than we do."""
+    if instances_in([value]):
+        return model(tx, value)
+    if not (is_under_an_instance(tx.output, value.source) or works_on_an_instance(tx)):
+        return None
+    return trace_or_restart(tx, (model, site_of(tx)), lambda: model(tx, value))

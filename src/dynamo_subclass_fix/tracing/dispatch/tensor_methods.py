@@ -7,14 +7,13 @@ import enum
 import operator
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch._dynamo.source import Source
 from torch._dynamo.variables import GetAttrVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import has_history
 from dynamo_subclass_fix.torch_api.trackers import (
     TRACES_NEW_LEAVES,
     Arguments,
@@ -25,18 +24,10 @@ from dynamo_subclass_fix.torch_api.trackers import (
     is_a,
 )
 from dynamo_subclass_fix.tracing.boundary.arguments import measure
-from dynamo_subclass_fix.tracing.boundary.stand_ins import has_history
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.plain import (
-    graph_call,
-    refuse_change_of_input,
-    run_builtin,
-    run_plain,
-    to_plain,
-    working_on_plain,
-)
+from dynamo_subclass_fix.tracing.dispatch.data import assign_data, note_data_read, read_version
+from dynamo_subclass_fix.tracing.dispatch.plain import refuse_change_of_input, run_builtin, run_plain, working_on_plain
 from dynamo_subclass_fix.tracing.python import storage
-from dynamo_subclass_fix.tracing.python.objects import rehash_key
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
@@ -52,7 +43,7 @@ _NEED_THE_VALUES = (
     *("__array__", "__array_wrap__", "__bool__", "__complex__", "__deepcopy__", "__dir__", "__dlpack__"),
     *("__format__", "__index__", "__reduce_ex__", "__repr__", "__setstate__", "__delitem__"),
 )
-_CHANGE_THE_OBJECT = ["backward", "detach_", "retain_grad", "share_memory_", "set_", "resize_", "resize_as_", "rename_"]
+_CHANGE_THE_OBJECT = ["backward", "detach_", "share_memory_", "set_", "resize_", "resize_as_", "rename_"]
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 
 
@@ -82,6 +73,8 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             break_graph(Cause.INPUT_CHANGE, f"`{name}` is called on a {receiver.class_type.__name__} input")
         if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
             return _storage_offset(receiver)
+    if is_a(receiver, Instance) and name == "retain_grad":
+        break_graph(Cause.TENSOR_PROPERTY, f"`retain_grad` is called on a {receiver.class_type.__name__}")
     if is_a(receiver, Instance) and name in _HOOKS:
         return _register_hook(tx, receiver, name, args[1:], kwargs)
     if name == "backward":  # It reports each of its defaults as a keyword, and Dynamo takes `inputs=None` for `[]`.
@@ -155,7 +148,7 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
             storage.note_gradient_use(tx, "grad")
         storage.write_field(tx, tensor, name, value)
     elif name == "data" and isinstance(value, TensorVariable):
-        _set_data(tx, tensor, value.realize())
+        assign_data(tx, tensor, value.realize())
     elif name == "requires_grad" and accessor.__name__ == "__set__":
         _set_requires_grad(tx, tensor, value)
     else:
@@ -166,6 +159,8 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
 def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker:
     if is_a(tensor, Instance) and name == "grad":
         return storage.read_grad(tx, tensor)
+    if is_a(tensor, Instance) and name == "_version":
+        return read_version(tx, tensor)
     if is_a(tensor, Instance) and tensor.real is not None and name in ("is_leaf", "grad_fn"):
         _guard_history(tensor.source, has_history(tensor.real))
     if not (is_a(tensor, Instance) and name == "_base"):
@@ -173,39 +168,8 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
         is_lifted = (name == "data" or is_input(tensor)) and tx.strict_checks_fn is not None
         with tx.strict_translation_mode(lambda _: False) if is_lifted else contextlib.nullcontext():
             value = run_builtin(tx, getattr, tensor, const(name))
+        if is_a(tensor, Instance) and name == "data":
+            note_data_read(tx, tensor, value)
         if not is_a(value, GetAttrVariable):
             return value
     break_graph(Cause.TENSOR_PROPERTY, f"`{name}` of a {tensor.python_type().__name__} is read")
-
-
-class _KeepGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, old: Tensor, values: Tensor) -> Tensor:
-        return values.detach()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def with_new_data(old: Tensor, values: Tensor) -> Tensor:
-    with torch.enable_grad():
-        return _KeepGradient.apply(old, values)
-
-
-def _set_data(tx: Translator, instance: Instance, value: VariableTracker) -> None:
-    """The object keeps its identity and its place in autograd, and takes over the storage of `value`."""
-    old, new = fake_of(instance), fake_of(value)
-    if type(old) is not type(new) or (
-        old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
-    ):
-        break_graph(
-            Cause.TENSOR_PROPERTY, f"`data` of a {instance.class_type.__name__} is set to another kind of tensor"
-        )
-    values = graph_call(tx, torch.detach, to_plain(value))
-    storage.note_write(tx, instance, "data", values)
-    if old.requires_grad:
-        instance.hold(tx, graph_call(tx, with_new_data, instance, values))
-    else:
-        instance.hold(tx, graph_call(tx, torch.detach, values))
-    rehash_key(tx, instance)

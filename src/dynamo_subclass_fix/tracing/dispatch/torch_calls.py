@@ -13,13 +13,22 @@ from torch._dynamo.variables import SymNodeVariable, TorchInGraphFunctionVariabl
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import REDISPATCH, is_skipping, take_skip, traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, call_builtin, const, known_value
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Translator,
+    call_builtin,
+    const,
+    known_value,
+    new_dict,
+)
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
     computes_like_tensor,
     is_tensor_accessor,
     is_torch_code,
 )
+from dynamo_subclass_fix.tracing.dispatch.custom_operators import note_operands
 from dynamo_subclass_fix.tracing.dispatch.inlining import inline, would_notice
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation, run_plain
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall, ask_eager
@@ -39,8 +48,9 @@ def is_tensors_own(function: object) -> bool:
 def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords, stock: Operation) -> VariableTracker:
     """`stock` is how Dynamo traces the function on plain tensors."""
     name = TENSOR_METHOD_NAMES.get(id(function))
-    if function is REDISPATCH:
-        return stock(tx, args, kwargs)
+    if function is REDISPATCH:  # Dynamo cannot take the None that an override gets where a call has no keywords.
+        is_none = [arg.python_type() is type(None) for arg in args[3:]]
+        return stock(tx, [*args[:3], new_dict(tx, {})] if is_none == [True] else args, kwargs)
     if name == "__iter__":
         return _iterate(tx, args[0])
     if is_skipping(tx) and isinstance(function, types.FunctionType):
@@ -65,6 +75,8 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
             if not computes_like_tensor(instance.class_type):
                 happened = f"{function} goes into the graph whole, and would not see a {instance.class_type.__name__}"
                 break_graph(Cause.UNSEEN_CLASS, happened)
+    if isinstance(function, _OPERATORS):
+        note_operands(tx, function, instances)
     if function in _QUANTISERS:  # Their fake results are not quantised, so we would take `dequantize()` for a no-op.
         break_graph(Cause.UNSEEN_CLASS, f"`{function.__name__}` is given a subclass")
     if is_idle_dropout(function, args, kwargs):

@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unpack,
 )
+from dynamo_subclass_fix.tracing.backward.overrides import ask_overrides
 from dynamo_subclass_fix.tracing.classes import MISSING, NO_DISPATCH, find_in_mro, has_own_torch_function
 from dynamo_subclass_fix.tracing.dispatch.plain import map_result
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
@@ -74,25 +75,32 @@ def dispatch(
 ) -> VariableTracker | None:
     """Offer the call to the modes and then to the classes. None if nobody has a say."""
     kinds = _most_derived_first(call.types)
-    function, kinds_tracker = NativeFunction(call.function), new_tuple(pinned(tx, kind) for kind in kinds)
+    kinds_tracker = new_tuple(pinned(tx, kind) for kind in kinds)
     if modes := dispatch_state.traced_modes(tx):
-        result = modes.call_torch_function_mode(tx, function, kinds_tracker, call.args, call.kwargs or {})
+        result = modes.call_torch_function_mode(
+            tx, NativeFunction(call.function), kinds_tracker, call.args, call.kwargs or {}
+        )
         if not is_not_implemented(result):
             return result
     asked = [claimants[kind] for kind in kinds if kind in claimants]
     if not asked:
         return None
     _refuse_untraced_overrides(tx, call)
-    for claimant in asked:
-        kwargs = call.kwargs if is_a(claimant, Instance) else call.kwargs or {}
-        if is_wrapper_with_override(claimant):
-            result = inline_override(tx, claimant, function, kinds_tracker, call.args, call.kwargs)
-        else:
-            result = claimant.call_torch_function(tx, function, kinds_tracker, call.args, kwargs)  # type: ignore[attr-defined]
-        if not is_not_implemented(result):
-            return result
-    if is_operator:
-        return const(NotImplemented)  # Torch's operators turn the TypeError into this.
+
+    def ask(function: VariableTracker) -> VariableTracker:
+        for claimant in asked:
+            kwargs = call.kwargs if is_a(claimant, Instance) else call.kwargs or {}
+            if is_wrapper_with_override(claimant):
+                result = inline_override(tx, claimant, function, kinds_tracker, call.args, call.kwargs)
+            else:
+                result = claimant.call_torch_function(tx, function, kinds_tracker, call.args, kwargs)  # type: ignore[attr-defined]
+            if not is_not_implemented(result):
+                break
+        return result
+
+    result = ask_overrides(tx, call, ask)
+    if is_operator or not is_not_implemented(result):
+        return result  # Torch's operators turn the TypeError into NotImplemented.
     names = ", ".join(kind.__name__ for kind in kinds)
     break_graph(Cause.FAILS_IN_EAGER, f"no __torch_function__ of {names} accepts `{call.function.__name__}`")
 
@@ -149,7 +157,7 @@ def call_without_dispatch(
 ) -> VariableTracker:
     """`torch._C._disabled_torch_function_impl`."""
     keywords = _keywords(kwargs)
-    with dispatch_state.subclass_dispatch_disabled(tx):
+    with dispatch_state.subclass_dispatch(tx, enabled=False):
         return func.call_function(tx, [] if args is None else unpack(tx, args), keywords)
 
 

@@ -13,6 +13,8 @@ from torch._dynamo.variables import ConstDictVariable, VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, const, lazy, pin, pinned
+from dynamo_subclass_fix.tracing.backward.attributes import note_read
+from dynamo_subclass_fix.tracing.backward.overrides import note_class_use
 from dynamo_subclass_fix.tracing.boundary.journal import record_write
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor
 from dynamo_subclass_fix.tracing.dispatch.inlining import method_tracker
@@ -56,16 +58,24 @@ def _call(tx: Translator, function: VariableTracker | None, args: Arguments, cat
 
 def object_getattribute(tx: Translator, instance: Instance, name: str, catch: bool = False) -> VariableTracker | None:
     member = find_member(tx, instance.class_type, name)
+    if member is None or not member.is_torchs:
+        note_class_use(tx, instance)
+    found = None
     if member is None or not (member.is_data_descriptor and is_descriptor(type(member.raw))):
-        entry = storage.read_entry(tx, instance, name)
-        if entry is not None or member is None:
-            return entry
-    return bind(tx, member, instance.class_type, instance, catch)
+        found = storage.read_entry(tx, instance, name)
+    if found is None and member is not None:
+        found = bind(tx, member, instance.class_type, instance, catch)
+        if is_descriptor(type(member.raw)) and not isinstance(member.raw, types.MemberDescriptorType):
+            return found
+    note_read(tx, instance, name, found)
+    return found
 
 
 def special_method(tx: Translator, instance: Instance, name: str) -> VariableTracker | None:
     """As the interpreter finds a special method: on the class alone, past every hook."""
     member = find_member(tx, instance.class_type, name)
+    if member is not None and not member.is_torchs and name != "__torch_function__":
+        note_class_use(tx, instance)
     return None if member is None else bind(tx, member, instance.class_type, instance)
 
 

@@ -30,6 +30,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     sequence_items,
 )
+from dynamo_subclass_fix.tracing.backward.overrides import note_class_use
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import run_builtin
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import is_tensors_own
@@ -45,6 +46,7 @@ from dynamo_subclass_fix.tracing.trackers import (
     instances_in,
     is_tensor,
     look_at,
+    works_on_an_instance,
 )
 
 _SPECIAL_METHODS: dict[object, str] = {
@@ -81,7 +83,8 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
         return first.call_method(tx, _SPECIAL_METHODS[function], args[1:], {})
     if function is math.prod and len(args) == 1 and instances_in(args):
         return call_pinned(tx, _product, *args)
-    if function is next and len(args) == 2 and not NEXT_TAKES_A_DEFAULT and sequence_items(first.realize()) is None:
+    needs_default = function is next and len(args) == 2 and not NEXT_TAKES_A_DEFAULT
+    if needs_default and works_on_an_instance(tx) and sequence_items(first.realize()) is None:
         return call_pinned(tx, _next_or_default, *args)
     if is_a(first, Class):
         return _on_class(tx, function, first.value, args[1:])
@@ -117,6 +120,8 @@ def _on_instance(tx: Translator, function: object, instance: Instance, rest: Arg
     if function in (list, tuple) and not rest:
         results = {name: attributes.call_special(tx, instance, name, []) for name in _calls_made_by(function)}
         return call_builtin(tx, function, results["__iter__"])
+    if function in (type, isinstance):
+        note_class_use(tx, instance)
     if function is type:
         return Class.of(tx, cls)
     if function is vars:

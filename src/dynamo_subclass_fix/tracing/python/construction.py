@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, pinned, sequence_items
-from dynamo_subclass_fix.tracing.classes import is_traced_class
+from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.python.storage import note_write
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input, is_tensor
@@ -24,6 +24,8 @@ def _check_convertible(tensor: VariableTracker, cls: type) -> None:
         break_graph(Cause.CONVERSION, f"a {type(fake_of(tensor)).__name__} becomes a {cls.__name__}")
     if cls is not Tensor and not is_traced_class(cls):
         break_graph(Cause.CONVERSION, f"a tensor becomes a {cls.__name__}, which is not traced")
+    if find_in_mro(cls, "__del__") is not MISSING:
+        break_graph(Cause.FINALISER, f"a {cls.__name__} is made, whose `__del__` a graph would not call")
 
 
 def adopt(tx: Translator, tensor: VariableTracker, cls: type, is_detached: bool = False) -> VariableTracker:

@@ -9,11 +9,13 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
 from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
+from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
 from dynamo_subclass_fix.tracing.state import state_of
@@ -47,6 +49,10 @@ def _getattr_may_run_code(tx: Translator, instance: Instance, name: str) -> bool
 
 def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTracker | None) -> None:
     """None deletes the entry."""
+    if instance.real is not None and proved_wrong(tx, write_entry, lambda: shares_its_dictionary(tx.output, instance)):
+        break_graph(
+            Cause.SHARED_DICT, f"`{name}` is set on a {instance.class_type.__name__} whose `__dict__` is shared"
+        )
     if instance.namespace is None:
         note_write(tx, instance, name, value)
         instance.entries[name] = value

@@ -1,0 +1,154 @@
+"""What a compiled backward pass took for granted, and the check of it when that pass starts."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensor_property
+
+#: Answers, when backward starts, with what has gone wrong since the forward pass, if anything has.
+Check = Callable[[], "str | None"]
+#: Makes a check from an object as the forward pass has left it.
+Assumption = Callable[[Any], Check]
+#: A way into a value: pairs of "is it an attribute?" and a name or a key.
+Path = tuple[tuple[bool, Any], ...]
+
+_ABSENT = object()
+_COMPARED_BY_VALUE = (
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    type(None),
+    enum.Enum,
+    type,
+    types.FunctionType,
+    torch.dtype,
+    torch.device,
+)
+
+
+def changed(what: str) -> str:
+    return (
+        f"{what} changed between the forward and the backward pass, and the compiled backward pass would use the old "
+        "value. Change it before the forward pass, or keep the operation that needs it under `torch.compiler.disable`"
+    )
+
+
+class Assumptions:
+    """Those of one graph. Each call of the graph fills in checks of its own, once its side effects are made."""
+
+    def __init__(self) -> None:
+        self.is_needed = False
+        #: Whether overrides fire in the backward pass, for each part of it whose result depends on that.
+        self._dispatch: set[bool] = set()
+        self._latest = threading.local()
+
+    def expect_dispatch(self, is_on: bool) -> None:
+        self.is_needed = True
+        self._dispatch.add(is_on)
+
+    def attach(self, results: object) -> None:
+        """Have the checks of this call run before any gradient flows back from its results."""
+        checks: list[Check] = [self._check_dispatch]
+
+        def check(_: object) -> None:
+            for problem in filter(None, (check() for check in checks)):
+                raise RuntimeError(f"dynamo_subclass_fix: {problem}.")
+
+        self._latest.checks = checks
+        tensors = [result for result in tree_flatten(results)[0] if isinstance(result, Tensor)]
+        for node in {tensor_property(tensor, "grad_fn") for tensor in tensors if has_history(tensor)}:
+            node.register_prehook(check)
+
+    @torch._dynamo.disable
+    def _add(self, assumed: tuple[Assumption, object]) -> None:
+        assumption, subject = assumed
+        self._latest.checks.append(assumption(subject))
+
+    #: The journal adds a check by assigning to this.
+    next = property(None, _add)
+
+    def _check_dispatch(self) -> str | None:
+        is_on = torch._C._is_torch_function_enabled()
+        if self._dispatch <= {is_on}:
+            return None
+        return (
+            f"`__torch_function__` is {'on' if is_on else 'off'} in this backward pass, as the loss is "
+            f"{'a plain tensor' if is_on else 'of a subclass'}, but an `autograd.Function`'s backward was "
+            "compiled for the opposite. Compute on `tensor.as_subclass(torch.Tensor)` in that backward, or convert "
+            "the loss"
+        )
+
+
+class AttributeStays(NamedTuple):
+    """The attribute of an instance or a class keeps its value, as does all that the program used within it."""
+
+    name: str
+    paths: Sequence[Path]
+
+    def __call__(self, subject: object) -> Check:
+        # A strong reference to a result would close a cycle through its `grad_fn`, which no collection breaks.
+        reference, tests = weakref.ref(subject), list(map(_test_for, self._values(subject)))
+        what = f"`{self.name}` of {subject.__name__ if isinstance(subject, type) else f'a {type(subject).__name__}'}"
+
+        def check() -> str | None:
+            subject = reference()
+            stays = subject is None or all(test(value) for test, value in zip(tests, self._values(subject)))
+            return None if stays else changed(what)
+
+        return check
+
+    def _values(self, subject: object) -> Iterator[object]:
+        for path in self.paths:
+            value: Any = _ABSENT
+            with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
+                found = _stored(subject, self.name)
+                for is_attribute, key in path:
+                    found = getattr(found, key) if is_attribute else found[key]
+                value = found
+            yield value
+
+
+def _stored(subject: object, name: str) -> object:
+    if not issubclass(type(subject), type) and name in (held := stored_attributes(subject)):
+        return held[name]
+    return inspect.getattr_static(subject, name)
+
+
+def _test_for(value: object) -> Callable[[object], bool]:
+    """Other objects are known by their class and length. What was used of their content has paths of its own."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        reference = weakref.ref(value)
+        return lambda now: now is reference()
+    if issubclass(kind, _COMPARED_BY_VALUE) or value is _ABSENT:
+        return lambda now: now is value or (type(now) is kind and now == value)
+    if isinstance(value, (list, tuple, dict, set)):
+        length = len(value)
+        return lambda now: type(now) is kind and len(now) == length  # type: ignore[arg-type]
+    return lambda now: type(now) is kind
+
+
+def data_stays(tensor: Tensor) -> Check:
+    """For a tensor whose `.data` the graph has assigned, so that autograd holds the new values and not the object."""
+
+    def state(tensor: Tensor) -> object:
+        with torch._C.DisableTorchFunction():
+            return Tensor.data_ptr(tensor), tensor_property(tensor, "_version")
+
+    reference, before, what = weakref.ref(tensor), state(tensor), f"the data of a {type(tensor).__name__}"
+    return lambda: None if (now := reference()) is None or state(now) == before else changed(what)

@@ -1,0 +1,64 @@
+"""A gradient that arrives as an instance, which AOTAutograd would refuse as it has traced a plain one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.tracing.classes import is_traced_class
+
+_HAS_OWN_BACKWARD: Note[bool] = Note("has its own backward", bool)
+
+
+def note_backward(output: OutputGraph) -> None:
+    _HAS_OWN_BACKWARD.set(output, True)
+
+
+def has_traced_a_backward(output: OutputGraph) -> bool:
+    """Whether the graph holds a hook, or an `autograd.Function`, whose Python would see the gradient's class."""
+    return _HAS_OWN_BACKWARD.of(output)
+
+
+def take_instances_as_gradients(function: Any, has_own_backward: bool) -> None:
+    """Autograd's own steps compute on the values alone, and those that compute nothing pass the very object on."""
+    backward = function.backward
+
+    @functools.wraps(backward)
+    @never_a_root_frame
+    def run(ctx: object, *given: Any) -> object:
+        is_boxed = len(given) == 1 and type(given[0]) is list
+        if not any(map(is_traced_class, map(type, given[0] if is_boxed else given))):
+            return backward(ctx, *given)
+        return _run_on_aliases(backward, ctx, given[0] if is_boxed else given, is_boxed, has_own_backward)
+
+    function.backward = staticmethod(run)
+
+
+@torch._dynamo.disable
+def _run_on_aliases(
+    backward: Callable[..., Any], ctx: object, gradients: Sequence[Any], is_boxed: bool, has_own_backward: bool
+) -> tuple[object, ...]:
+    aliases, instances = list(gradients), {}
+    for place, gradient in enumerate(gradients):
+        if is_traced_class(type(gradient)):
+            if has_own_backward:
+                raise RuntimeError(
+                    f"dynamo_subclass_fix: a gradient arrives as a {type(gradient).__name__}, but a hook or an "
+                    "`autograd.Function` in the compiled code was traced for a plain one. Keep that code under "
+                    "`torch.compiler.disable`, or pass the gradient on as `gradient.as_subclass(torch.Tensor)`."
+                )
+            aliases[place] = Tensor.as_subclass(gradient, Tensor)
+            instances[_memory_of(aliases[place])] = gradient
+    results = backward(ctx, aliases) if is_boxed else backward(ctx, *aliases)
+    return tuple(instances.get(_memory_of(result), result) if type(result) is Tensor else result for result in results)
+
+
+def _memory_of(tensor: Tensor) -> object:
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.layout == torch.strided else id(tensor)

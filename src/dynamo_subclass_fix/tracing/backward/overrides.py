@@ -1,0 +1,173 @@
+"""Overrides within a backward. They fire unless `backward()` is called on an instance, which is unknown while tracing.
+
+So a backward is traced with dispatch on, and as long as each override only passes its call on, the result holds either
+way. Otherwise the graph breaks if the loss may well be an instance; failing that we guess, and check the guess.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch._dynamo.exc import Unsupported
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables.base import VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
+from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
+from dynamo_subclass_fix.tracing.backward.gradients import note_backward
+from dynamo_subclass_fix.tracing.classes import NO_DISPATCH, find_in_mro
+from dynamo_subclass_fix.tracing.dispatch.plain import layout_of
+from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
+from dynamo_subclass_fix.tracing.state import Scope, has_met_a_subclass, state_of
+from dynamo_subclass_fix.tracing.trackers import Instance, NativeFunction, instances_in, is_tensor, leaves
+
+Traced = TypeVar("Traced")
+_COMPUTE_NOTHING = (torch.ops.aten.alias.default, torch.detach)
+
+
+class TracedBackward:
+    def __init__(self, tx: Translator, expects_dispatch: bool) -> None:
+        self._tx, self._outer = tx, tx.output.current_tracer
+        self.key: Hashable = (TracedBackward, site_of(tx))
+        self.expects_dispatch = expects_dispatch
+        self.in_override = Scope()
+        #: The results that are instances only because dispatch is on.
+        self.guessed: set[VariableTracker] = set()
+
+    def tracer(self) -> SubgraphTracer:
+        """That of the backward's own graph."""
+        tracer = self._tx.output.current_tracer
+        while tracer.parent not in (None, self._outer):
+            tracer = tracer.parent
+        return tracer
+
+    def depend_on_dispatch(self) -> None:
+        state = state_of(self._tx.output)
+        if not self.expects_dispatch or (state.class_spreads and not is_fullgraph(self._tx)):
+            restart(self._tx, [self.key], "a backward depends on whether overrides fire")
+        state.assumptions.expect_dispatch(True)
+
+
+_BACKWARD: Note[TracedBackward | None] = Note("backward", lambda: None)
+#: The backward of an `autograd.Function`, or the hook, that is being traced. It may be the first to meet a subclass.
+current_backward = _BACKWARD.peek
+
+
+def trace_backward(
+    tx: Translator, results: Arguments, trace: Callable[[], Traced], returned: Callable[[Traced], VariableTracker]
+) -> Traced:
+    """`results` are those whose gradients it is given. If one has an override, the loss is likely to have it too."""
+    backward = TracedBackward(tx, expects_dispatch=not any(map(_has_dispatch, instances_in(results))))
+    is_retried = has_failed(tx, backward.key)
+    note_backward(tx.output)
+    if has_failed(tx, Cause.GRADIENT_CLASS):
+        break_graph(Cause.GRADIENT_CLASS, "a backward returns a subclass, which the next backward may look at")
+    if is_retried:
+        if not is_fullgraph(tx):
+            break_graph(Cause.BACKWARD_OVERRIDE, "a backward gives another result where overrides fire")
+        state_of(tx.output).assumptions.expect_dispatch(False)
+    outer = current_backward(tx.output)
+    _BACKWARD.set(tx.output, backward)
+    try:
+        with subclass_dispatch(tx, not is_retried) if has_met_a_subclass(tx.output) else contextlib.nullcontext():
+            traced = trace()
+        if has_met_a_subclass(tx.output):
+            _check_gradients(tx, backward, returned(traced))
+        return traced
+    finally:
+        _BACKWARD.set(tx.output, outer)
+
+
+def _has_dispatch(instance: Instance) -> bool:
+    return find_in_mro(instance.class_type, "__torch_function__") is not NO_DISPATCH
+
+
+def _check_gradients(tx: Translator, backward: TracedBackward, returned: VariableTracker) -> None:
+    """A graph passes plain gradients on, whereas eager gives the next backward, or a hook, the very object."""
+    for gradient in instances_in([returned]):
+        is_bare_guess = gradient in backward.guessed and not (gradient.entries or gradient.namespace)
+        if not (is_bare_guess and is_fullgraph(tx)):
+            if gradient in backward.guessed and not backward.expects_dispatch:
+                backward.depend_on_dispatch()
+            if not is_fullgraph(tx):  # Those that were traced earlier run later, and may be given this object.
+                restart(tx, [Cause.GRADIENT_CLASS], "a backward returns a subclass")
+            break_graph(Cause.GRADIENT_CLASS, f"a backward returns a {gradient.class_type.__name__}")
+
+
+def note_class_use(tx: Translator, instance: Instance) -> None:
+    """The program does something with the instance that it could not do with a plain tensor."""
+    backward = current_backward(tx.output)
+    if backward is not None and not backward.in_override and instance in backward.guessed:
+        backward.depend_on_dispatch()
+
+
+class _Call(NamedTuple):
+    arguments: Arguments
+    result: VariableTracker
+    operations: int
+
+
+class _WatchedFunction(NativeFunction):
+    """The `func` that an override is given, which notes how it is called."""
+
+    _nonvar_fields = NativeFunction._nonvar_fields | {"calls"}
+    calls: list[_Call]
+
+    def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+        before = _operations(tx)
+        result = super().call_function(tx, args, kwargs)
+        self.calls.append(_Call([*args, *kwargs.values()], result, _operations(tx) - before))
+        return result
+
+
+def ask_overrides(
+    tx: Translator, call: OverrideCall, ask: Callable[[VariableTracker], VariableTracker]
+) -> VariableTracker:
+    """The result of `ask(func)`. Within a backward, this also finds out whether the overrides made a difference."""
+    state, backward = state_of(tx.output), current_backward(tx.output)
+    if backward is None or backward.in_override:
+        result = ask(NativeFunction(call.function))
+        state.class_spreads = state.class_spreads or (backward is None and bool(instances_in([result])))
+        return result
+    function, before, given = (
+        _WatchedFunction(call.function),
+        _operations(tx),
+        [*call.args, *(call.kwargs or {}).values()],
+    )
+    function.calls = []
+    try:
+        with backward.in_override:
+            result = ask(function)
+    except Unsupported:
+        backward.depend_on_dispatch()  # With dispatch off, the backward may well be traceable.
+        raise
+    backward.guessed.update(set(instances_in([result])) - set(instances_in(given)))
+    (passed_on, *others) = function.calls or [None]
+    if (
+        passed_on is None
+        or others
+        or passed_on.operations != _operations(tx) - before
+        or not _are_alike([*given, result], [*passed_on.arguments, passed_on.result])
+    ):
+        backward.depend_on_dispatch()
+    return result
+
+
+def _operations(tx: Translator) -> int:
+    nodes = tx.output.current_tracer.graph.nodes
+    return sum(node.op.startswith("call_") and node.target not in _COMPUTE_NOTHING for node in nodes)
+
+
+def _are_alike(first: Arguments, second: Arguments) -> bool:
+    """Whether they are the same values, whatever their classes."""
+    ours, theirs = list(leaves(first)), list(leaves(second))
+    return len(ours) == len(theirs) and all(
+        one is other or (is_tensor(one) and is_tensor(other) and layout_of(one) == layout_of(other))
+        for one, other in zip(ours, theirs)
+    )

@@ -1,0 +1,75 @@
+"""Which of the graph's tensors eager autograd keeps for the backward pass, as their fakes show it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Node
+
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of
+
+
+class SavedTensors:
+    """Made when the graph is complete. A position counts the nodes of the graph."""
+
+    def __init__(self, output: OutputGraph) -> None:
+        self.positions = {node: position for position, node in enumerate(output.root_tracer.graph.nodes)}
+        self._objects: dict[int, Tensor] = {}
+        self._storages: dict[int, int] = {}
+        seen: set[object] = {None}
+        for node, position in self.positions.items():
+            for fake in _saved_by(node, seen):
+                self._objects[id(fake)] = fake
+                for storage in storages_of(fake):
+                    self._storages.setdefault(storage, position)
+
+    @staticmethod
+    def of(output: OutputGraph) -> SavedTensors:
+        return _SAVED.peek(output) or _SAVED.set(output, SavedTensors(output))
+
+    def holds(self, fake: Tensor) -> bool:
+        """Whether this very object is saved, so that backward would read whatever `.data` it has by then."""
+        return id(fake) in self._objects
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._objects.values())
+
+    def first_to_save(self, fake: Tensor) -> int | None:
+        """The position of the first node that saves any part of this tensor's memory."""
+        return min(
+            (self._storages[storage] for storage in storages_of(fake) if storage in self._storages), default=None
+        )
+
+
+_SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
+
+
+def _saved_by(node: Node, seen: set[object]) -> Iterator[Tensor]:
+    results = [tensor for tensor in tensors_of(node) if tensor.requires_grad]
+    is_opaque = node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
+    if is_opaque and (results or torch.is_grad_enabled()):
+        yield from tensors_of(*node.all_input_nodes)  # Its fake results have no true history, so any may be saved.
+    waiting: list[Any] = []
+    for result in results:
+        with contextlib.suppress(RuntimeError):  # Some views cannot say, once their base has changed in place.
+            waiting.append(tensor_property(result, "grad_fn"))
+    while waiting:
+        step = waiting.pop()
+        if step not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+            yield from () if node.op == "placeholder" else _held_by(step)
+
+
+def _held_by(step: object) -> Iterator[Tensor]:
+    for name in dir(step):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            with contextlib.suppress(RuntimeError):  # It has changed in place, which eager's backward refuses too.
+                held = getattr(step, name)
+                yield from (part for part in (held if isinstance(held, tuple) else [held]) if isinstance(part, Tensor))

@@ -1,0 +1,73 @@
+"""A saved wrapper's code runs again in eager's backward pass, on the metadata as it is by then."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.journal import assume
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
+from dynamo_subclass_fix.tracing.python.objects import is_changed
+from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.wrappers.metadata import origin_of
+from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, objects_within, snapshot
+
+_COMPUTES_NOTHING = frozenset(("__new__", "__init__", "__repr__", "__tensor_flatten__", "__tensor_unflatten__"))
+
+
+class _MetadataStays(NamedTuple):
+    what: str
+    #: The attributes that the wrapper's code may read. Others, such as a history, are free to change.
+    names: frozenset[str]
+
+    def __call__(self, metadata: object) -> Check:
+        before = self._content(metadata)
+        return lambda: None if self._content(metadata) == before else changed(self.what)
+
+    def _content(self, metadata: object) -> object:
+        if is_record(metadata):
+            return snapshot({name: item for name, item in stored_attributes(metadata).items() if name in self.names})
+        return snapshot(metadata)
+
+
+def _names_read_by(cls: type) -> frozenset[str]:
+    """The attributes that the class's methods name, apart from those methods which only build or show a wrapper."""
+    members = (
+        getattr(member, "__func__", None) or getattr(member, "fget", member)
+        for base in cls.__mro__
+        if base not in Tensor.__mro__
+        for name, member in vars(base).items()
+        if name not in _COMPUTES_NOTHING
+    )
+    return frozenset().union(*(names_used(member) for member in members if isinstance(member, types.FunctionType)))
+
+
+def assume_metadata_stays(
+    original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object
+) -> object:
+    state = existing_state(output)
+    if state is not None and any(is_mutable(value) for value, _ in state.metadata_origins.values()):
+        tx, seen = output.root_tx, set()
+        for wrapper in (saved for saved in SavedTensors.of(output) if is_users_wrapper(type(saved))):
+            for name, value in vars(wrapper).items():
+                origin = origin_of(tx, value)
+                if origin is None or origin.source is None or not is_mutable(value) or id(value) in seen:
+                    continue
+                seen.add(id(value))
+                # Dynamo may replay the graph's own changes after the journal has taken its picture.
+                is_rewritten = any(
+                    is_changed(tx, output.side_effects[part])
+                    for part in objects_within(value)
+                    if part in output.side_effects
+                )
+                if not is_rewritten and name in (names := _names_read_by(type(wrapper))):
+                    assume(tx, _MetadataStays(f"`{name}` of a {type(wrapper).__name__}", names), origin.source)
+    return original(output, *args, **kwargs)

@@ -1,0 +1,85 @@
+"""Inputs that share their memory or their `__dict__`, so that a write to one shows in another."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import GlobalSource, LocalSource, NNModuleSource, Source
+from torch.fx import Node
+
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.guards import guard_together
+from dynamo_subclass_fix.torch_api.sources import chain_of
+from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import Instance
+
+
+def _pattern(keys: Sequence[Hashable]) -> list[int]:
+    """For each key, the position of the first that equals it."""
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(key, position) for position, key in enumerate(keys)]
+
+
+def _overlaps(*tensors: Tensor) -> list[tuple[int, int]]:
+    """For each tensor, the first one in the same storage, and how far from that it starts."""
+    with torch._C.DisableTorchFunction():
+        firsts = _pattern([Tensor.untyped_storage(tensor)._cdata for tensor in tensors])
+        addresses = list(map(Tensor.data_ptr, tensors))
+    return [(first, address - addresses[first]) for first, address in zip(firsts, addresses)]
+
+
+def guard_overlap(output: OutputGraph) -> None:
+    """Dynamo tells inputs apart by identity. A graph that writes to one is right for one way of overlapping only."""
+    stand_ins, sources, tensors = state_of(output).stand_ins, [], []
+    inputs = [(node, node.meta["grapharg"]) for node in output.root_tracer.graph.nodes if _is_used_tensor(node)]
+    written = {node for node, _ in inputs if times_written(node) != 0}
+    written.update(node for _, node, alias in state_of(output).data_reads if times_written(alias))
+    if not written:
+        return
+    instances = {node for node, argument in inputs if id(argument.example) in stand_ins}
+    for node, argument in inputs:
+        # A module's weights are many, and share no memory with a plain tensor that is written, such as a cache.
+        is_weight = any(isinstance(source, NNModuleSource) for source in chain_of(argument.source))
+        if node in written or written & instances or (node in instances and not is_weight):
+            sources.append((argument.source, node in instances))
+            tensors.append(argument.example)
+    if len(tensors) > 1 and any(is_instance for _, is_instance in sources):
+        traced = _overlaps(*tensors)
+        places = [source for source, _ in sources]
+        guard_together(places, lambda *given: _overlaps(*given) == traced, "the inputs overlap as they did")
+
+
+def _is_used_tensor(node: Node) -> bool:
+    argument = node.meta.get("grapharg") if node.op == "placeholder" and node.users else None
+    if argument is None or argument.pass_arg_as_tensor or type(argument.example) not in (Tensor, torch.nn.Parameter):
+        return False
+    return torch._C._has_storage(argument.example) and _is_in_frame(argument.source)
+
+
+def _is_in_frame(source: Source) -> bool:
+    *_, root = chain_of(source)
+    return isinstance(root, (LocalSource, GlobalSource)) and "Numpy" not in type(source).__name__
+
+
+def _dictionaries(*instances: object) -> list[int]:
+    return _pattern([id(object.__getattribute__(instance, "__dict__")) for instance in instances])
+
+
+_SHARERS: Note[Counter[int]] = Note("sharers", Counter)
+
+
+def shares_its_dictionary(output: OutputGraph, instance: Instance) -> bool:
+    """Ask this when the graph ends. The first question also guards on which of the inputs share one."""
+    if not (sharers := _SHARERS.of(output)):
+        inputs = list(state_of(output).inputs.values())
+        sharers.update(id(object.__getattribute__(each.real, "__dict__")) for each in inputs)
+        if len(inputs) > 1:
+            traced = _dictionaries(*(each.real for each in inputs))
+            sources = [each.source for each in inputs]
+            guard_together(sources, lambda *given: _dictionaries(*given) == traced, "the same inputs share a __dict__")
+    return sharers[id(object.__getattribute__(instance.real, "__dict__"))] > 1

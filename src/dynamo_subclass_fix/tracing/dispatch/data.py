@@ -1,0 +1,156 @@
+"""An instance's `.data` and `_version`.
+
+A graph holds values and not objects, so an assignment to `.data` is made after the graph. Eager's backward pass
+reads whatever data a saved tensor has by then. Where that could differ, the graph breaks.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.base import VariableTracker
+from torch.fx import Node
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.guards import guard_with
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Translator, const
+from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.journal import assume
+from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
+from dynamo_subclass_fix.tracing.python import storage
+from dynamo_subclass_fix.tracing.python.objects import rehash_key
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+
+
+class _KeepGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, old: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def with_new_data(old: Tensor, values: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return _KeepGradient.apply(old, values)
+
+
+def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> None:
+    """The object keeps its identity and its place in autograd, and takes over the storage of `value`."""
+    old, new, name = fake_of(instance), fake_of(value), instance.class_type.__name__
+    if type(old) is not type(new) or (
+        old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
+    ):
+        break_graph(Cause.TENSOR_PROPERTY, f"`data` of a {name} is set to another kind of tensor")
+
+    def is_saved() -> bool:
+        saved = SavedTensors.of(tx.output)
+        if not is_fullgraph(tx):
+            return saved.holds(old) or saved.holds(assigned)
+        if saved.holds(assigned) and instance.real is not None:
+            assume(tx, data_stays, instance)
+        return saved.holds(old)
+
+    if proved_wrong(tx, Cause.DATA_AFTER_USE, is_saved):
+        break_graph(Cause.DATA_AFTER_USE, f"`data` of a {name} is assigned, and the backward pass needs that tensor")
+    note_assignment(tx, is_to_instance=True)
+    values = graph_call(tx, torch.detach, to_plain(value))
+    storage.note_write(tx, instance, "data", values)
+    state_of(tx.output).reassigned.add(id(instance.real))
+    if old.requires_grad:
+        instance.hold(tx, graph_call(tx, with_new_data, instance, values))
+    else:
+        instance.hold(tx, graph_call(tx, torch.detach, values))
+    assigned = fake_of(instance)
+    rehash_key(tx, instance)
+
+
+_ASSIGNED: Note[set[bool]] = Note("whose data is assigned", set)
+
+
+def note_assignment(tx: Translator, is_to_instance: bool) -> None:
+    """Dynamo assigns a plain tensor's data within the graph, ahead of every assignment of ours."""
+    kinds = _ASSIGNED.of(tx.output)
+    kinds.add(is_to_instance)
+    if proved_wrong(tx, Cause.DATA_ORDER, lambda: len(kinds) > 1):
+        break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
+
+
+def note_data_read(tx: Translator, instance: Instance, data: VariableTracker) -> None:
+    """A write through `.data` passes autograd by: it neither invalidates a saved tensor nor spares it."""
+    node, alias = instance.as_proxy().node, data.as_proxy().node
+    if not DATA_HAS_OWN_VERSION:
+        alias.meta["example_value"] = alias.meta["example_value"].data
+
+    def overwrites_saved() -> bool:
+        if not times_written(alias):
+            return False
+        saved = SavedTensors.of(tx.output)
+        first = saved.first_to_save(node.meta["example_value"])
+        return first is not None and (not is_fullgraph(tx) or first <= _last_use(alias, saved.positions))
+
+    if proved_wrong(tx, note_data_read, overwrites_saved):
+        happened = f"a {instance.class_type.__name__} is written through `.data`, and the backward pass needs it"
+        break_graph(Cause.DATA_AFTER_USE, happened)
+    _DATA_NODES.of(tx.output).add(alias)
+    if instance.real is not None:
+        state_of(tx.output).data_reads.append((instance, node, alias))
+
+
+_DATA_NODES: Note[set[Node]] = Note("results of data", set)
+
+
+def is_view_of_data(output: OutputGraph, tensor: VariableTracker) -> bool:
+    """The graph would return it as an ordinary view, through which a write makes the saved original invalid."""
+    reads, node = _DATA_NODES.peek(output), tensor.as_proxy().node
+    if not reads or fake_of(tensor).requires_grad:
+        return False
+    memory = storages_of(fake_of(tensor))
+    while node not in reads and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        if not any(storages_of(fake) & memory for fake in tensors_of(node)):
+            return False
+    return node in reads
+
+
+def _last_use(alias: Node, positions: dict[Node, int]) -> int:
+    """The position of the last node that takes the alias or a view of it, and so may be the one that writes."""
+    memory, last, waiting = storages_of(alias.meta["example_value"]), 0, [alias]
+    while waiting:
+        for user in waiting.pop().users:
+            last = max(last, positions.get(user, 0))
+            if any(storages_of(tensor) & memory for tensor in tensors_of(user)):
+                waiting.append(user)
+    return last
+
+
+def written_only_through_data(output: OutputGraph) -> set[int]:
+    """The ids of the inputs whose version eager leaves as it is, although the graph writes to them."""
+    return {
+        id(instance.real)
+        for instance, node, alias in state_of(output).data_reads
+        if node.op == "placeholder" and times_written(alias) and not times_written(node)
+        if SavedTensors.of(output).first_to_save(node.meta["example_value"]) is None
+    }
+
+
+def read_version(tx: Translator, instance: Instance) -> VariableTracker:
+    """It changes at each step of an optimiser, so a guard on it is the last resort."""
+    node = instance.as_proxy().node
+    if instance.real is None or node.op != "placeholder" or not is_fullgraph(tx) or times_written(node) is None:
+        break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.class_type.__name__} is read")
+    version = tensor_property(instance.real, "_version")
+    guard_with(
+        instance.source,
+        lambda real: tensor_property(real, "_version") == version,
+        lambda place: f"{place}._version == {version}",
+    )
+    return const(version + times_written(node))

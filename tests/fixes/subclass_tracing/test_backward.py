@@ -1,0 +1,251 @@
+"""Backward is traced with forward, but must see the state and the classes of its own time."""
+
+import pytest
+import torch
+from subclass_zoo import Bare, Weight
+
+from harness import Compiler
+
+CHANGED = "dynamo_subclass_fix: .*between the forward and the backward pass"
+
+
+def leaf():
+    return torch.randn(3, requires_grad=True)
+
+
+def scaling_by(read):
+    """An autograd.Function whose backward multiplies by what `read` finds on the weight."""
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.w = w
+            return x * w.data
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * read(ctx.w), None
+
+    return Scale
+
+
+class Tuned(Weight):
+    shared = 2.0
+
+
+def tuned():
+    w = Tuned(torch.randn(3), False, scale=3.0)
+    w.mask, w.recipe, w.unread = torch.ones(3), {"gain": 2.0, "name": "a"}, 0
+    return w
+
+
+READS = {
+    "number": (lambda w: w.scale, lambda w: setattr(w, "scale", 8.0)),
+    "tensor": (lambda w: w.mask, lambda w: setattr(w, "mask", torch.zeros(3))),
+    "item": (lambda w: w.recipe["gain"], lambda w: w.recipe.update(gain=5.0)),
+    "absent": (lambda w: getattr(w, "extra", 1.0), lambda w: setattr(w, "extra", 5.0)),
+    "of the class": (lambda w: w.shared, lambda w: setattr(w, "shared", 5.0)),
+}
+every_read = pytest.mark.parametrize(("read", "change"), READS.values(), ids=READS)
+
+
+@every_read
+def test_attribute_that_stays_costs_no_graph(same_as_eager, read, change):
+    function = scaling_by(read)
+
+    def case(compile):
+        x, w = leaf(), tuned()
+        loss = compile(lambda x: function.apply(x, w).sum())(x)
+        w.unread, w.recipe["name"], w.scale = 1, "b", float("3.0")
+        loss.backward()
+        return x.grad
+
+    same_as_eager(case)
+
+
+@every_read
+@pytest.mark.parametrize("backend", ["aot_eager", "eager"])
+def test_attribute_changed_between_the_passes_is_refused(read, change, backend):
+    function, x, w = scaling_by(read), leaf(), tuned()
+    loss = Compiler(backend)(lambda x: function.apply(x, w).sum())(x)
+    change(w)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        loss.backward()
+    assert x.grad is None
+
+
+@every_read
+def test_attribute_changed_later_in_forward_reaches_backward(same_as_eager, read, change):
+    function = scaling_by(read)
+
+    def program(x, w):
+        y = function.apply(x, w)
+        change(w)
+        return y.sum()
+
+    def case(compile):
+        x = leaf()
+        compile(program)(x, tuned()).backward()
+        return x.grad
+
+    same_as_eager(case, graphs=None)
+
+
+def test_attribute_changed_earlier_in_forward_is_one_graph(same_as_eager):
+    function = scaling_by(lambda w: w.mask)
+
+    def program(x, w):
+        w.mask = (x > 0).float()
+        return function.apply(x, w).sum()
+
+    def case(compile):
+        x = leaf()
+        compile(program)(x, tuned()).backward()
+        return x.grad
+
+    same_as_eager(case)
+
+
+def test_hook_never_uses_a_stale_attribute():
+    def program(x, w):
+        y = x * w
+        y.register_hook(lambda grad: grad * w.scale)
+        return y.sum()
+
+    x, w = leaf(), tuned()
+    loss = Compiler(fullgraph=False)(program)(x, w)
+    w.scale = 8.0
+    try:
+        loss.backward()
+    except RuntimeError as error:  # Only releases that trace the hook cannot give eager's result.
+        assert "dynamo_subclass_fix: " in str(error)
+    else:
+        torch.testing.assert_close(x.grad, w.data * 8)
+
+
+class Halving(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func is torch.mul:
+            with torch._C.DisableTorchFunctionSubclass():
+                return (result * 0.5).as_subclass(cls)
+        return result
+
+
+class PassingOn(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def product(result_class):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(w)
+            return torch.mul(x, w).as_subclass(result_class)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return torch.mul(grad, ctx.saved_tensors[0]).as_subclass(torch.Tensor), None
+
+    return Product
+
+
+def trained(function, weight_class, loss_class):
+    def case(compile):
+        x, w = leaf(), torch.randn(3).as_subclass(weight_class)
+        compile(lambda x: function.apply(x, w))(x).sum().as_subclass(loss_class).backward()
+        return x.grad
+
+    return case
+
+
+@pytest.mark.parametrize("result_class", [torch.Tensor, Halving])
+@pytest.mark.parametrize("loss_class", [torch.Tensor, Halving])
+def test_override_fires_in_backward_exactly_when_it_does_in_eager(same_as_eager, result_class, loss_class):
+    same_as_eager(trained(product(result_class), Halving, loss_class), graphs=None)
+
+
+@pytest.mark.parametrize("result_class", [torch.Tensor, Halving])
+def test_one_graph_expects_a_loss_of_the_results_class_and_refuses_another(same_as_eager, result_class):
+    same_as_eager(trained(product(result_class), Halving, result_class))
+    other = Halving if result_class is torch.Tensor else torch.Tensor
+    with pytest.raises(RuntimeError, match="dynamo_subclass_fix: .*__torch_function__"):
+        trained(product(result_class), Halving, other)(Compiler())
+
+
+@pytest.mark.parametrize("weight_class", [Bare, PassingOn])
+@pytest.mark.parametrize("loss_class", [torch.Tensor, Bare])
+def test_override_that_only_passes_calls_on_costs_no_graph(weight_class, loss_class):
+    case, compiler = trained(product(torch.Tensor), weight_class, loss_class), Compiler(fullgraph=False)
+    grads = []
+    for compile in (lambda program: program, compiler):
+        torch.manual_seed(0)
+        grads.append(case(compile))
+    torch.testing.assert_close(*grads)
+    assert (len(compiler.graphs), torch._dynamo.utils.counters["graph_break"]) == (1, {})
+
+
+def test_gradient_keeps_the_class_that_backward_gives_it(same_as_eager):
+    class Packed(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    class Pack(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            packed = (grad / 8).as_subclass(Packed)
+            packed.scale = 8.0
+            return packed
+
+    def case(compile):
+        x, seen = leaf(), []
+        x.register_hook(lambda grad: seen.append((type(grad), grad.scale)))
+        compile(lambda x: Pack.apply(x).sum())(x).backward()
+        return seen, x.grad
+
+    same_as_eager(case, graphs=None)
+
+
+class Packed(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+def packed():
+    gradient = torch.ones(3).as_subclass(Packed)
+    gradient.scale = 8.0
+    return gradient
+
+
+@pytest.mark.parametrize("combine", [torch.mul, torch.add], ids=["computes", "passes on"])
+def test_gradient_may_arrive_as_an_instance(same_as_eager, combine):
+    def case(compile):
+        x, w, seen = leaf(), Weight(torch.randn(3), False), []
+        x.register_hook(seen.append)
+        compile(lambda x: combine(x, w))(x).backward(packed())
+        return seen, x.grad
+
+    same_as_eager(case)
+
+
+def test_gradient_with_a_class_is_refused_where_a_traced_backward_would_see_it():
+    function, w = scaling_by(lambda w: w.scale), tuned()
+    result = Compiler()(lambda x: function.apply(x, w))(leaf())
+    with pytest.raises(RuntimeError, match="dynamo_subclass_fix: a gradient arrives as a Packed"):
+        result.backward(packed())
+
+
+def test_write_to_a_dictionary_that_a_backward_has_met_first_is_kept(same_result):
+    function = scaling_by(lambda w: w.recipe["gain"])
+
+    def program(x, w):
+        y = function.apply(x, w)
+        w.recipe["name"] = "b"
+        return y
+
+    same_result(program, leaf, tuned, graphs=None)
