@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-LOG, PACKED, DELETED = [], set(), [0]
+LOG, PACKED, DELETED, MADE = [], set(), [0], []
 RANDOM = torch.Generator().manual_seed(0)"""
 
 # Each load of a program has a module name of its own, which keeps its custom operators apart from the others'.
@@ -26,6 +26,7 @@ def noise():
 def new(cls, values, requires_grad, k):
     tensor = torch.Tensor._make_subclass(cls, values, requires_grad)
     object.__getattribute__(tensor, "__dict__").update(k=k, w=noise(), notes=[])
+    MADE.append(values)
     return tensor
 
 def make(cls, values):
@@ -63,8 +64,10 @@ def note_gradient(grad):
     LOG.append(("gradient", type(grad).__name__, getattr(grad, "k", None)))
 
 def pack(tensor):
-    if isinstance(tensor, Sub):
-        PACKED.add((type(tensor).__name__, tensor.k))
+    with torch._C.DisableTorchFunction():
+        inputs = tuple(index for index, values in enumerate(MADE) if torch.Tensor.is_set_to(tensor, values))
+    if inputs or isinstance(tensor, Sub):
+        PACKED.add((inputs, isinstance(tensor, Sub) and (type(tensor).__name__, tensor.k)))
     return tensor
 
 def rounded(x):

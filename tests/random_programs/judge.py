@@ -26,6 +26,7 @@ class Outcome(enum.Enum):
     RESULT_HOOK = "listed: hook on a returned activation"
     ZEROS = "listed: zeros for an unused result"
     KERNEL_RAISED = "listed: effects lost when a kernel raises"
+    SAVES_OTHERS = "listed: the compiler chooses what to save"
     WORSE = "FAILED: stock is right"
     WRONG = "FAILED: stock is wrong too"
 
@@ -76,6 +77,20 @@ def _first_step(found):
     return [difference for difference in found if difference.step == found[0].step]
 
 
+def _strips_an_input(packed, in_eager):
+    """Whether hooks got an input without its class or attributes, and eager gave it to them only as it is."""
+    return any(inputs and (inputs, seen) not in in_eager and inputs in dict(in_eager) for inputs, seen in packed)
+
+
+def _without_choice_of_saved(found):
+    return [d for d in found if d.place != "packed" or "absent" in d[2:] or _strips_an_input(d.got, d.want)]
+
+
+def _given_zeros(step):
+    results = "q + r" if "q + r" in step and "[-1:]" not in step else "r"
+    return re.sub(r"^backward\((.*)\)$", rf"backward(with_zeros(\1, {results}))", step)
+
+
 def _without_zeros(program, found, compiled):
     """Drop what comes of giving zeros to an unused result: zeros for no gradient, and what eager does if given them."""
     zeroed = {
@@ -84,10 +99,7 @@ def _without_zeros(program, found, compiled):
         if place.endswith(".grad:values") and want == "absent" and got == [[0.0] * 3] * 3
     }
     found = [d for d in found if not any(d.step == step and d.place.startswith(grad) for step, grad in zeroed)]
-    steps = tuple(
-        re.sub(r"^backward\((.*)\)$", rf"backward(with_zeros(\1, {'q + r' if 'q + r' in step else 'r'}))", step)
-        for step in program.steps
-    )
+    steps = tuple(map(_given_zeros, program.steps))
     if not found or steps == program.steps:
         return found
     given_zeros = run_eagerly(program.but(steps=steps))
@@ -134,6 +146,8 @@ def judge(program, backend="aot_eager", fullgraph=False):
     if not found:
         counters = torch._dynamo.utils.counters
         return Verdict(Outcome.BROKEN if counters["graph_break"] or counters["unimplemented"] else Outcome.UNBROKEN)
+    if not (found := _without_choice_of_saved(everything := found)):
+        return Verdict(Outcome.SAVES_OTHERS, _first_step(everything))
     first = _first_step(_without_zeros(program, found, compiled))
     if not first:
         return Verdict(Outcome.ZEROS, _first_step(found))

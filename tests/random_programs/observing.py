@@ -145,7 +145,7 @@ def _take(step, names):
     log = [repr(entry) for entry in names["LOG"]]
     names["LOG"].clear()
     picture["log"] = sorted(log) if is_backward(step) else log
-    picture["packed"] = sorted(map(repr, names["PACKED"]))
+    picture["packed"] = sorted(names["PACKED"], key=repr)
     picture["counts"] = [vars(names[name]).get("count") for name in ("Sub", "Child")]
     return picture
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -62,25 +61,6 @@ def callee_of(tx: Translator, variable: VariableTracker) -> Callee:
             name = getattr(function, "__name__", "")
         return Callee(owner=owner, name=name)
     return Callee(function=object_of(tx, variable))
-
-
-def has_except_clause(tx: Translator) -> bool:
-    """Whether an `except` of this frame covers its current instruction."""
-    if sys.version_info < (3, 11):  # An `except` starts by copying the exception, or by dropping it.
-        handlers = [block.target for block in tx.block_stack if block.inst.opname == "SETUP_FINALLY"]
-        return any(handler.opname in ("DUP_TOP", "POP_TOP") for handler in handlers)
-    entry = tx.current_instruction.exn_tab_entry
-    while entry is not None:
-        handler = entry.target
-        if handler.opname == "PUSH_EXC_INFO":
-            for index, instruction in enumerate(tx.instructions[tx.indexof[handler] + 1 :]):
-                is_bare = index == 0 and instruction.opname == "POP_TOP"
-                if is_bare or instruction.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
-                    return True
-                if instruction.opname in ("RERAISE", "WITH_EXCEPT_START"):
-                    break
-        entry = handler.exn_tab_entry
-    return False
 
 
 class OwnVariable(VariableTracker):

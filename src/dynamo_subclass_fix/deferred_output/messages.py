@@ -13,12 +13,12 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.variables import VariableTracker, ctx_manager
 
-from dynamo_subclass_fix.deferred_output.calls import CallSite, CannotDefer, OwnVariable, has_except_clause
+from dynamo_subclass_fix.deferred_output.calls import CallSite, CannotDefer, OwnVariable
 from dynamo_subclass_fix.deferred_output.capture import as_it_will_be, constant
 from dynamo_subclass_fix.deferred_output.filters import check_cannot_raise
 from dynamo_subclass_fix.deferred_output.script import Script, defer
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.frames import frames_of
+from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.trackers import Keywords, const, is_a, pinned
 
 _LEVEL_NAMES = ("debug", "info", "warn", "warning", "error", "critical", "fatal")

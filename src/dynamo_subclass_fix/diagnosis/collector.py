@@ -34,7 +34,10 @@ class Collector:
         if outcome.fate in _UNREAD and not self._worth_reporting(outcome):
             return
         self._fates.add(outcome.fate)
-        report.graphs += outcome.graphs
+        if outcome.rescue:
+            self._add_fallback(fallbacks.fallback_for_rescue(outcome))
+        else:
+            report.graphs += outcome.graphs
         if outcome.graph_break is not None and outcome.fate in _EFFECT_OF:
             found = self._add_break(outcome, outcome.graph_break)
             if _EFFECT_OF[outcome.fate] == "eager":

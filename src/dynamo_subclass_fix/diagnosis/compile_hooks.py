@@ -24,6 +24,7 @@ from dynamo_subclass_fix.diagnosis.compile_events import Buckets, Enclosure, Fat
 from dynamo_subclass_fix.diagnosis.old_releases import dispatch_mode_stops_compilation
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.introspection import code_objects, name_as_written
 from dynamo_subclass_fix.torch_api.refusals import Refused
 
@@ -189,6 +190,7 @@ class Hooks:
         seams.wrap(output_graph, "increment_op_count", self._count_graph)  # Once for each graph sent to the backend.
         seams.wrap(distributed, "pretty_print_buckets", self._divide, ("buckets", "bucket_bytes_cap"))
         seams.replace(convert_frame, "trace_rules", _RulesSeenByConvertFrame(self._offer))
+        seams.wrap(refusals, "warn_of_eager_run", self._note_rescue)
         seams.replace(usage, "is_observing", True)
         for code in code_objects(usage.call_observed.__code__):
             torch._dynamo.eval_frame.skip_code(code)  # A library may call a wrapper while Dynamo looks for frames.
@@ -258,6 +260,10 @@ class Hooks:
     def _note_break(self, original: _Stock, error: exc.Unsupported, *args: object, **kwargs: object) -> None:
         original(error, *args, **kwargs)
         self._current.note_break(error)
+
+    def _note_rescue(self, original: _Stock, subject: type, reason: str) -> None:
+        self._current.outcome.rescue = f"it uses a {subject.__name__}, and {reason}"
+        original(subject, reason)
 
     def _count_graph(self, original: _Stock, *args: object, **kwargs: object) -> object:
         self._current.outcome.graphs += 1

@@ -64,3 +64,8 @@ def fallback_without_break(outcome: Outcome) -> Fallback | None:
     if outcome.fate is Fate.OVER_LIMIT and outcome.failed_guard:
         reason += f"; the guard that failed last is `{tidy_guard(outcome.failed_guard)}`"
     return Fallback(*outcome.frame, cause, reason, advice)
+
+
+def fallback_for_rescue(outcome: Outcome) -> Fallback:
+    advice = "Compile it with `fullgraph=True` to get the traceback, or put it under `torch.compiler.disable`."
+    return Fallback(*outcome.frame, "subclass-error", outcome.rescue, advice)

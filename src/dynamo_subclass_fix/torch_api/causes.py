@@ -198,6 +198,11 @@ class Cause(enum.Enum):
         "a call that raises in eager too",
         "Correct the call, which raises in eager too",
     )
+    CAUGHT_ERROR = (
+        Topic.SUBCLASS,
+        "under `except`, an operation that raises for some values: `cholesky`, a custom operator with `raise`",
+        "Use a form that reports failure in its result, such as `cholesky_ex`",
+    )
     WRAPPER_REPLACED = (
         Topic.SUBCLASS,
         "replacing a wrapper's inner tensor or its `data`",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
@@ -68,3 +69,22 @@ def is_within(inner: SubgraphTracer | None, outer: SubgraphTracer) -> bool:
     while inner is not None and inner is not outer:
         inner = inner.parent
     return inner is not None
+
+
+def has_except_clause(tx: Translator) -> bool:
+    """Whether an `except` of this frame covers its current instruction."""
+    if sys.version_info < (3, 11):  # An `except` starts by copying the exception, or by dropping it.
+        handlers = [block.target for block in tx.block_stack if block.inst.opname == "SETUP_FINALLY"]
+        return any(handler.opname in ("DUP_TOP", "POP_TOP") for handler in handlers)
+    entry = tx.current_instruction.exn_tab_entry
+    while entry is not None:
+        handler = entry.target
+        if handler.opname == "PUSH_EXC_INFO":
+            for index, instruction in enumerate(tx.instructions[tx.indexof[handler] + 1 :]):
+                is_bare = index == 0 and instruction.opname == "POP_TOP"
+                if is_bare or instruction.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+                    return True
+                if instruction.opname in ("RERAISE", "WITH_EXCEPT_START"):
+                    break
+        entry = handler.exn_tab_entry
+    return False

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from typing import NoReturn
 
 from torch._dynamo import exc
 
 from dynamo_subclass_fix.torch_api.causes import Cause, Refusal
+
+_WARNED: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Refused(exc.Unsupported):
@@ -15,6 +19,14 @@ class Refused(exc.Unsupported):
     def __init__(self, message: str, refusal: Refusal | None = None) -> None:
         self.refusal = refusal  # `watch()` reads it as soon as torch's constructor has run.
         super().__init__(message)
+
+
+def warn_of_eager_run(subject: type, reason: str) -> None:
+    """For code that the compiler has failed on. `watch()` wraps this, so call it through its module."""
+    text = f"dynamo_subclass_fix: code that uses a {subject.__name__} runs eagerly, as {reason}"
+    if subject not in _WARNED:  # The functions that it calls are compiled next, and mostly fail alike.
+        _WARNED.add(subject)
+        warnings.warn(f"{text}. `python -m dynamo_subclass_fix explain` shows each such place.", stacklevel=2)
 
 
 def break_graph(cause: Cause, happened: str, advice: str | None = None) -> NoReturn:
@@ -27,3 +39,7 @@ def break_graph(cause: Cause, happened: str, advice: str | None = None) -> NoRet
     error = Refused(message, Refusal(cause, happened, advice))
     vars(error)["gb_type"] = title  # Newer releases count and log their breaks by this.
     raise error
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '').rstrip('. ')}"

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._dynamo import config
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
+from dynamo_subclass_fix.torch_api.tensors import tensor_property
+
 MISSING: Any = object()
 NO_DISPATCH = torch._C._disabled_torch_function_impl
 DEFAULT_DISPATCH = vars(Tensor)["__torch_function__"]
@@ -127,3 +129,7 @@ def is_tensor_accessor(function: object) -> bool:
 def is_inert_parameter(cls: type) -> bool:
     """Whether torch's own code takes an instance as it takes a plain parameter, unless it overrides a method."""
     return issubclass(cls, torch.nn.Parameter) and find_in_mro(cls, "__torch_function__") is NO_DISPATCH
+
+
+def is_view_of_an_instance(value: object) -> bool:
+    return type(value) is Tensor and is_traced_class(type(tensor_property(value, "_base")))

@@ -44,6 +44,8 @@ class GraphState:
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         #: The stand-in of each instance, by the id of the instance.
         self.stand_in_of: dict[int, Tensor] = {}
+        #: The subclasses that the graph has met, in that order.
+        self.classes: dict[type, None] = {}
         self.input_sources: set[Source] = set()
         #: Graph nodes that hold an instance whose class affects computation, and the class.
         self.owned_nodes: dict[Node, type] = {}
@@ -61,8 +63,6 @@ class GraphState:
         #: By id, the inputs whose `.data` is assigned, and those that a custom operator is given.
         self.reassigned: set[int] = set()
         self.given_to_operators: set[int] = set()
-        #: Each read of an input's `.data`: the input, its node at that time, and the node of the result.
-        self.data_reads: list[tuple[Instance, Node, Node]] = []
         #: What must still hold when the backward pass starts.
         self.assumptions = Assumptions()
         self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False

@@ -97,6 +97,7 @@ class Instance(TensorWithTFOverrideVariable):
         tensor.real, tensor.home, tensor.is_detached = None, tx.output.current_tracer, False
         tensor.entries, tensor.fields, tensor.namespace, tensor.assumed = {}, {}, None, []
         state_of(tx.output).instances_made += 1
+        state_of(tx.output).classes[kind] = None
         tensor.hold(tx, tensor)
         return tensor
 

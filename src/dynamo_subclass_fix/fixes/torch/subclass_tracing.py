@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo import source, symbolic_convert
+from torch._dynamo import source, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
@@ -19,6 +19,7 @@ from torch._dynamo.variables import (
     SuperVariable,
     TensorVariable,
     UserDefinedObjectVariable,
+    builder,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import runtime_wrappers
@@ -28,7 +29,8 @@ from dynamo_subclass_fix.torch_api.compilation import settle_doubts
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, key_wrapper, native_callable_trackers
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
 from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
-from dynamo_subclass_fix.tracing.dispatch import calls, plain
+from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep
+from dynamo_subclass_fix.tracing.dispatch import calls, failures, plain
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
@@ -71,6 +73,9 @@ def install(seams: Seams) -> None:
     for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):
         seams.wrap(SubgraphTracer, "create_proxy", hook, ("self", "kind", "target", "args", "kwargs"))
 
+    for module in (utils, builder):
+        seams.wrap(module, "get_fake_value", failures.fake_result, ("node", "tx"))
+
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
     seams.wrap(source.TensorPropertySource, "reconstruct", arguments.load_size, ("self", "codegen"))
     seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
@@ -78,7 +83,7 @@ def install(seams: Seams) -> None:
         seams.wrap(NestedUserFunctionVariable, "get_function", keep_closure_unread, ("self",))
     for hook in (outputs.end_graph, settle_doubts):
         seams.wrap(OutputGraph, "compile_subgraph", hook, ("self", "tx"))
-    for wrapper in (arguments.call_backend, arguments.attach_assumptions):
+    for wrapper in (compile_or_keep, arguments.call_backend, arguments.attach_assumptions):
         seams.wrap(OutputGraph, "call_user_compiler", wrapper, ("self", "gm"))
     merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")
     seams.wrap(merger, "post_compile", arguments.merge_overlapping_inputs, ("self", "compiled_fn"))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,12 +24,14 @@ class SavedTensors:
         self.positions = {node: position for position, node in enumerate(output.root_tracer.graph.nodes)}
         self._objects: dict[int, Tensor] = {}
         self._storages: dict[int, int] = {}
+        self._objects_in: dict[int, set[int]] = defaultdict(set)
         seen: set[object] = {None}
         for node, position in self.positions.items():
-            for fake in _saved_by(node, seen):
+            for fake in (*_maybe_saved_by(node), *_saved_by(node, seen)):
                 self._objects[id(fake)] = fake
                 for storage in storages_of(fake):
                     self._storages.setdefault(storage, position)
+                    self._objects_in[storage].add(id(fake))
 
     @staticmethod
     def of(output: OutputGraph) -> SavedTensors:
@@ -36,6 +40,9 @@ class SavedTensors:
     def holds(self, fake: Tensor) -> bool:
         """Whether this very object is saved, so that backward would read whatever `.data` it has by then."""
         return id(fake) in self._objects
+
+    def holds_a_view_of(self, fake: Tensor) -> bool:
+        return any(self._objects_in[storage] - {id(fake)} for storage in storages_of(fake))
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._objects.values())
@@ -50,13 +57,23 @@ class SavedTensors:
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
 
 
-def _saved_by(node: Node, seen: set[object]) -> Iterator[Tensor]:
-    results = [tensor for tensor in tensors_of(node) if tensor.requires_grad]
+def saved_for_results(graph: torch.fx.Graph) -> set[int]:
+    """The ids of the fakes that are certainly saved on the way to what a finished graph returns."""
+    nodes, seen = list(graph.nodes), {None}
+    ends = [*(node for node in nodes if node.op == "placeholder"), *nodes[-1].all_input_nodes]
+    return {id(fake) for node in ends for fake in _saved_by(node, seen)}
+
+
+def _maybe_saved_by(node: Node) -> list[Tensor]:
+    """The fake results of a module or a higher-order operator have no true history, so any argument may be saved."""
     is_opaque = node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
-    if is_opaque and (results or torch.is_grad_enabled()):
-        yield from tensors_of(*node.all_input_nodes)  # Its fake results have no true history, so any may be saved.
+    may_record = is_opaque and (torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors_of(node)))
+    return tensors_of(*node.all_input_nodes) if may_record else []
+
+
+def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
     waiting: list[Any] = []
-    for result in results:
+    for result in (tensor for tensor in tensors_of(node) if tensor.requires_grad):
         with contextlib.suppress(RuntimeError):  # Some views cannot say, once their base has changed in place.
             waiting.append(tensor_property(result, "grad_fn"))
     while waiting:
@@ -67,9 +84,13 @@ def _saved_by(node: Node, seen: set[object]) -> Iterator[Tensor]:
             yield from () if node.op == "placeholder" else _held_by(step)
 
 
-def _held_by(step: object) -> Iterator[Tensor]:
-    for name in dir(step):
-        if name.startswith("_saved_") or name == "saved_tensors":
-            with contextlib.suppress(RuntimeError):  # It has changed in place, which eager's backward refuses too.
-                held = getattr(step, name)
-                yield from (part for part in (held if isinstance(held, tuple) else [held]) if isinstance(part, Tensor))
+def _held_by(step: Any) -> Iterator[Tensor]:
+    for name in _saved_names(type(step)):
+        with contextlib.suppress(RuntimeError):  # It has changed in place, which eager's backward refuses too.
+            held = getattr(step, name)
+            yield from (part for part in (held if isinstance(held, tuple) else [held]) if isinstance(part, Tensor))
+
+
+@functools.lru_cache(maxsize=256)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_") or name == "saved_tensors"]

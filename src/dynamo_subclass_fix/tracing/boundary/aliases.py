@@ -1,21 +1,19 @@
-"""The plain aliases that a compiled graph is given in place of instances, and keeping them from being seen.
-
-Whoever keeps an input or looks at it must get the object: autograd, its saved-tensor hooks, and custom operators.
-"""
+"""The plain aliases that a compiled graph is given in place of instances, so that no override fires twice."""
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from dynamo_subclass_fix.tracing.classes import is_inert_parameter
+
 Result = TypeVar("Result")
+#: Quantised weights override these, and torch calls them on an input only where the graph says so.
+MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
 _as_subclass = Tensor.as_subclass
-_saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 
 
 class Likeness(torch.nn.Parameter):
@@ -35,7 +33,13 @@ class Likeness(torch.nn.Parameter):
         return getattr(object.__getattribute__(self, "_instance"), name)
 
 
-def _alias_of(instance: Tensor, is_likeness: bool) -> Tensor:
+def is_noticed(instance: Tensor) -> bool:
+    """Whether torch would tell it from a plain parameter. AOTAutograd detaches a view before it saves it."""
+    with torch._C.DisableTorchFunction():
+        return not is_inert_parameter(type(instance)) or Tensor._is_view(instance)
+
+
+def alias_of(instance: Tensor, is_likeness: bool) -> Tensor:
     if not is_likeness:
         return _as_subclass(instance, Tensor)
     likeness = _as_subclass(instance, Likeness)
@@ -43,21 +47,13 @@ def _alias_of(instance: Tensor, is_likeness: bool) -> Tensor:
     return likeness
 
 
-class _Running(threading.local):
-    #: For the call in progress, by address: each alias, and the instance that autograd should save in its place.
-    originals: dict[int, tuple[Tensor, Tensor]] | None = None
-
-
-_running = _Running()
-
-
 class Aliases:
     def __init__(
-        self, places: Collection[int], likenesses: Collection[int], saved: Collection[int], needs_grad_mode: bool
+        self, places: Collection[int], likenesses: Collection[int], detached: Collection[int], needs_grad_mode: bool
     ) -> None:
         """Each collection holds places among the graph's inputs."""
-        self._places = [(place, place in likenesses) for place in places]
-        self._saved, self._needs_grad_mode = list(saved), needs_grad_mode
+        self._places = [(place, place in likenesses) for place in places if place not in detached]
+        self._detached, self._needs_grad_mode = [place for place in places if place in detached], needs_grad_mode
 
     def of(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._needs_grad_mode and not torch.is_grad_enabled():  # The graph turns it on, and needs their history.
@@ -65,60 +61,10 @@ class Aliases:
                 return self.of(inputs)
         aliases = list(inputs)
         for place, is_likeness in self._places:
-            aliases[place] = _alias_of(inputs[place], is_likeness)
+            aliases[place] = alias_of(inputs[place], is_likeness)
+        for place in self._detached:
+            aliases[place] = Tensor._make_subclass(Tensor, inputs[place])
         return aliases
 
     def call(self, compiled: Callable[..., Result], *inputs: Tensor) -> Result:
-        aliases = self.of(inputs)
-        if not self._saved or _is_autograd_compiled():
-            return compiled(*aliases)
-        outer = _running.originals
-        _running.originals = {_address(aliases[place]): (aliases[place], inputs[place]) for place in self._saved}
-        try:
-            return compiled(*aliases)
-        finally:
-            _running.originals = outer
-
-
-def _is_autograd_compiled() -> bool:
-    """Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides."""
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(
-        getattr(torch._dynamo.config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
-    )
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if type(tensor) in (Tensor, Likeness) and torch._C._has_storage(tensor) else 0
-
-
-def compile_finding_functions(compile: Callable[[], Result]) -> tuple[Result, list[type]]:
-    """The backend's result, and each `autograd.Function` that AOTAutograd has made for this graph alone."""
-    known = set(torch.autograd.Function.__subclasses__())
-    compiled = compile()
-    made = set(torch.autograd.Function.__subclasses__()) - known
-    return compiled, [function for function in made if function.__name__ == "CompiledFunction"]
-
-
-def save_originals_in(function: Any) -> None:
-    function._backward_cls.save_for_backward = _save_originals
-    function._backward_cls.saved_tensors = property(_saved_aliases)
-
-
-def _save_originals(ctx: Any, *tensors: Tensor) -> None:
-    """AOTAutograd detaches what it saves, so an alias is known by its memory and not by its identity."""
-    saved, originals, ctx._originals = list(tensors), _running.originals or {}, []
-    for index, tensor in enumerate(tensors if originals else ()):
-        if (address := _address(tensor)) and address in originals:
-            alias, instance = originals[address]
-            if (tensor.shape, tensor.stride(), tensor.dtype) == (alias.shape, alias.stride(), alias.dtype):
-                saved[index] = instance
-                ctx._originals.append((index, type(alias) is Likeness))
-    torch.autograd.function.FunctionCtx.save_for_backward(ctx, *saved)
-
-
-def _saved_aliases(ctx: Any) -> tuple[Tensor, ...]:
-    saved = list(_saved_tensors(ctx))
-    for index, is_likeness in getattr(ctx, "_originals", ()):
-        saved[index] = _alias_of(saved[index], is_likeness)
-    return tuple(saved)
+        return compiled(*self.of(inputs))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -16,27 +15,27 @@ from torch._dynamo.source import AttrSource, Source, TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
+from dynamo_subclass_fix.torch_api.autograd import compile_finding_functions
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
-from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, compile_finding_functions, save_originals_in
-from dynamo_subclass_fix.tracing.classes import (
-    is_from_torch,
-    is_inert_parameter,
-    is_torch_code,
-    is_traced_class,
-    overridden_names,
+from dynamo_subclass_fix.tracing.backward.keeping import Keeping
+from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, is_noticed
+from dynamo_subclass_fix.tracing.boundary.inference import (
+    inference_results,
+    replace_with_no_grad,
+    with_inference_results,
 )
-from dynamo_subclass_fix.tracing.dispatch.data import written_only_through_data
+from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_without_a_base
+from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
+from dynamo_subclass_fix.tracing.classes import is_from_torch, is_torch_code, is_traced_class, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
 Compiled = Callable[..., Any]
-# Quantised weights override these, and torch calls them on an input only where the graph says so.
-_MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
 
 
 @never_a_root_frame
@@ -73,28 +72,19 @@ def load_attribute(original: Callable[..., None], source: AttrSource, codegen: P
 
 
 def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *args: Any, **kwargs: Any) -> Compiled:
-    state = existing_state(output)
-    if state is None:
-        return original(output, graph, *args, **kwargs)
-    if "specialization" in graph.meta:
-        return _call_backend_late(original, output, graph, *args, **kwargs)
-    examples = [argument.example for argument in output.graphargs]
-    reals = {
-        place: state.stand_ins[id(value)][1] for place, value in enumerate(examples) if id(value) in state.stand_ins
-    }
-    unversioned = written_only_through_data(output)
-    has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
-
     def compile() -> tuple[Compiled, list[type]]:
         compiled, functions = compile_finding_functions(lambda: original(output, graph, *args, **kwargs))
-        for function in functions:
+        for function in functions:  # The gradient of any result may be an instance.
             take_instances_as_gradients(function, has_own_backward=has_traced_a_backward(output))
         return compiled, functions
 
-    run = _compile_for(reals, output, graph, has_callables, compile)
-    if places := [place for place, real in reals.items() if id(real) in unversioned]:
-        return functools.partial(_keeping_versions, places, run)
-    return run
+    if existing_state(output) is None:
+        return compile()[0]
+    if "specialization" in graph.meta:
+        return _call_backend_late(original, output, graph, *args, **kwargs)
+    counts, made_in_inference = eagers_counts(output), inference_results(graph.graph)  # A backend may edit the graph.
+    replace_with_no_grad(graph)
+    return with_inference_results(made_in_inference, with_versions(counts, _compile_for(output, graph, compile)))
 
 
 def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kwargs: Any) -> Compiled:
@@ -113,56 +103,41 @@ def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kw
 
 
 def _compile_for(
-    reals: dict[int, Tensor],
-    output: OutputGraph,
-    graph: GraphModule,
-    has_callables: bool,
-    compile: Callable[[], tuple[Compiled, list[type]]],
+    output: OutputGraph, graph: GraphModule, compile: Callable[[], tuple[Compiled, list[type]]]
 ) -> Compiled:
     """A plain alias doubles a weight's cost per call, so we make one only where turning dispatch off is not enough."""
-    state, unused = state_of(output), _MOVES - _names_called(graph)
+    state, examples = state_of(output), [argument.example for argument in output.graphargs]
+    reals = {at: state.stand_ins[id(value)][1] for at, value in enumerate(examples) if id(value) in state.stand_ins}
+    unused = MOVES - _names_called(graph)
     overriding = {cls for cls in set(map(type, reals.values())) if overridden_names(cls) - unused}
     # Backward must not read the data that is assigned after the graph, so it may not keep such an object.
     reassigned = {place for place, real in reals.items() if id(real) in state.reassigned}
     always = reassigned | {place for place, real in reals.items() if type(real) in overriding}
-    noticed = always | {place for place, real in reals.items() if _is_noticed(real)}
-    if not noticed:
-        return compile()[0]
-    likenesses = {place for place, real in reals.items() if id(real) in state.given_to_operators}
+    noticed = always | {place for place, real in reals.items() if is_noticed(real)}
+    likenesses = {place for place in noticed if id(reals[place]) in state.given_to_operators}
+    detached = overlapping_without_a_base(output, examples)
     has_backward = _records_history(graph)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
+    keeping = Keeping(output, graph.graph, reals.keys() - reassigned, likenesses) if has_backward else None
+    has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
     is_torchs_alone = noticed != always and not has_callables and _has_only_torchs_code(graph)
-    compiled, functions = compile()
+    # The backend examines the base of each view, which may be an instance.
+    is_quiet = any(map(is_view_of_an_instance, examples)) and _holds_only_plain_tensors(graph)
+    compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
-    if has_inlined_modes(output):
+    if noticed and has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)
 
     def hiding(places: set[int]) -> Compiled:
-        aliases = Aliases(places, likenesses, places - reassigned if functions else set(), needs_grad_mode)
+        aliases = Aliases(places, likenesses, detached, needs_grad_mode)
         return functools.partial(aliases.call, compiled) if places else compiled
 
-    for function in functions:
-        save_originals_in(function)
     # A compiled backward pass would meet the instances with dispatch on again. Autograd's own runs no Python.
     if not is_torchs_alone or (has_backward and not is_uncompiled):
-        return hiding(noticed)
+        return keeping.around(hiding(noticed), functions) if keeping and functions else hiding(noticed)
     quiet = _within(torch._C.DisableTorchFunctionSubclass, hiding(always))
     # On its first call, AOTAutograd may check the operations under a mode that rejects classes it does not know.
     return quiet if is_uncompiled else _first_then(hiding(noticed), quiet)
-
-
-def _is_noticed(instance: Tensor) -> bool:
-    """AOTAutograd detaches a view before it saves it, so hooks on saved tensors would not get the object."""
-    with torch._C.DisableTorchFunction():
-        return not is_inert_parameter(type(instance)) or Tensor._is_view(instance)
-
-
-def _keeping_versions(places: list[int], run: Compiled, *inputs: Tensor) -> object:
-    with contextlib.ExitStack() as versions:
-        for alias in (Tensor.as_subclass(inputs[place], Tensor) for place in places):
-            if not alias.is_inference():
-                versions.enter_context(torch.autograd._unsafe_preserve_version_counter(alias))
-        return run(*inputs)
 
 
 def _call_backend_late(
@@ -197,9 +172,11 @@ def _has_only_torchs_code(graph: GraphModule) -> bool:
     for node in graph.graph.nodes:
         if node.op in ("call_module", "get_attr") or (node.op == "call_function" and not _is_built_in(node.target)):
             return False
-        if any(type(tensor) is not FakeTensor for tensor in tensors_of(node)):
-            return False
-    return True
+    return _holds_only_plain_tensors(graph)
+
+
+def _holds_only_plain_tensors(graph: GraphModule) -> bool:
+    return all(type(tensor) is FakeTensor for tensor in tensors_of(*graph.graph.nodes))
 
 
 def _is_built_in(target: object) -> bool:

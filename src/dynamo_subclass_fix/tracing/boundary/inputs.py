@@ -28,6 +28,7 @@ from dynamo_subclass_fix.tracing.classes import (
     QUESTIONS_ABOUT_FUNCTIONS,
     is_tensor_accessor,
     is_traced_class,
+    is_view_of_an_instance,
     overridden_names,
 )
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member
@@ -68,6 +69,10 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
         instance = _wrap_instance(tx, value, builder.source)
         builder.source = instance.source  # which the builder goes on to give to the tracker
         return instance
+    if is_view_of_an_instance(value) and not _is_exporting(tx):
+        state_of(tx.output).classes[type(tensor_property(value, "_base"))] = None
+        with torch._C.DisableTorchFunctionSubclass():  # Torch examines the base of a view too.
+            return original(builder, value)
     if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(tx):
         state_of(tx.output)
         guards.guard_class_identity(builder.source)

@@ -26,6 +26,10 @@ def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
             if name in ("data", "grad") and issubclass(type(target), torch.Tensor):
                 vars(torch._C.TensorBase)[name].__set__(target, value[0])
                 continue
+            if name == "_version" and issubclass(type(target), torch.Tensor):
+                for _ in range(0 if torch.Tensor.is_inference(target) else value[0]):
+                    torch.autograd.graph.increment_version(target)
+                continue
             raw: Any = type if issubclass(type(target), type) else object
             # Setting first lets a deletion work where the traced code itself had made the attribute.
             raw.__setattr__(target, name, value[0] if value else None)

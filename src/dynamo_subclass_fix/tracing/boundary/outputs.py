@@ -13,18 +13,16 @@ from torch._dynamo import variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
-from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
-from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
-from dynamo_subclass_fix.tracing.dispatch.data import is_view_of_data
+from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
 
@@ -32,12 +30,9 @@ _FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
 
 
 @never_a_root_frame
-def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool, is_inference: bool) -> Tensor:
+def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
     with torch._C.DisableTorchFunction():
-        if is_inference and not values.is_inference():  # AOTAutograd has dropped the mode from the graph.
-            with torch.inference_mode():
-                return Tensor._make_subclass(cls, torch.empty(0, dtype=values.dtype, device=values.device).set_(values))
         if is_detached and not values.requires_grad:
             return Tensor._make_subclass(cls, values, False)
         was_enabled = torch.is_grad_enabled()
@@ -53,24 +48,6 @@ def _keeps_history(instance: Instance) -> bool:
     """A view that was made under `no_grad()` has none, although it may require grad. Any other view may gain one."""
     fake = fake_of(instance)
     return not (fake.requires_grad and is_no_grad_view(fake)) or has_history(fake)
-
-
-_INFERENCE_STORAGES: Note[set[int] | None] = Note("inference storages", lambda: None)
-
-
-def _inference_storages(output: OutputGraph) -> set[int]:
-    """The memory that is first used while the graph itself has inference mode on."""
-    if (found := _INFERENCE_STORAGES.peek(output)) is not None:
-        return found
-    nodes, modes, made_in = list(output.root_tracer.graph.nodes), [False], dict[int, bool]()
-    for node in nodes if any(node.target is _enter_inference_mode for node in nodes) else ():
-        if node.target is _enter_inference_mode:
-            modes.append(bool(node.args[0]))
-        elif node.target is _exit_inference_mode and modes[1:]:
-            modes.pop()
-        for storage in (storage for fake in tensors_of(node) for storage in storages_of(fake)):
-            made_in.setdefault(storage, modes[-1] and node.op != "placeholder")
-    return _INFERENCE_STORAGES.set(output, {storage for storage, mode in made_in.items() if mode}) or set()
 
 
 def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *args: object, **kwargs: object) -> None:
@@ -115,8 +92,7 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
         if not is_a(tracker, Instance):
             waiting += items_of(tracker)
         elif tracker.real is None and codegen.tempvars.get(tracker) is None:
-            is_inference = bool(storages_of(fake_of(tracker)) & _inference_storages(codegen.tx.output))
-            facts = map(const, (tracker.is_detached, _keeps_history(tracker), is_inference))
+            facts = map(const, (tracker.is_detached, _keeps_history(tracker)))
             emit_call(codegen, _rebuild, tracker.plain(), pin(codegen.tx, tracker.class_type), *facts)
             codegen.add_cache(tracker)
             made.append(tracker)
@@ -135,6 +111,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
         return original(output, *args, **kwargs)
     assume_reads_stay(output.root_tx)
     guard_overlap(output)
+    count_writes_to_new_data(output.root_tx)
     if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):
         use_codegen(output.root_tx)
     # Most releases walk the trackers by recursion. From Python 3.11 that takes none of the process's own stack.

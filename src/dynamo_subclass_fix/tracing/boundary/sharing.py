@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -14,7 +14,7 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_together
 from dynamo_subclass_fix.torch_api.sources import chain_of
-from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
@@ -33,12 +33,35 @@ def _overlaps(*tensors: Tensor) -> list[tuple[int, int]]:
     return [(first, address - addresses[first]) for first, address in zip(firsts, addresses)]
 
 
+def written_inputs(output: OutputGraph) -> set[Node]:
+    """Those that the graph writes to by any route. A write through `.data` shows only on the tensor that it gave."""
+    nodes = list(output.root_tracer.graph.nodes)
+    memory = {storage for node in nodes if times_written(node) for storage in storages_of(node.meta["example_value"])}
+    replaced = {node.args[0] for node in nodes if node.target is Tensor.set_}  # as Dynamo assigns a plain `.data`
+    inputs = (node for node in nodes if node.op == "placeholder" and (memory or replaced))
+    return {node for node in inputs if node in replaced or any(storages_of(f) & memory for f in tensors_of(node))}
+
+
+def overlapping_without_a_base(output: OutputGraph, inputs: Sequence[object]) -> set[int]:
+    """The places of inputs that share written memory, though none is a view. AOTAutograd rejects views of these."""
+    written, groups = written_inputs(output), defaultdict(list)
+    nodes = (node for node in output.root_tracer.graph.nodes if node.op == "placeholder")
+    for place, (node, value) in enumerate(zip(nodes, inputs)):
+        if node in written and isinstance(value, Tensor):
+            groups[frozenset(storages_of(value))].append((place, value))
+    return {
+        place
+        for group in groups.values()
+        if len(group) > 1 and not any(value._is_view() or value.requires_grad for _, value in group)
+        for place, _ in group
+    }
+
+
 def guard_overlap(output: OutputGraph) -> None:
     """Dynamo tells inputs apart by identity. A graph that writes to one is right for one way of overlapping only."""
     stand_ins, sources, tensors = state_of(output).stand_ins, [], []
     inputs = [(node, node.meta["grapharg"]) for node in output.root_tracer.graph.nodes if _is_used_tensor(node)]
-    written = {node for node, _ in inputs if times_written(node) != 0}
-    written.update(node for _, node, alias in state_of(output).data_reads if times_written(alias))
+    written = written_inputs(output) | {node for node, _ in inputs if times_written(node) is None}
     if not written:
         return
     instances = {node for node, argument in inputs if id(argument.example) in stand_ins}

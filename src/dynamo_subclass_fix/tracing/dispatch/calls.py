@@ -15,6 +15,7 @@ from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.functions import SkipFunctionVariable
 
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.dispatch_state import traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
 from dynamo_subclass_fix.torch_api.tensors import counting_the_write
@@ -89,7 +90,13 @@ def _route(
     is_torchs = is_a(callee, variables.TorchInGraphFunctionVariable) or is_tensors_own(function)
     if is_torchs and instances_in(args, kwargs):
         return call_torch(tx, function, args, kwargs, stock)
+    if is_torchs and is_idle_dropout(function, args, kwargs) and _has_no_override(tx, args[0]):
+        return args[0]  # Torch alone would be right here, by breaking the graph at the subclass.
     return call_torchs_helper(tx, function, args, kwargs) if is_a(callee, SkipFunctionVariable) else None
+
+
+def _has_no_override(tx: Translator, tensor: VariableTracker) -> bool:
+    return tensor.python_type() in (Tensor, torch.nn.Parameter) and not traced_modes(tx)
 
 
 @unbroken
@@ -100,8 +107,6 @@ def call_native(tx: Translator, function: object, args: Arguments, kwargs: Keywo
         return result
     if is_tensors_own(function):
         return call_torch(tx, function, args, kwargs, stock=None)  # type: ignore[arg-type]
-    if not instances_in(args, kwargs) and is_idle_dropout(function, args, kwargs):
-        return args[0]  # An override has unwrapped its arguments.
     return pinned(tx, function).call_function(tx, args, kwargs)
 
 

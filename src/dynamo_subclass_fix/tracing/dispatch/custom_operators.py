@@ -12,42 +12,61 @@ from torch._ops import OpOverload, OpOverloadPacket
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
-from dynamo_subclass_fix.tracing.classes import is_inert_parameter, own_names
+from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
+from dynamo_subclass_fix.tracing.classes import overridden_names, own_names
+from dynamo_subclass_fix.tracing.dispatch.data import is_data_written
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, is_input
 
-_ASKS_FOR_THE_CLASS = frozenset(("type",))
-_ASKS_FOR_ANYTHING = frozenset(("__class__", "__dict__", "vars", "dir", *_ASKS_FOR_THE_CLASS))
+_ASKS_FOR_ANYTHING = frozenset(("__class__", "__dict__", "vars", "dir", "type"))
+
+
+def name_of(operator: OpOverload | OpOverloadPacket) -> str:
+    return operator._qualified_op_name if isinstance(operator, OpOverloadPacket) else operator.name()
 
 
 def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, instances: list[Instance]) -> None:
     """An input reaches the kernel as itself or in its likeness. What the traced code did to an object does not."""
-    name = operator._qualified_op_name if isinstance(operator, OpOverloadPacket) else operator.name()
+    name = name_of(operator)
     if name.startswith(("aten::", "prims::")):
         return
     names = _names_in_kernels(name)
+    schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
-        cls, written = instance.class_type, {*instance.entries, *instance.fields}
-        if instance.namespace is not None and (instance.real is None or is_changed(tx, instance.namespace)):
-            written.update(key.as_python_constant() for key, _ in dict_items(instance.namespace))
-        if is_input(instance) and not written and id(instance.real) not in state_of(tx.output).reassigned:
-            state_of(tx.output).given_to_operators.add(id(instance.real))
-            is_noticed = not is_inert_parameter(cls) and not _ASKS_FOR_THE_CLASS.isdisjoint(names or ())
-        elif names is None:
-            is_noticed = bool(written) and not _is_written_in_cpp(name)
-        else:
-            held = () if instance.real is None else storage.real_entries(instance.real)
-            bases = (base.__name__ for base in cls.__mro__ if base not in torch.Tensor.__mro__)
-            is_noticed = not names.isdisjoint((*written, *held, *own_names(cls), *bases, *_ASKS_FOR_ANYTHING))
-        if is_noticed:
-            break_graph(Cause.OPERATOR_SEES_OBJECT, f"`{name}` would be given only the values of a {cls.__name__}")
+        # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
+        is_copied = any(schema.is_mutable for schema in schemas) or _is_written(tx, instance)
+        if _would_miss(tx, instance, name, names, is_copied):
+            happened = f"`{name}` would be given only the values of a {instance.class_type.__name__}"
+            break_graph(Cause.OPERATOR_SEES_OBJECT, happened)
 
 
-def _names_in_kernels(name: str) -> set[str] | None:
+def _is_written(tx: Translator, instance: Instance) -> bool:
+    """Whether the graph has so far written to an input's memory."""
+    return is_input(instance) and (bool(times_written(instance.as_proxy().node)) or is_data_written(tx, instance))
+
+
+def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[str] | None, is_copied: bool) -> bool:
+    """Whether a kernel that uses these names could tell what it is given from the instance."""
+    cls, written = instance.class_type, {*instance.entries, *instance.fields}
+    if instance.namespace is not None and (instance.real is None or is_changed(tx, instance.namespace)):
+        written.update(key.as_python_constant() for key, _ in dict_items(instance.namespace))
+    real, state = instance.real, state_of(tx.output)
+    if real is not None and not (written or is_copied or id(real) in state.reassigned):
+        state.given_to_operators.add(id(real))
+        return "type" in (names or ()) and (is_noticed(real) or bool(overridden_names(cls) - MOVES))
+    held = [] if real is None else list(storage.real_entries(real))
+    if names is None:
+        return bool(written or held) and not _is_written_in_cpp(operator)
+    bases = (base.__name__ for base in cls.__mro__ if base not in torch.Tensor.__mro__)
+    return not names.isdisjoint((*written, *held, *own_names(cls), *bases, *_ASKS_FOR_ANYTHING))
+
+
+def kernels_of(name: str) -> list[types.FunctionType] | None:
     """None unless it was made by `torch.library.custom_op`, as torch shows no other operator's kernels."""
     definition = sys.modules["torch._library.custom_ops"].OPDEFS.get(name.partition(".")[0])
     if definition is None:
@@ -56,7 +75,12 @@ def _names_in_kernels(name: str) -> set[str] | None:
     functions += [
         cell.cell_contents for kernel in definition._backend_fns.values() for cell in kernel.__closure__ or ()
     ]
-    kernels = [kernel for kernel in map(inspect.unwrap, functions) if isinstance(kernel, types.FunctionType)]
+    return [kernel for kernel in map(inspect.unwrap, functions) if isinstance(kernel, types.FunctionType)]
+
+
+def _names_in_kernels(name: str) -> set[str] | None:
+    if (kernels := kernels_of(name)) is None:
+        return None
     constants = (text for kernel in kernels for code in code_objects(kernel.__code__) for text in code.co_consts)
     return {text for text in constants if isinstance(text, str)}.union(*map(names_used, kernels))
 

@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, 
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Translator, const
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
-from dynamo_subclass_fix.tracing.boundary.journal import assume
+from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
@@ -63,6 +63,8 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
         break_graph(Cause.DATA_AFTER_USE, f"`data` of a {name} is assigned, and the backward pass needs that tensor")
     note_assignment(tx, is_to_instance=True)
     values = graph_call(tx, torch.detach, to_plain(value))
+    values.as_proxy().node.meta["example_value"] = fake_of(values).data  # Each object counts its own writes.
+    _NEW_DATA.of(tx.output).setdefault(instance, []).append(values.as_proxy().node)
     storage.note_write(tx, instance, "data", values)
     state_of(tx.output).reassigned.add(id(instance.real))
     if old.requires_grad:
@@ -71,6 +73,16 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
         instance.hold(tx, graph_call(tx, torch.detach, values))
     assigned = fake_of(instance)
     rehash_key(tx, instance)
+
+
+_NEW_DATA: Note[dict[Instance, list[Node]]] = Note("new data", dict)
+
+
+def count_writes_to_new_data(tx: Translator) -> None:
+    """Call this when the graph ends. The graph makes these writes to the assigned values, and not to the object."""
+    for instance, nodes in _NEW_DATA.of(tx.output).items():
+        if instance.real is not None and (count := sum(times_written(node) or 0 for node in nodes)):
+            record_write(tx, instance.real, instance, "_version", const(count))
 
 
 _ASSIGNED: Note[set[bool]] = Note("whose data is assigned", set)
@@ -101,11 +113,15 @@ def note_data_read(tx: Translator, instance: Instance, data: VariableTracker) ->
         happened = f"a {instance.class_type.__name__} is written through `.data`, and the backward pass needs it"
         break_graph(Cause.DATA_AFTER_USE, happened)
     _DATA_NODES.of(tx.output).add(alias)
-    if instance.real is not None:
-        state_of(tx.output).data_reads.append((instance, node, alias))
 
 
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)
+
+
+def is_data_written(tx: Translator, instance: Instance) -> bool:
+    memory = storages_of(fake_of(instance))
+    written = (node for node in _DATA_NODES.of(tx.output) if times_written(node))
+    return any(storages_of(fake) & memory for fake in tensors_of(*written))
 
 
 def is_view_of_data(output: OutputGraph, tensor: VariableTracker) -> bool:
@@ -130,16 +146,6 @@ def _last_use(alias: Node, positions: dict[Node, int]) -> int:
             if any(storages_of(tensor) & memory for tensor in tensors_of(user)):
                 waiting.append(user)
     return last
-
-
-def written_only_through_data(output: OutputGraph) -> set[int]:
-    """The ids of the inputs whose version eager leaves as it is, although the graph writes to them."""
-    return {
-        id(instance.real)
-        for instance, node, alias in state_of(output).data_reads
-        if node.op == "placeholder" and times_written(alias) and not times_written(node)
-        if SavedTensors.of(output).first_to_save(node.meta["example_value"]) is None
-    }
 
 
 def read_version(tx: Translator, instance: Instance) -> VariableTracker:

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
-from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import ListVariable, SliceVariable, TupleVariable, VariableTracker
 from torch.fx import Proxy
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
@@ -77,16 +75,8 @@ def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Key
     """Run a built-in operation. A result that is one of the instances, as that of `x.mul_()` is, stays that object."""
     instances = instances_in(args, kwargs)
     before = [(layout_of(instance), _grad_state(instance)) for instance in instances]
-    try:
-        with working_on_plain(tx):
-            result = operation(tx, [to_plain(a) for a in args], {name: to_plain(a) for name, a in kwargs.items()})
-    except TorchRuntimeError as error:
-        if is_fullgraph(tx) or not instances:
-            raise
-        # Run eagerly, the operation raises its own error, which the program may catch.
-        break_graph(
-            Cause.FAILS_IN_EAGER, f"an operation on a {instances[0].class_type.__name__} fails: {error.__cause__}"
-        )
+    with working_on_plain(tx):
+        result = operation(tx, [to_plain(a) for a in args], {name: to_plain(a) for name, a in kwargs.items()})
     for instance, (layout, grad_state) in zip(instances, before):
         is_reshaped = layout_of(instance) != layout
         if is_reshaped and instance.real is not None:

@@ -1,0 +1,42 @@
+"""The state of autograd, and the functions that AOTAutograd makes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+
+Result = TypeVar("Result")
+_autograd: Any = torch._C._autograd
+
+
+def is_autograd_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    flags = ("compiled_autograd_enabled", "in_compiled_autograd_region")
+    return getattr(torch._dynamo.config, "compiled_autograd", False) or any(getattr(module, f, False) for f in flags)
+
+
+def has_saved_tensor_hooks() -> bool:
+    if RELEASE >= (2, 8):
+        return _autograd._top_saved_tensors_default_hooks(False) is not None
+    if not _autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        _autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:  # Older releases tell only by refusing to disable hooks that are set.
+        return True
+    finally:
+        _autograd._saved_tensors_hooks_enable()
+    return False
+
+
+def compile_finding_functions(compile: Callable[[], Result]) -> tuple[Result, list[type]]:
+    """The backend's result, and each `autograd.Function` that AOTAutograd has made for this graph alone."""
+    known = set(torch.autograd.Function.__subclasses__())
+    compiled = compile()
+    made = set(torch.autograd.Function.__subclasses__()) - known
+    return compiled, [function for function in made if function.__name__ == "CompiledFunction"]

@@ -1,0 +1,171 @@
+"""Has a compiled backward pass keep each instance among its inputs as eager autograd keeps it.
+
+That decides what hooks on saved tensors are given, which memory offloading frees, and whether backward reads data
+that is assigned between the two passes. Autograd keeps the object, a view of its present memory, or both.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Graph
+
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled
+from dynamo_subclass_fix.tracing.backward.assumptions import changed
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saved_for_results
+from dynamo_subclass_fix.tracing.boundary.aliases import alias_of
+
+_saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+_version = vars(torch._C.TensorBase)["_version"].__get__
+
+
+class _Use(NamedTuple):
+    """What eager autograd does with one input."""
+
+    keeps_object: bool
+    keeps_view: bool
+    #: Whether the backward pass of the graph's results is certain to read the object.
+    is_read: bool
+
+
+class _View(NamedTuple):
+    """Where a tensor lies within an instance, which may have other memory by the time that it is read."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    whole: object
+
+    @staticmethod
+    def of(part: Tensor, whole: Tensor) -> _View | None:
+        """None if the part is all of the whole."""
+        offset, layout = Tensor.storage_offset(part) - Tensor.storage_offset(whole), _layout(whole)
+        return None if not offset and _layout(part) == layout else _View(*_layout(part), offset, layout)
+
+    def within(self, whole: Tensor) -> Tensor:
+        if _layout(whole) != self.whole:
+            raise RuntimeError(f"dynamo_subclass_fix: {changed('the shape of a saved weight')}.")
+        return whole.as_strided(self.size, self.stride, whole.storage_offset() + self.offset)
+
+
+def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(Tensor.size(tensor)), Tensor.stride(tensor)
+
+
+def _memory(tensor: Tensor) -> object:
+    is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
+    return (torch._C._storage_address(tensor), torch._C.TensorBase.dtype.__get__(tensor)) if is_dense else None
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """AOTAutograd refuses a double backward only if something that it saved requires grad."""
+    return Tensor._make_subclass(Tensor, tensor, torch._C.TensorBase.requires_grad.__get__(tensor))
+
+
+class _Witness:
+    """An input that eager's backward reads, where the compiled one has only what was computed from it."""
+
+    def __init__(self, instance: Tensor) -> None:
+        self._instance, self._values, self._version = weakref.ref(instance), _detached(instance), _version(instance)
+
+    def check(self) -> None:
+        instance, old = self._instance(), self._values
+        if instance is None:
+            return
+        now = _detached(instance)
+        is_moved = (now.data_ptr(), now.stride()) != (old.data_ptr(), old.stride())
+        if _version(instance) != self._version or (is_moved and not torch.equal(now.to(old.device), old)):
+            what = f"a {type(instance).__name__} was modified by an inplace operation, or its `data`"
+            raise RuntimeError(f"dynamo_subclass_fix: {changed(what)}.")
+
+
+class Keeping:
+    """For one graph. A place counts its inputs, and an index the tensors that AOTAutograd saves."""
+
+    def __init__(self, output: OutputGraph, graph: Graph, places: Collection[int], likenesses: Collection[int]) -> None:
+        fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
+        saved, read = SavedTensors.of(output), saved_for_results(graph)
+        self._uses = {
+            place: _Use(saved.holds(fakes[place]), saved.holds_a_view_of(fakes[place]), id(fakes[place]) in read)
+            for place in places
+        }
+        self._likenesses, self._running = likenesses, threading.local()
+        self._places_by_index: dict[type, dict[int, int]] = {}
+
+    def around(self, compiled: Callable[..., object], functions: Sequence[Any]) -> Callable[..., object]:
+        for function in functions:
+            function._backward_cls.save_for_backward = lambda ctx, *tensors: self._save(ctx, list(tensors))
+            function._backward_cls.saved_tensors = property(self._load)
+
+        def run(*inputs: object) -> object:
+            outer, self._running.inputs = getattr(self._running, "inputs", None), inputs
+            try:
+                return compiled(*inputs)
+            finally:
+                self._running.inputs = outer
+
+        return run
+
+    def _save(self, ctx: Any, saved: list[Tensor]) -> None:
+        inputs, ctx._instances, ctx._witnesses, ctx._is_empty = (
+            getattr(self._running, "inputs", None),
+            [],
+            [],
+            not saved,
+        )
+        # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
+        if inputs is not None and not is_autograd_compiled():
+            with torch._C.DisableTorchFunction():
+                self._exchange(ctx, saved, inputs)
+        torch.autograd.function.FunctionCtx.save_for_backward(ctx, *saved)
+
+    def _exchange(self, ctx: Any, saved: list[Tensor], inputs: Sequence[Tensor]) -> None:
+        """AOTAutograd detaches what it saves, so an input is known by its memory and not by its identity."""
+        if type(ctx) not in self._places_by_index:
+            by_memory = {_memory(inputs[place]): place for place in sorted(self._uses, key=self._uses.__getitem__)}
+            found = {index: by_memory.get(_memory(tensor)) for index, tensor in enumerate(saved) if tensor is not None}
+            self._places_by_index[type(ctx)] = {index: place for index, place in found.items() if place is not None}
+        is_hooked, objects = has_saved_tensor_hooks(), set()
+        for index, place in self._places_by_index[type(ctx)].items():
+            use, instance, tensor = self._uses[place], inputs[place], saved[index]
+            if tensor is not instance and _memory(tensor) != _memory(instance):
+                continue
+            is_only_object = use.keeps_object and not use.keeps_view
+            if is_only_object or is_hooked or place in self._likenesses:
+                view = None if tensor is instance else _View.of(tensor, instance)
+                if view is None or (is_only_object and _is_dense(instance)):
+                    objects.add(place)
+                    if tensor is not instance:
+                        saved[index] = instance
+                        ctx._instances.append((index, place in self._likenesses, view))
+            elif tensor is instance:
+                saved[index] = _detached(tensor)
+        if not is_hooked:  # With hooks, eager checks nothing.
+            unkept = (inputs[place] for place, use in self._uses.items() if use.is_read and place not in objects)
+            ctx._witnesses = [_Witness(instance) for instance in unkept if not Tensor.is_inference(instance)]
+
+    @staticmethod
+    def _load(ctx: Any) -> tuple[Tensor, ...]:
+        # Eager may pass a second time through steps that have saved nothing.
+        saved = [] if getattr(ctx, "_is_empty", False) else list(_saved_tensors(ctx))
+        with torch._C.DisableTorchFunction():
+            for witness in getattr(ctx, "_witnesses", ()):
+                witness.check()
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                ctx._witnesses = []
+            for index, is_likeness, view in getattr(ctx, "_instances", ()):
+                alias = alias_of(saved[index], is_likeness)
+                saved[index] = alias if view is None else view.within(alias)
+        return tuple(saved)
+
+
+def _is_dense(instance: Tensor) -> bool:
+    """Whether it fills its storage, so that whatever shares the storage lies within it."""
+    size = Tensor.numel(instance) * Tensor.element_size(instance)
+    return Tensor.is_contiguous(instance) and size == Tensor.untyped_storage(instance).nbytes()

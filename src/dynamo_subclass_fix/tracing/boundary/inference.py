@@ -1,0 +1,61 @@
+"""`torch.inference_mode()` within a graph. AOTAutograd drops it, and older releases crash on a view made under it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
+from torch.fx import Graph, GraphModule, Node
+
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+
+
+def inference_results(graph: Graph) -> list[int]:
+    """The positions of the results whose memory is first used while the graph itself has that mode on."""
+    nodes, modes, made_in = list(graph.nodes), [False], dict[int, bool]()
+    if not any(node.target is _enter_inference_mode for node in nodes):
+        return []
+    for node in nodes:
+        if node.target is _enter_inference_mode:
+            modes.append(bool(node.args[0]))
+        elif node.target is _exit_inference_mode and modes[1:]:
+            modes.pop()
+        for storage in (storage for fake in tensors_of(node) for storage in storages_of(fake)):
+            made_in.setdefault(storage, modes[-1] and node.op != "placeholder")
+    results = [tensors_of(result) if isinstance(result, Node) else [] for result in nodes[-1].args[0]]
+    return [at for at, fakes in enumerate(results) if any(made_in[s] for fake in fakes for s in storages_of(fake))]
+
+
+def replace_with_no_grad(graph: GraphModule) -> None:
+    """That computes the same, unless the graph needs the mode for tensors that were made in it before the call."""
+    nodes = list(graph.graph.nodes)
+    entries = [node for node in nodes if node.target is _enter_inference_mode]
+    inputs = (node.meta["grapharg"].example for node in nodes if node.op == "placeholder")
+    if not entries or torch.is_inference_mode_enabled() or not all(node.args[0] for node in entries):
+        return
+    if any(isinstance(value, Tensor) and Tensor.is_inference(value) for value in inputs):
+        return
+    is_enabled, before = torch.is_grad_enabled(), dict[object, bool]()
+    for node in nodes:
+        if node.target is torch._C._set_grad_enabled:
+            is_enabled = bool(node.args[0])
+        elif node.target in (_enter_inference_mode, _exit_inference_mode):
+            before[node], is_enabled = is_enabled, node.target is _exit_inference_mode and before[node.args[0]]
+            node.target, node.args = torch._C._set_grad_enabled, (is_enabled,)
+    graph.recompile()
+
+
+def with_inference_results(positions: list[int], run: Callable[..., Sequence[object]]) -> Callable[..., object]:
+    return functools.partial(_converting, positions, run) if positions else run
+
+
+def _converting(positions: list[int], run: Callable[..., Sequence[object]], *inputs: object) -> list[object]:
+    results = list(run(*inputs))
+    with torch.inference_mode():
+        for position in positions:
+            if type(values := results[position]) is Tensor and not values.is_inference():
+                results[position] = torch.empty(0, dtype=values.dtype, device=values.device).set_(values)
+    return results
