@@ -36,6 +36,23 @@ def batch(size=4):
     return torch.randn(size, 3, 3, 3) * 3
 
 
+def without_ties(mapping):
+    """The mapping, with weights on the levels from -127, not -128, to 127.
+
+    On 256 levels, an unfused symmetric quantiser puts each channel's largest weight at exactly 127.5 steps from zero.
+    Its last bit, which depends on the order of summation and so on the CPU, then picks its level and whether it gets a
+    gradient. On 255 levels it lies in the middle of one.
+    """
+
+    def narrowed(qconfig):
+        is_symmetric = qconfig.weight is quantization.default_per_channel_weight_fake_quant
+        return qconfig._replace(weight=qconfig.weight.with_args(quant_min=-127)) if is_symmetric else qconfig
+
+    for kind, qconfig in list(mapping.object_type_qconfigs.items()):
+        mapping.set_object_type(kind, narrowed(qconfig))
+    return mapping.set_global(narrowed(mapping.global_qconfig))
+
+
 def prepare(model, mapping=None):
     return quantize_fx.prepare_qat_fx(model, mapping or quantization.get_default_qat_qconfig_mapping("x86"), (batch(),))
 

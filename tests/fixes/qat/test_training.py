@@ -3,7 +3,7 @@ import io
 
 import pytest
 import torch
-from qat_models import Gated, batch, check, folded, prepare, train
+from qat_models import Gated, batch, check, folded, prepare, train, without_ties
 from torch import nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
@@ -39,7 +39,8 @@ def test_folded_batch_norm_has_eagers_gradients(backend, fullgraph):
 @pytest.mark.parametrize("backend", ["aot_eager", SLOW_INDUCTOR])
 def test_fresh_model_trains_and_converts(backend, version):
     def scenario(compile):
-        model = prepare(Gated(), quantization.get_default_qat_qconfig_mapping("x86", version))
+        mapping = quantization.get_default_qat_qconfig_mapping("x86", version)
+        model = prepare(Gated(), without_ties(mapping) if (backend, version) == ("inductor", 0) else mapping)
         run = compile(model)
         learning = train(model, run)
         model.apply(quantization.disable_observer)

@@ -31,7 +31,13 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
 )
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_without_a_base
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
-from dynamo_subclass_fix.tracing.classes import is_from_torch, is_torch_code, is_traced_class, overridden_names
+from dynamo_subclass_fix.tracing.classes import (
+    is_from_torch,
+    is_torch_code,
+    is_traced_class,
+    is_view_of_an_instance,
+    overridden_names,
+)
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 
