@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from dynamo_subclass_fix import TraceableTensor
+from harness import Compiler
 
 
 class Grid:
@@ -177,6 +178,22 @@ class Trainable(Unflattenable):
     @staticmethod
     def __tensor_unflatten__(inner, context, outer_size, outer_stride):
         return Trainable(inner["inner"], *context)
+
+
+class Stepped(TraceableTensor):
+    codes: torch.Tensor
+    grid: Grid
+
+    def dense(self):
+        return self.codes * self.grid.step
+
+
+def test_metadata_changed_between_the_passes_is_refused():
+    w, x = Stepped(plain(), Grid(2.0)), plain().requires_grad_()
+    loss = Compiler()(lambda x: (x * w).sum())(x)
+    w.grid.step = 3.0
+    with pytest.raises(RuntimeError, match="dynamo_subclass_fix: `grid` of a Stepped changed between"):
+        loss.backward()
 
 
 def test_replaced_inner_tensor_is_right(same_result):

@@ -164,8 +164,8 @@ def new_dict(tx: Translator, items: Mapping[str, VariableTracker]) -> VariableTr
     return builtin(tx, dict).call_function(tx, [], dict(items))
 
 
-def dict_items(tracker: variables.ConstDictVariable) -> list[tuple[VariableTracker, VariableTracker]]:
-    return [(key.vt, value) for key, value in tracker.items.items()]
+def dict_items(tracker: VariableTracker) -> list[tuple[VariableTracker, VariableTracker]]:
+    return [(key.vt, value) for key, value in tracker.items.items()]  # type: ignore[attr-defined]
 
 
 def unpack(tx: Translator, iterable: VariableTracker) -> Arguments:

@@ -77,7 +77,7 @@ def test_frame_resumed_after_a_break_keeps_its_name_and_caller(same_output, swit
 def test_filters_apply_on_each_call():
     def program(x):
         warnings.warn("careful", RuntimeWarning, stacklevel=1)
-        return x.add_(1)
+        return x + 1
 
     run, x = Compiler()(program), torch.zeros(1)
     with pytest.warns(RuntimeWarning, match="careful"):
@@ -89,7 +89,22 @@ def test_filters_apply_on_each_call():
         warnings.filterwarnings("error", module=__name__)
         with pytest.raises(RuntimeWarning, match="careful"):
             run(x)
-    assert x.item() == 3
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_warning_that_becomes_an_error_comes_before_the_write(switched_on, fullgraph):
+    def program(x):
+        warnings.warn("careful", RuntimeWarning, stacklevel=1)
+        return x.add_(1)
+
+    run, x = Compiler(fullgraph=fullgraph)(program), torch.zeros(1)
+    with pytest.warns(RuntimeWarning, match="careful"):
+        run(x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        with pytest.raises(torch._dynamo.exc.Unsupported if fullgraph else RuntimeWarning):
+            run(x)
+    assert x.item() == 1
 
 
 def test_warning_inside_finally_or_torchs_own_managers_is_deferred(same_output):

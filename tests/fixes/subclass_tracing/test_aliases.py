@@ -4,8 +4,11 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from subclass_zoo import Bare, Shifting, Weight, of
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from harness import Compiler
 
 _numbers = itertools.count()
 
@@ -112,3 +115,75 @@ def test_saved_tensor_hooks_get_the_weight_itself(same_as_eager, cls):
         return sorted(seen), x.grad
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize("cls", [Bare, Inert, Weight])
+def test_operator_that_writes_to_an_instance_sees_its_attributes(same_result, cls):
+    def kernel(w):
+        w.as_subclass(torch.Tensor).mul_(getattr(w, "gain", 1.0))
+
+    name, schema = f"aliases::op{next(_numbers)}", "(Tensor(a!) w) -> ()"
+    operator = torch.library.custom_op(name, kernel, mutates_args=["w"], schema=schema)
+
+    def program(w):
+        operator(w)
+        return w.sum()
+
+    same_result(program, of(cls, gain=3.0), graphs=None)
+
+
+@pytest.mark.parametrize("cls", [Bare, Inert, Weight])
+def test_operator_sees_the_attributes_of_an_input_that_the_graph_has_written_to(same_result, cls):
+    operator = custom_op(reads_the_object)
+
+    def program(w):
+        w.add_(1)
+        return operator(w)
+
+    same_result(program, of(cls, gain=3.0), graphs=None)
+
+
+@pytest.mark.parametrize("cls", [Bare, Shifting, Weight])
+def test_backward_keeps_the_old_data_of_a_weight_that_eager_saves_as_a_view(same_as_eager, cls):
+    def case(compile):
+        x, w = torch.randn(2, 3, requires_grad=True), torch.Tensor._make_subclass(cls, torch.randn(3, 3), True)
+        loss = compile(lambda x: (x @ w.t()).sum())(x)
+        w.data = torch.ones(3, 3)
+        loss.backward()
+        return x.grad, w.grad
+
+    same_as_eager(case, backend="aot_eager_decomp_partition")
+
+
+@pytest.mark.parametrize("change", [lambda w: w.detach().add_(1), lambda w: setattr(w, "data", torch.ones(3))])
+def test_backward_that_has_only_what_came_of_a_weight_refuses_a_change_to_it(change):
+    x, w = torch.randn(3, requires_grad=True), Weight(torch.randn(3))
+    loss = Compiler("aot_eager_decomp_partition")(lambda x: (x * w.sin()).sum())(x)
+    change(w)
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+    else:
+        torch.testing.assert_close(w.grad, x.detach() * w.detach().cos())
+
+
+@pytest.mark.parametrize("cls", [Bare, Shifting, Weight])
+def test_inputs_that_share_memory_without_a_common_base(same_as_eager, cls):
+    def program(w, x):
+        w.add_(1)
+        return x * 2
+
+    def case(compile):
+        x = torch.randn(3)
+        w = torch.Tensor._make_subclass(cls, x)
+        return compile(program)(w, x), w, x
+
+    same_as_eager(case)
+
+
+def test_idle_dropout_returns_its_argument(same_result):
+    def program(w, x):
+        return F.dropout(w, training=False) is w, F.dropout(x, 0.0) is x, w + x
+
+    same_result(program, of(Inert), lambda: torch.randn(3, 3))

@@ -70,6 +70,21 @@ def test_cache_keyed_on_the_version_is_renewed(same_as_eager, graphs):
     same_as_eager(case, graphs=graphs)
 
 
+@pytest.mark.parametrize("cls", [Bare, Shifting])
+def test_version_counts_each_write(same_as_eager, cls):
+    def program(w):
+        w.add_(1).mul_(2)
+        w[0] = 5
+        w.data.sub_(1)
+
+    def case(compile):
+        w = of(cls)()
+        compile(program)(w)
+        return w, w._version
+
+    same_as_eager(case)
+
+
 def test_result_retains_its_gradient(same_as_eager):
     def program(x):
         y = x.sin()
@@ -110,6 +125,30 @@ def test_instance_made_in_inference_mode_is_an_inference_tensor(same_as_eager):
             return made, made[0], outside
 
     same_as_eager(lambda compile: [(t, t.is_inference()) for t in compile(program)(of(Bare)())])
+
+
+def test_view_of_a_weight_is_taken_in_inference_mode(same_as_eager):
+    def program(x, w):
+        with torch.inference_mode():
+            inside = x @ w.t()
+        return inside, x * w
+
+    def case(compile):
+        results = compile(program)(plain(), weight()())
+        return [(t, t.is_inference()) for t in results], torch.is_grad_enabled()
+
+    same_as_eager(case)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0], ids=["singular", "regular"])
+def test_error_that_only_the_values_cause_is_caught_by_the_program(same_result, scale):
+    def program(w):
+        try:
+            return torch.linalg.cholesky(w * scale)
+        except RuntimeError:
+            return w + 1
+
+    same_result(program, lambda: torch.eye(3).as_subclass(Bare), graphs=None)
 
 
 def test_error_of_an_operation_is_caught_by_the_program(same_result):

@@ -26,7 +26,7 @@ def test_monai_results_carry_their_own_metadata(same_as_eager, monkeypatch):
         results = [run(data.MetaTensor(torch.randn(1, 2, 2), meta={"patient": name})) for name in ("a", "b")]
         return [(type(y), y.as_tensor(), y.affine, y.meta["patient"]) for y in results]
 
-    same_as_eager(case, graphs=2)  # Dynamo specialises on the strings in a dictionary that is copied.
+    same_as_eager(case)
 
 
 def test_torchao_int8_weights(same_as_eager):

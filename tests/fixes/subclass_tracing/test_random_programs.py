@@ -92,10 +92,12 @@ def test_only_our_own_error_in_backward_counts_as_refused(monkeypatch, step, tex
     assert judge(written("v0 = a * 2")).outcome is outcome
 
 
+HOOKED_CALL = f"with saved_tensors_hooks(pack, lambda tensor: tensor): {CALL}"
 LISTED = {
     Outcome.ZEROS: written("v0 = b * 2", "v1 = a * 2", steps=["b.register_hook(note_gradient)", CALL, BACKWARD]),
     Outcome.RESULT_HOOK: written("v0 = a * 2", "v1 = v0.sin()", steps=[CALL, "r[0].retain_grad()", BACKWARD]),
     Outcome.DOUBLE_BACKWARD: written("v0 = a.sin()", steps=[CALL, "double_backward(plain_loss(r), [a])"]),
+    Outcome.SAVES_OTHERS: written("v0 = (b * b).detach()", "v1 = a + 1", steps=[HOOKED_CALL, BACKWARD]),
     Outcome.KERNEL_RAISED: written("p.add_(9)", "v0 = bounded(p)", steps=[CALL]),
 }
 

@@ -81,8 +81,8 @@ def install(seams: Seams) -> None:
     seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
     if hasattr(NestedUserFunctionVariable, "_get_function_impl"):
         seams.wrap(NestedUserFunctionVariable, "get_function", keep_closure_unread, ("self",))
-    for hook in (outputs.end_graph, settle_doubts):
-        seams.wrap(OutputGraph, "compile_subgraph", hook, ("self", "tx"))
+    for ending in (outputs.end_graph, settle_doubts):
+        seams.wrap(OutputGraph, "compile_subgraph", ending, ("self", "tx"))
     for wrapper in (compile_or_keep, arguments.call_backend, arguments.attach_assumptions):
         seams.wrap(OutputGraph, "call_user_compiler", wrapper, ("self", "gm"))
     merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")

@@ -33,4 +33,4 @@ def install(seams: Seams) -> None:
 
 def _has_no_memory(data: Tensor) -> bool:
     is_wrapper = hasattr(type(data), "__tensor_flatten__") and torch._C._has_storage(data)
-    return is_wrapper and not data.is_meta and torch._C._data_address(data) == 0
+    return is_wrapper and not data.is_meta and torch._C._data_address(data) == 0  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, tensor_property
 
 #: Answers, when backward starts, with what has gone wrong since the forward pass, if anything has.
 Check = Callable[[], "str | None"]
-#: Makes a check from an object as the forward pass has left it.
-Assumption = Callable[[Any], Check]
 #: A way into a value: pairs of "is it an attribute?" and a name or a key.
 Path = tuple[tuple[bool, Any], ...]
 
@@ -39,6 +37,11 @@ _COMPARED_BY_VALUE = (
     torch.dtype,
     torch.device,
 )
+
+
+class Assumption(Protocol):
+    def __call__(self, subject: Any, /) -> Check:
+        """Make a check from an object as the forward pass has left it."""
 
 
 def changed(what: str) -> str:
@@ -116,7 +119,7 @@ class AttributeStays(NamedTuple):
         for path in self.paths:
             value: Any = _ABSENT
             with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
-                found = _stored(subject, self.name)
+                found: Any = _stored(subject, self.name)
                 for is_attribute, key in path:
                     found = getattr(found, key) if is_attribute else found[key]
                 value = found

@@ -22,7 +22,10 @@ from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saved_for_r
 from dynamo_subclass_fix.tracing.boundary.aliases import alias_of
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
-_version = vars(torch._C.TensorBase)["_version"].__get__
+_version, _dtype, _requires_grad = (
+    vars(torch._C.TensorBase)[name].__get__ for name in ("_version", "dtype", "requires_grad")
+)
+_storage_address = vars(torch._C)["_storage_address"]
 
 
 class _Use(NamedTuple):
@@ -39,7 +42,7 @@ class _View(NamedTuple):
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
-    offset: int
+    offset: int | torch.SymInt
     whole: object
 
     @staticmethod
@@ -60,12 +63,12 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _memory(tensor: Tensor) -> object:
     is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
-    return (torch._C._storage_address(tensor), torch._C.TensorBase.dtype.__get__(tensor)) if is_dense else None
+    return (_storage_address(tensor), _dtype(tensor)) if is_dense else None
 
 
 def _detached(tensor: Tensor) -> Tensor:
     """AOTAutograd refuses a double backward only if something that it saved requires grad."""
-    return Tensor._make_subclass(Tensor, tensor, torch._C.TensorBase.requires_grad.__get__(tensor))
+    return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor))
 
 
 class _Witness:
@@ -113,12 +116,8 @@ class Keeping:
         return run
 
     def _save(self, ctx: Any, saved: list[Tensor]) -> None:
-        inputs, ctx._instances, ctx._witnesses, ctx._is_empty = (
-            getattr(self._running, "inputs", None),
-            [],
-            [],
-            not saved,
-        )
+        inputs = getattr(self._running, "inputs", None)
+        ctx._instances, ctx._witnesses, ctx._is_empty = [], [], not saved
         # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
         if inputs is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():

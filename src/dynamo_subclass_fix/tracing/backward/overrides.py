@@ -148,10 +148,9 @@ def ask_overrides(
         backward.depend_on_dispatch()  # With dispatch off, the backward may well be traceable.
         raise
     backward.guessed.update(set(instances_in([result])) - set(instances_in(given)))
-    (passed_on, *others) = function.calls or [None]
+    passed_on = function.calls[0] if len(function.calls) == 1 else None
     if (
         passed_on is None
-        or others
         or passed_on.operations != _operations(tx) - before
         or not _are_alike([*given, result], [*passed_on.arguments, passed_on.result])
     ):

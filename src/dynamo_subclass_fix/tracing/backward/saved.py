@@ -35,7 +35,9 @@ class SavedTensors:
 
     @staticmethod
     def of(output: OutputGraph) -> SavedTensors:
-        return _SAVED.peek(output) or _SAVED.set(output, SavedTensors(output))
+        if (saved := _SAVED.peek(output)) is None:
+            _SAVED.set(output, saved := SavedTensors(output))
+        return saved
 
     def holds(self, fake: Tensor) -> bool:
         """Whether this very object is saved, so that backward would read whatever `.data` it has by then."""
@@ -85,7 +87,7 @@ def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
 
 
 def _held_by(step: Any) -> Iterator[Tensor]:
-    for name in _saved_names(type(step)):
+    for name in _saved_names(step.__class__):
         with contextlib.suppress(RuntimeError):  # It has changed in place, which eager's backward refuses too.
             held = getattr(step, name)
             yield from (part for part in (held if isinstance(held, tuple) else [held]) if isinstance(part, Tensor))

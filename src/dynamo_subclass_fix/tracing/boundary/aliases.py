@@ -26,7 +26,7 @@ class Likeness(torch.nn.Parameter):
     _instance: Tensor
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._instance)
 
     def __getattr__(self, name: str) -> object:

@@ -57,5 +57,5 @@ def _converting(positions: list[int], run: Callable[..., Sequence[object]], *inp
     with torch.inference_mode():
         for position in positions:
             if type(values := results[position]) is Tensor and not values.is_inference():
-                results[position] = torch.empty(0, dtype=values.dtype, device=values.device).set_(values)
+                results[position] = values.new_empty(0).set_(values)  # type: ignore[call-overload]
     return results

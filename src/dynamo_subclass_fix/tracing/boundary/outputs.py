@@ -85,8 +85,7 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
     made, seen = [], set()
     waiting: list[VariableTracker | None] = [first]
     while waiting:
-        tracker = unwrapped(waiting.pop())
-        if tracker is None or id(tracker) in seen:
+        if (tracker := waiting.pop()) is None or id(tracker := unwrapped(tracker)) in seen:
             continue
         seen.add(id(tracker))
         if not is_a(tracker, Instance):
