@@ -182,14 +182,14 @@ class Trainable(Unflattenable):
 
 class Stepped(TraceableTensor):
     codes: torch.Tensor
-    grid: Grid
+    grid: GridRecord
 
     def dense(self):
         return self.codes * self.grid.step
 
 
 def test_metadata_changed_between_the_passes_is_refused():
-    w, x = Stepped(plain(), Grid(2.0)), plain().requires_grad_()
+    w, x = Stepped(plain(), GridRecord(2.0)), plain().requires_grad_()
     loss = Compiler()(lambda x: (x * w).sum())(x)
     w.grid.step = 3.0
     with pytest.raises(RuntimeError, match="dynamo_subclass_fix: `grid` of a Stepped changed between"):

@@ -64,6 +64,13 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
+def start_counting_writes(fake: Tensor) -> None:
+    """Faking an input that shares its memory with an earlier one counts as a write. A view has its base's count."""
+    if not (fake.is_inference() or fake._is_view()):
+        set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
+        set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
+
+
 @contextlib.contextmanager
 def counting_the_write(node: torch.fx.Node) -> Iterator[None]:
     """Older releases put `tensor[index] = value` into the graph without running it on the fake tensor."""

@@ -23,7 +23,7 @@ _IDENTITY_HASH_NAMES = frozenset(("id", "hash", "__hash__", "super", "object", "
 _BOOKKEEPING = {
     *("__annotations__", "__dict__", "__doc__", "__firstlineno__", "__module__", "__slots__", "__weakref__"),
     *("__static_attributes__", "__init__", "__new__", "__torch_function__", "__repr__", "__str__"),
-    *("__deepcopy__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    *("__deepcopy__", "__reduce_ex__", "__getstate__", "__setstate__", "__slotnames__"),
 }
 
 

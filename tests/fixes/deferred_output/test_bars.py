@@ -213,7 +213,7 @@ def test_setting_an_attribute_of_a_bar_made_inside_is_refused(refused):
         bar.close()
         return x + 1
 
-    refused(program, "cannot be set" if RELEASE >= (2, 16) else "setattr")
+    refused(program, "an attribute is set on a progress bar" if RELEASE >= (2, 16) else "setattr")
 
 
 def test_bar_that_is_returned_is_real(switched_on):

@@ -94,8 +94,9 @@ def test_filters_apply_on_each_call():
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_warning_that_becomes_an_error_comes_before_the_write(switched_on, fullgraph):
     def program(x):
+        step = torch.ones_like(x)
         warnings.warn("careful", RuntimeWarning, stacklevel=1)
-        return x.add_(1)
+        return x.add_(step)
 
     run, x = Compiler(fullgraph=fullgraph)(program), torch.zeros(1)
     with pytest.warns(RuntimeWarning, match="careful"):

@@ -7,7 +7,14 @@ from subclass_zoo import Bare, Shifting, Weight
 
 from harness import Compiler
 
+
+class OwnSum(torch.nn.Parameter):
+    def sum(self):
+        return super().sum() * 2
+
+
 KINDS = {
+    "own method": OwnSum,
     "parameter": lambda values: Weight(values),
     "default dispatch": lambda values: values.as_subclass(Bare).requires_grad_(),
     "own dispatch": lambda values: torch.Tensor._make_subclass(Shifting, values, True),

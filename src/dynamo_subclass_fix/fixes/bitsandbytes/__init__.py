@@ -22,7 +22,8 @@ PATCHES = (
     _patch(
         name="bitsandbytes-cpu-repacking",
         cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
-        symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1",
+        symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1\n"
+        "`bitsandbytes::gemv_4bit` would be given only the values of a Params4bit",
         needed={"bitsandbytes": ">=0.49"},
     ),
     _patch(
@@ -64,7 +65,8 @@ PATCHES = (
         name="bitsandbytes-int8",
         cures="A frozen `Linear8bitLt`, outliers included, is one operator in a graph that is compiled once.",
         symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant\n"
-        "Dynamic shape operator ... bitsandbytes.int8_vectorwise_quant\nan int8 layer is compiled again",
+        "Dynamic shape operator ... bitsandbytes.int8_vectorwise_quant\nan int8 layer is compiled again\n"
+        "`data` of a Int8Params is assigned, and the backward pass needs that tensor",
         supported={"torch": TRACEABLE_TORCH, "bitsandbytes": "<0.51"},
         needed={"bitsandbytes": ">=0.45"},
     ),

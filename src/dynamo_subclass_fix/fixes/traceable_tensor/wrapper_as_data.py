@@ -17,6 +17,7 @@ _QUESTION = "_has_compatible_shallow_copy_type"
 def install(seams: Seams) -> None:
     usual, libraries = getattr(torch.ops.aten, _QUESTION).default, []
 
+    @torch._dynamo.disable
     def is_compatible(tensor: Tensor, data: Tensor) -> bool:
         with torch._C.DisableTorchFunction():
             if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and _has_no_memory(data):

@@ -51,6 +51,12 @@ def changed(what: str) -> str:
     )
 
 
+def before_backward(results: object, hook: Callable[[object], None]) -> None:
+    tensors = [result for result in tree_flatten(results)[0] if isinstance(result, Tensor)]
+    for node in {tensor_property(tensor, "grad_fn") for tensor in tensors if has_history(tensor)}:
+        node.register_prehook(hook)
+
+
 class Assumptions:
     """Those of one graph. Each call of the graph fills in checks of its own, once its side effects are made."""
 
@@ -73,9 +79,7 @@ class Assumptions:
                 raise RuntimeError(f"dynamo_subclass_fix: {problem}.")
 
         self._latest.checks = checks
-        tensors = [result for result in tree_flatten(results)[0] if isinstance(result, Tensor)]
-        for node in {tensor_property(tensor, "grad_fn") for tensor in tensors if has_history(tensor)}:
-            node.register_prehook(check)
+        before_backward(results, check)
 
     @torch._dynamo.disable
     def _add(self, assumed: tuple[Assumption, object]) -> None:

@@ -17,14 +17,15 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled
-from dynamo_subclass_fix.tracing.backward.assumptions import changed
+from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saved_for_results
-from dynamo_subclass_fix.tracing.boundary.aliases import alias_of
+from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _version, _dtype, _requires_grad = (
     vars(torch._C.TensorBase)[name].__get__ for name in ("_version", "dtype", "requires_grad")
 )
+_set_data = vars(torch._C.TensorBase)["data"].__set__
 _storage_address = vars(torch._C)["_storage_address"]
 
 
@@ -35,6 +36,12 @@ class _Use(NamedTuple):
     keeps_view: bool
     #: Whether the backward pass of the graph's results is certain to read the object.
     is_read: bool
+
+
+class _Call(NamedTuple):
+    inputs: Sequence[Any]
+    #: For each backward pass, the instances that eager's would read and that it has not kept.
+    unkept: list[tuple[Any, list[Tensor]]]
 
 
 class _View(NamedTuple):
@@ -107,25 +114,31 @@ class Keeping:
             function._backward_cls.saved_tensors = property(self._load)
 
         def run(*inputs: object) -> object:
-            outer, self._running.inputs = getattr(self._running, "inputs", None), inputs
+            outer, call = getattr(self._running, "call", None), _Call(inputs, [])
+            self._running.call = call
             try:
-                return compiled(*inputs)
+                results = compiled(*inputs)
             finally:
-                self._running.inputs = outer
+                self._running.call = outer
+            with torch._C.DisableTorchFunction():  # Only now has the graph made all its own writes.
+                for ctx, instances in call.unkept:
+                    ctx._witnesses = [_Witness(each) for each in instances if not Tensor.is_inference(each)]
+            return results
 
         return run
 
     def _save(self, ctx: Any, saved: list[Tensor]) -> None:
-        inputs = getattr(self._running, "inputs", None)
+        call = getattr(self._running, "call", None)
         ctx._instances, ctx._witnesses, ctx._is_empty = [], [], not saved
         # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
-        if inputs is not None and not is_autograd_compiled():
+        if call is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():
-                self._exchange(ctx, saved, inputs)
+                self._exchange(ctx, saved, call)
         torch.autograd.function.FunctionCtx.save_for_backward(ctx, *saved)
 
-    def _exchange(self, ctx: Any, saved: list[Tensor], inputs: Sequence[Tensor]) -> None:
+    def _exchange(self, ctx: Any, saved: list[Tensor], call: _Call) -> None:
         """AOTAutograd detaches what it saves, so an input is known by its memory and not by its identity."""
+        inputs = call.inputs
         if type(ctx) not in self._places_by_index:
             by_memory = {_memory(inputs[place]): place for place in sorted(self._uses, key=self._uses.__getitem__)}
             found = {index: by_memory.get(_memory(tensor)) for index, tensor in enumerate(saved) if tensor is not None}
@@ -146,10 +159,11 @@ class Keeping:
             elif tensor is instance:
                 saved[index] = _detached(tensor)
         if not is_hooked:  # With hooks, eager checks nothing.
-            unkept = (inputs[place] for place, use in self._uses.items() if use.is_read and place not in objects)
-            ctx._witnesses = [_Witness(instance) for instance in unkept if not Tensor.is_inference(instance)]
+            unkept = [inputs[place] for place, use in self._uses.items() if use.is_read and place not in objects]
+            call.unkept.append((ctx, unkept))
 
     @staticmethod
+    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
     def _load(ctx: Any) -> tuple[Tensor, ...]:
         # Eager may pass a second time through steps that have saved nothing.
         saved = [] if getattr(ctx, "_is_empty", False) else list(_saved_tensors(ctx))
@@ -162,6 +176,22 @@ class Keeping:
                 alias = alias_of(saved[index], is_likeness)
                 saved[index] = alias if view is None else view.within(alias)
         return tuple(saved)
+
+
+def call_with_following(aliases: Aliases, places: Collection[int], run: Callable[..., Any], *inputs: Tensor) -> object:
+    """For a graph that is not compiled, whose own steps save the aliases. They get the data that backward must read."""
+    given = aliases.of(inputs)
+    pairs = [(weakref.ref(given[place]), weakref.ref(inputs[place])) for place in places]
+    results = run(*given)
+
+    def follow(_: object) -> None:
+        with torch._C.DisableTorchFunction():
+            for alias, instance in ((first(), second()) for first, second in pairs):
+                if alias is not None and instance is not None and not Tensor.is_set_to(alias, instance):
+                    _set_data(alias, _detached(instance))
+
+    before_backward(results, follow)
+    return results
 
 
 def _is_dense(instance: Tensor) -> bool:

@@ -22,7 +22,7 @@ from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
-from dynamo_subclass_fix.tracing.backward.keeping import Keeping
+from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
     inference_results,
@@ -136,6 +136,8 @@ def _compile_for(
 
     def hiding(places: set[int]) -> Compiled:
         aliases = Aliases(places, likenesses, detached, needs_grad_mode)
+        if has_backward and not functions and (following := places - reassigned):
+            return functools.partial(call_with_following, aliases, following, compiled)
         return functools.partial(aliases.call, compiled) if places else compiled
 
     # A compiled backward pass would meet the instances with dispatch on again. Autograd's own runs no Python.

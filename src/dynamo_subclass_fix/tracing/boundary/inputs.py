@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.tensors import tensor_property
+from dynamo_subclass_fix.torch_api.tensors import start_counting_writes, tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_pin, pin
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (
@@ -144,6 +144,7 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     vars(builder)["install_guards"] = lambda *_: None  # They would describe the stand-in.
     tensor = builder.wrap_tensor(plain)
     node = tensor.as_proxy().node
+    start_counting_writes(fake_of(tensor))
     guards.guard_type(source)
     if overridden & _READ_BY_TENSOR_GUARD:
         guards.guard_tensor_without_python(source, real, fake_of(tensor))

@@ -29,7 +29,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unbroken,
 )
-from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class
+from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import note_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
@@ -61,6 +61,12 @@ def intercept(
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
     if vars(callee).get("fn") is setattr and _is_plain_data(*seen[:2]):
+        if (
+            len(seen) > 2
+            and is_a(data := seen[2].realize(), variables.TensorVariable)
+            and is_users_wrapper(data.python_type())
+        ):
+            break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
         note_assignment(tx, is_to_instance=False)
     if has_met_a_subclass(tx.output):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
