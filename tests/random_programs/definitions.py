@@ -50,6 +50,10 @@ def with_zeros(loss, results):
     vars(total).update(vars(loss))
     return total
 
+def written(*inputs):
+    with torch._C.DisableTorchFunction():
+        return [each for each in inputs if each._version and each.grad_fn is not None]
+
 def backward(loss):
     if loss.requires_grad:
         loss.backward()

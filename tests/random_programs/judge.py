@@ -88,7 +88,7 @@ def _without_choice_of_saved(found):
 
 def _given_zeros(step):
     results = "q + r" if "q + r" in step and "[-1:]" not in step else "r"
-    return re.sub(r"^backward\((.*)\)$", rf"backward(with_zeros(\1, {results}))", step)
+    return re.sub(r"^backward\((.*)\)$", rf"backward(with_zeros(\1, {results} + written(a, b, p)))", step)
 
 
 def _without_zeros(program, found, compiled):

@@ -25,6 +25,8 @@ class Wrapper(Tensor):
     _rules: ClassVar[dict[object, Callable[..., object]]]
     #: The author's `dense`, without autograd.
     _compute_dense: ClassVar[Callable[..., Tensor]]
+    #: A graph is guarded on these members of the author's class, as on those that the author's code names.
+    _read_by_base_class = ("_rules", "_compute_dense", "assign")
 
 
 tell_parameter_classes_apart(Wrapper)

@@ -22,7 +22,7 @@ def is_autograd_compiled() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     if RELEASE >= (2, 8):
-        return _autograd._top_saved_tensors_default_hooks(False) is not None
+        return _autograd._top_saved_tensors_default_hooks(True) is not None
     if not _autograd._saved_tensors_hooks_is_enabled():
         return False
     try:
@@ -40,3 +40,10 @@ def compile_finding_functions(compile: Callable[[], Result]) -> tuple[Result, li
     compiled = compile()
     made = set(torch.autograd.Function.__subclasses__()) - known
     return compiled, [function for function in made if function.__name__ == "CompiledFunction"]
+
+
+def without_autograd_cache() -> Any:
+    """A context in which AOTAutograd keeps off the disk. Inductor's own cache, keyed on the final graph, stays on."""
+    config: Any = torch._functorch.config
+    switches = ("enable_autograd_cache", "enable_remote_autograd_cache")
+    return config.patch({name: False for name in switches if hasattr(config, name)})

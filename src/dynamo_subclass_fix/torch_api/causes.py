@@ -108,8 +108,13 @@ class Cause(enum.Enum):
     )
     GRADIENT_CLASS = (
         Topic.SUBCLASS,
-        "a backward or a hook that returns an instance as a gradient",
+        "a backward or a hook that returns an instance as a gradient, or that tests the class of a wrapper gradient",
         "Return `gradient.as_subclass(torch.Tensor)`, or put the call under `torch.compiler.disable`",
+    )
+    HOOK_SEES_WRITE = (
+        Topic.SUBCLASS,
+        "setting an attribute of an input that autograd saves, while hooks on saved tensors are active",
+        "Set it before the call",
     )
     GRAD_AND_BACKWARD = (
         Topic.SUBCLASS,
@@ -232,6 +237,31 @@ class Cause(enum.Enum):
         Topic.SUBCLASS,
         "a wrapper whose `size` or `stride` takes no argument",
         "Let the override take `dim`",
+    )
+    WRAPPER_EFFECT = (
+        Topic.SUBCLASS,
+        "a wrapper's own code that changes state, prints, logs, or uses a clock, an iterator or `random`",
+        "Keep state in an inner tensor and draw with torch; if it only fills a cache, run it once eagerly first",
+    )
+    WRAPPER_READS_CHANGE = (
+        Topic.SUBCLASS,
+        "changing a setting in compiled code before a wrapper's own code reads it",
+        "Change it before the call",
+    )
+    WRAPPER_UNFLATTENED = (
+        Topic.SUBCLASS,
+        "a wrapper whose own code reads an attribute that `__tensor_flatten__` leaves out",
+        "Put the attribute in the context that `__tensor_flatten__` returns",
+    )
+    COMPILER_FAILS = (
+        Topic.SUBCLASS,
+        "a wrapper that fails on fake tensors, or a subclass that the compiler fails on",
+        "Let the class support that operator without reading values, or use it under `torch.compiler.disable`",
+    )
+    WRAPPER_OVERLAP = (
+        Topic.SUBCLASS,
+        "writing to an input that shares memory with another, in a graph with a wrapper",
+        "Pass a clone of one of them",
     )
 
     BIAS_CAST = (

@@ -28,7 +28,7 @@ def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from code_objects(constant)
 
 
-def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
     members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return {name: raw for items in members for name, raw in items if isinstance(raw, types.MemberDescriptorType)}
 
@@ -36,14 +36,14 @@ def _slots(kind: type) -> dict[str, types.MemberDescriptorType]:
 def stored_attributes(value: object) -> dict[str, Any]:
     """What the object holds in its `__dict__` and its slots."""
     fields = dict(vars(value)) if type(value).__dictoffset__ else {}
-    for name, slot in _slots(type(value)).items():
+    for name, slot in slots_of(type(value)).items():
         with contextlib.suppress(AttributeError):  # an empty slot
             fields[name] = slot.__get__(value)
     return fields
 
 
 def store_attribute(target: object, name: str, value: object) -> None:
-    if name in (slots := _slots(type(target))):
+    if name in (slots := slots_of(type(target))):
         slots[name].__set__(target, value)
     else:
         vars(target)[name] = value

@@ -23,6 +23,10 @@ class Refused(exc.Unsupported):
 
 def warn_of_eager_run(subject: type, reason: str) -> None:
     """For code that the compiler has failed on. `watch()` wraps this, so call it through its module."""
+    warn_once(subject, reason)
+
+
+def warn_once(subject: type, reason: str) -> None:
     text = f"dynamo_subclass_fix: code that uses a {subject.__name__} runs eagerly, as {reason}"
     if subject not in _WARNED:  # The functions that it calls are compiled next, and mostly fail alike.
         _WARNED.add(subject)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch._dynamo import guards
 from torch._dynamo import source as sources
-from torch._dynamo.source import ChainedSource, GetItemSource, NNModuleSource, Source
+from torch._dynamo.source import ChainedSource, GetItemSource, GlobalSource, LocalSource, NNModuleSource, Source
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -28,6 +28,16 @@ def chain_of(source: Source | None) -> Iterator[Source]:
     while source is not None:
         yield source
         source = source.base if isinstance(source, ChainedSource) else None
+
+
+def is_in_frame(source: Source) -> bool:
+    """Whether a guard that is written in Python can evaluate it."""
+    *_, root = chain_of(source)
+    return isinstance(root, (LocalSource, GlobalSource)) and "Numpy" not in type(source).__name__
+
+
+def is_in_module(source: Source) -> bool:
+    return any(isinstance(step, NNModuleSource) for step in chain_of(source))
 
 
 def value_of(source: Source, locals: Mapping[str, object], globals: Mapping[str, object]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._dynamo import config
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
-from dynamo_subclass_fix.torch_api.tensors import tensor_property
+from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
 
 MISSING: Any = object()
 NO_DISPATCH = torch._C._disabled_torch_function_impl
@@ -54,6 +54,13 @@ def is_users_wrapper(cls: type) -> bool:
     if not _is_users_subclass(cls) or is_traced_class(cls):
         return False
     return hasattr(cls, "__tensor_flatten__") and hasattr(cls, "__tensor_unflatten__")
+
+
+def wrapper_class_of(node: torch.fx.Node) -> type | None:
+    """That of the first of the user's wrappers which the node takes or constructs."""
+    made = node.target if isinstance(node.target, type) else getattr(node.target, "wrapper_class", None)
+    kinds = (*([made] if isinstance(made, type) else ()), *map(type, tensors_of(*node.all_input_nodes)))
+    return next(filter(is_users_wrapper, kinds), None)
 
 
 def own_names(cls: type) -> set[str]:

@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 from torch._dynamo import guards, trace_rules
-from torch._dynamo.variables import DeletedVariable, TensorVariable, TorchInGraphFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    DeletedVariable,
+    LazyVariableTracker,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+    VariableTracker,
+)
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
-from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a, pending_writes
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a, is_unrealised, pending_writes
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
 
@@ -57,7 +63,15 @@ def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, n
     return const(is_present)
 
 
+def _set_name_hint(original: Callable[..., None], tracker: VariableTracker, name: str) -> None:
+    """Storing a value in a local variable would realise it, and so guard on it."""
+    if not (is_unrealised(tracker) and is_under_an_instance(Translator.current_tx().output, tracker.source)):
+        original(tracker, name)
+
+
 def mend_old_releases(seams: Seams) -> None:
+    if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
+        seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
     if RELEASE < (2, 7):
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):

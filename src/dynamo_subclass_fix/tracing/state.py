@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
@@ -11,7 +12,7 @@ from torch._dynamo.source import Source
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.sources import chain_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Assumptions
 
@@ -66,18 +67,41 @@ class GraphState:
         #: What must still hold when the backward pass starts.
         self.assumptions = Assumptions()
         self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False
+        #: Each wrapper that entered the graph, with its fake, by its source.
+        self.wrapper_inputs: dict[Source, tuple[Tensor, Tensor]] = {}
         #: By id, each metadata object on a fake wrapper, and the tracker of the program's object that it stands for.
         self.metadata_origins: dict[int, tuple[object, VariableTracker]] = {}
         #: The node of each wrapper whose inner tensor is an input too, by the wrapper's source and that tensor's name.
         self.inner_inputs: dict[tuple[Source, str], Node] = {}
+        #: What to do once the frame is compiled and its guards are built, or has failed.
+        self.last_steps: list[Callable[[], None]] = []
         #: Entered while a wrapper's own method, or its own `__torch_function__`, is inlined.
         self.in_wrapper_method, self.in_wrapper_override = Scope(), Scope()
 
 
 _STATE = Note("subclasses", GraphState)
-state_of = _STATE.of
 #: None while the program has shown no subclass.
 existing_state = _STATE.peek
+
+
+class Pass(NamedTuple):
+    """One pass over a frame, in which a subclass was met."""
+
+    output: OutputGraph
+    state: GraphState
+    is_fullgraph: bool
+
+
+#: Those of the frame that this thread is compiling.
+PASSES: ContextVar[list[Pass] | None] = ContextVar("passes", default=None)
+
+
+def state_of(output: OutputGraph) -> GraphState:
+    if (state := _STATE.peek(output)) is None:
+        state = _STATE.set(output, GraphState())
+        if (passes := PASSES.get()) is not None:
+            passes.append(Pass(output, state, is_fullgraph(output.root_tx)))
+    return state
 
 
 def has_met_a_subclass(output: OutputGraph) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo import source, symbolic_convert, utils
+from torch._dynamo import convert_frame, source, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
@@ -29,8 +29,8 @@ from dynamo_subclass_fix.torch_api.compilation import settle_doubts
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, key_wrapper, native_callable_trackers
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
 from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
-from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep
-from dynamo_subclass_fix.tracing.dispatch import calls, failures, plain
+from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
+from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
@@ -68,6 +68,8 @@ def install(seams: Seams) -> None:
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)
     _route_comparisons(seams)
     seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
+    seams.wrap(TensorVariable, "method_attr_data", data.read_plain_data, ("self", "tx"))
+    seams.wrap(TensorVariable, "method_attr__version", data.read_plain_version, ("self", "tx"))
     seams.wrap(NNModuleVariable, "call_function", calls.call_module, _CALL)
     subgraphs.wrap_operators(seams)
     for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):
@@ -87,6 +89,7 @@ def install(seams: Seams) -> None:
         seams.wrap(OutputGraph, "call_user_compiler", wrapper, ("self", "gm"))
     merger = seams.require(runtime_wrappers, "AOTSyntheticBaseWrapper")
     seams.wrap(merger, "post_compile", arguments.merge_overlapping_inputs, ("self", "compiled_fn"))
+    seams.wrap(convert_frame, "_compile", compile_or_skip, ("code",))
     seams.wrap(OutputGraph, "cleanup", clean_up, ("self",))
 
 

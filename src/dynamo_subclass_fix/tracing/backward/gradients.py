@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.tracing.classes import is_traced_class
+from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 
 _HAS_OWN_BACKWARD: Note[bool] = Note("has its own backward", bool)
 
@@ -33,12 +33,34 @@ def take_instances_as_gradients(function: Any, has_own_backward: bool) -> None:
     @functools.wraps(backward)
     @never_a_root_frame
     def run(ctx: object, *given: Any) -> object:
-        is_boxed = len(given) == 1 and type(given[0]) is list
-        if not any(map(is_traced_class, map(type, given[0] if is_boxed else given))):
+        kinds = set(map(type, unboxed(given)))
+        if any(map(is_traced_class, kinds)):
+            return _run_on_aliases(backward, ctx, unboxed(given), unboxed(given) is not given, has_own_backward)
+        try:
             return backward(ctx, *given)
-        return _run_on_aliases(backward, ctx, given[0] if is_boxed else given, is_boxed, has_own_backward)
+        except (RuntimeError, AssertionError) as error:
+            cls = next(filter(is_users_wrapper, kinds), None)
+            if cls is None or not is_about_a_gradient(error):
+                raise
+            raise RuntimeError(
+                f"dynamo_subclass_fix: a gradient arrives as a {cls.__name__}, but the backward pass was compiled for "
+                f"another class. Compile the code that uses the {cls.__name__} together with this graph, or neither."
+            ) from error
 
     function.backward = staticmethod(run)
+
+
+def unboxed(given: Sequence[Any]) -> Sequence[Any]:
+    """Newer releases pass the gradients in one list, which the backward pass empties."""
+    return given[0] if len(given) == 1 and type(given[0]) is list else given
+
+
+def is_about_a_gradient(error: Exception) -> bool:
+    """Whether AOTAutograd has rejected a gradient for its class or its metadata."""
+    text = str(error)
+    return not text.startswith("dynamo_subclass_fix: ") and any(
+        word in text for word in ("tangent", "grad_output", "guess")
+    )
 
 
 @torch._dynamo.disable

@@ -149,7 +149,7 @@ class Keeping:
             if tensor is not instance and _memory(tensor) != _memory(instance):
                 continue
             is_only_object = use.keeps_object and not use.keeps_view
-            if is_only_object or is_hooked or place in self._likenesses:
+            if is_only_object or (is_hooked and use.keeps_object) or place in self._likenesses:
                 view = None if tensor is instance else _View.of(tensor, instance)
                 if view is None or (is_only_object and _is_dense(instance)):
                     objects.add(place)

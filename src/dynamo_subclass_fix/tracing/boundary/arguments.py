@@ -29,7 +29,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     replace_with_no_grad,
     with_inference_results,
 )
-from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_without_a_base
+from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
 from dynamo_subclass_fix.tracing.classes import (
     is_from_torch,
@@ -121,7 +121,7 @@ def _compile_for(
     always = reassigned | {place for place, real in reals.items() if type(real) in overriding}
     noticed = always | {place for place, real in reals.items() if is_noticed(real)}
     likenesses = {place for place in noticed if id(reals[place]) in state.given_to_operators}
-    detached = overlapping_without_a_base(output, examples)
+    detached = overlapping_to_detach(output, examples)
     has_backward = _records_history(graph)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
     keeping = Keeping(output, graph.graph, reals.keys() - reassigned, likenesses) if has_backward else None

@@ -74,7 +74,7 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
         with torch._C.DisableTorchFunctionSubclass():  # Torch examines the base of a view too.
             return original(builder, value)
     if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(tx):
-        state_of(tx.output)
+        state_of(tx.output).classes[value] = None
         guards.guard_class_identity(builder.source)
         return Class(value, source=builder.source)
     if id(value) in _BETTER_MODELLED and has_subclass(tx) and not is_pin(builder.source):

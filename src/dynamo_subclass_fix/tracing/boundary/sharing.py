@@ -8,12 +8,12 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import GlobalSource, LocalSource, NNModuleSource, Source
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_together
-from dynamo_subclass_fix.torch_api.sources import chain_of
+from dynamo_subclass_fix.torch_api.memory import is_any_shared, written_memory
+from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
@@ -36,25 +36,46 @@ def _overlaps(*tensors: Tensor) -> list[tuple[int, int]]:
 def written_inputs(output: OutputGraph) -> set[Node]:
     """Those that the graph writes to by any route. A write through `.data` shows only on the tensor that it gave."""
     nodes = list(output.root_tracer.graph.nodes)
-    memory = {storage for node in nodes if times_written(node) for storage in storages_of(node.meta["example_value"])}
+    memory = written_memory(output.root_tracer.graph)
     replaced = {node.args[0] for node in nodes if node.target is Tensor.set_}  # as Dynamo assigns a plain `.data`
     inputs = (node for node in nodes if node.op == "placeholder" and (memory or replaced))
     return {node for node in inputs if node in replaced or any(storages_of(f) & memory for f in tensors_of(node))}
 
 
-def overlapping_without_a_base(output: OutputGraph, inputs: Sequence[object]) -> set[int]:
-    """The places of inputs that share written memory, though none is a view. AOTAutograd rejects views of these."""
-    written, groups = written_inputs(output), defaultdict(list)
+def _without_a_common_base(output: OutputGraph, inputs: Sequence[object]) -> list[dict[int, Tensor]]:
+    """By their places, each group of inputs that share written memory, and are not views of one tensor."""
+    written, groups = written_inputs(output), defaultdict[Hashable, dict[int, Tensor]](dict)
     nodes = (node for node in output.root_tracer.graph.nodes if node.op == "placeholder")
     for place, (node, value) in enumerate(zip(nodes, inputs)):
         if node in written and isinstance(value, Tensor):
-            groups[frozenset(storages_of(value))].append((place, value))
-    return {
-        place
-        for group in groups.values()
-        if len(group) > 1 and not any(value._is_view() or value.requires_grad for _, value in group)
-        for place, _ in group
-    }
+            groups[frozenset(storages_of(value))][place] = value
+    with torch._C.DisableTorchFunction():
+        return [
+            group
+            for group in groups.values()
+            if len({id(value._base if value._is_view() else value) for value in group.values()}) > 1
+        ]
+
+
+def _can_be_detached(group: dict[int, Tensor]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return not any(value._is_view() or value.requires_grad for value in group.values())
+
+
+def overlapping_to_detach(output: OutputGraph, inputs: Sequence[object]) -> set[int]:
+    """The places of inputs that share written memory, though none is a view. AOTAutograd rejects views of these."""
+    return {place for group in _without_a_common_base(output, inputs) if _can_be_detached(group) for place in group}
+
+
+def overlap_beyond_the_compiler(output: OutputGraph, inputs: Sequence[object]) -> bool:
+    """Whether AOTAutograd would find, perhaps only when the graph runs, that it cannot merge overlapping instances."""
+    stand_ins = state_of(output).stand_ins
+    reals = [stand_ins[id(value)][1] if id(value) in stand_ins else value for value in inputs]
+    return any(
+        any(id(inputs[place]) in stand_ins for place in group) and is_any_shared([*group.values()], [True] * len(group))
+        for group in _without_a_common_base(output, reals)
+        if not _can_be_detached(group)
+    )
 
 
 def guard_overlap(output: OutputGraph) -> None:
@@ -67,7 +88,7 @@ def guard_overlap(output: OutputGraph) -> None:
     instances = {node for node, argument in inputs if id(argument.example) in stand_ins}
     for node, argument in inputs:
         # A module's weights are many, and share no memory with a plain tensor that is written, such as a cache.
-        is_weight = any(isinstance(source, NNModuleSource) for source in chain_of(argument.source))
+        is_weight = is_in_module(argument.source)
         if node in written or written & instances or (node in instances and not is_weight):
             sources.append((argument.source, node in instances))
             tensors.append(argument.example)
@@ -81,12 +102,7 @@ def _is_used_tensor(node: Node) -> bool:
     argument = node.meta.get("grapharg") if node.op == "placeholder" and node.users else None
     if argument is None or argument.pass_arg_as_tensor or type(argument.example) not in (Tensor, torch.nn.Parameter):
         return False
-    return torch._C._has_storage(argument.example) and _is_in_frame(argument.source)
-
-
-def _is_in_frame(source: Source) -> bool:
-    *_, root = chain_of(source)
-    return isinstance(root, (LocalSource, GlobalSource)) and "Numpy" not in type(source).__name__
+    return torch._C._has_storage(argument.example) and is_in_frame(argument.source)
 
 
 def _dictionaries(*instances: object) -> list[int]:

@@ -1,22 +1,26 @@
-"""Runs Dynamo's graph as it is where the backend fails on a subclass, as eager would not have failed."""
+"""The compiler fails on a subclass where eager would not. That code runs eagerly, or the error says what failed."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
+from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
-from dynamo_subclass_fix.tracing.state import existing_state
+from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, existing_state
 
 Compiled = Callable[..., Any]
 
@@ -39,15 +43,66 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
         return original(output, graph, *args, **kwargs)
     _LazyGraphModule.force_recompile(graph)
     as_it_is, backend = graph.forward, output.compiler_fn  # A backend may edit the graph before it fails.
-    with _modes_restored():
-        try:
-            return original(output, graph, *args, **kwargs)
-        except BackendCompilerFailed as error:
-            reason = f"compiling it raised {refusals.summary_of(error.inner_exception)}"
-        gc.collect()  # An inference mode that the backend has entered lasts as long as its frames.
+    reason = "the graph writes to inputs that share memory and are not views of one tensor"
+    if not overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
+        with _modes_restored():
+            try:
+                return original(output, graph, *args, **kwargs)
+            except BackendCompilerFailed as error:
+                if isinstance(error.inner_exception, RestartAnalysis):
+                    raise
+                reason = describe(error, next(iter(state.classes)))
+            gc.collect()  # An inference mode that the backend has entered lasts as long as its frames.
     refusals.warn_of_eager_run(next(iter(state.classes)), reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)
     finally:
         output.compiler_fn = backend
+
+
+def compile_or_skip(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Wraps Dynamo's `_compile`, whose caller skips the frame on `Unsupported` if breaks are allowed."""
+    passes: list[Pass] = []
+    token = PASSES.set(passes)
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        classes = [cls for each in passes for cls in each.state.classes]
+        if not classes or isinstance(error, Unsupported) or passes[-1].output.export or is_autograd_compiled():
+            raise
+        cls = next(filter(is_users_wrapper, classes), classes[0])
+        if not passes[-1].is_fullgraph:
+            refusals.warn_of_eager_run(cls, describe(error, cls))
+        elif not is_users_wrapper(cls):
+            raise
+        refusals.break_graph(Cause.COMPILER_FAILS, describe(error, cls))
+    finally:
+        PASSES.reset(token)
+        while passes:
+            for step in passes.pop().state.last_steps:
+                step()
+
+
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """The error, and then each one that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is known for known in chain):
+        chain.append(error)
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return chain
+
+
+def describe(error: BaseException, cls: type, operator: object = None) -> str:
+    """A clause. It names the class and the operator of the innermost handler that the error has passed, if any."""
+    chain = causes_of(error)
+    for refused in chain:
+        if isinstance(refused, refusals.Refused) and refused.refusal is not None:
+            return refused.refusal.happened
+    for frame, _ in (step for each in chain for step in traceback.walk_tb(each.__traceback__)):
+        if frame.f_code.co_name == "__torch_dispatch__" and len(names := frame.f_code.co_varnames) > 1:
+            owner, called = frame.f_locals.get(names[0]), frame.f_locals.get(names[1])
+            if is_users_wrapper(kind := owner if isinstance(owner, type) else type(owner)):
+                cls, operator = kind, called
+    where = "the compiler" if operator is None else f"`{operator}`"
+    return f"{where} fails on a {cls.__name__} with {refusals.summary_of(chain[-1])}"

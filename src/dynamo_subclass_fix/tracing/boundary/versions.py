@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
-from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.state import state_of
@@ -24,10 +24,12 @@ def eagers_counts(output: OutputGraph) -> list[tuple[int, int]]:
     """For inputs that are written, their place and the number of writes that eager counts."""
     stand_ins, written, counts = state_of(output).stand_ins, written_inputs(output), []
     inputs = [node for node in output.root_tracer.graph.nodes if node.op == "placeholder"]
+    instances = (node for node in written if id(node.meta["grapharg"].example) in stand_ins)
+    theirs = {storage for fake in tensors_of(*instances) for storage in storages_of(fake)}
     for place, node in enumerate(inputs):
-        example, count = node.meta["grapharg"].example, times_written(node)
-        is_ours = id(example) in stand_ins or (count == 0 and type(example) in (Tensor, torch.nn.Parameter))
-        if node not in written or not is_ours or count is None:
+        count, is_plain = times_written(node), type(node.meta["grapharg"].example) in (Tensor, torch.nn.Parameter)
+        is_ours = is_plain and node in written and (count == 0 or bool(storages_of(tensors_of(node)[0]) & theirs))
+        if not is_ours or count is None:
             continue
         # The compiled backward pass may have saved the input under the version that the graph has given it.
         if SavedTensors.of(output).first_to_save(node.meta["example_value"]) is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch.fx import Node
 
@@ -17,14 +18,14 @@ from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Translator, const
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 
@@ -96,7 +97,7 @@ def note_assignment(tx: Translator, is_to_instance: bool) -> None:
         break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
 
 
-def note_data_read(tx: Translator, instance: Instance, data: VariableTracker) -> None:
+def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTracker) -> None:
     """A write through `.data` passes autograd by: it neither invalidates a saved tensor nor spares it."""
     node, alias = instance.as_proxy().node, data.as_proxy().node
     if not DATA_HAS_OWN_VERSION:
@@ -110,9 +111,31 @@ def note_data_read(tx: Translator, instance: Instance, data: VariableTracker) ->
         return first is not None and (not is_fullgraph(tx) or first <= _last_use(alias, saved.positions))
 
     if proved_wrong(tx, note_data_read, overwrites_saved):
-        happened = f"a {instance.class_type.__name__} is written through `.data`, and the backward pass needs it"
+        happened = f"a {instance.python_type().__name__} is written through `.data`, and the backward pass needs it"
         break_graph(Cause.DATA_AFTER_USE, happened)
     _DATA_NODES.of(tx.output).add(alias)
+
+
+def read_plain_data(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
+    """Torch alone would be right about a plain tensor here, by breaking the graph at the subclass."""
+    data = original(tensor, tx)
+    if _is_beside_an_instance(tx) and type(data) is TensorVariable and not is_fullgraph(tx):
+        note_data_read(tx, tensor, data)
+    return data
+
+
+def read_plain_version(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
+    """Dynamo gives that of the fake, which is wrong for the alias of an instance too."""
+    if _is_beside_an_instance(tx):
+        instances = (fake_of(instance) for instance in state_of(tx.output).inputs.values())
+        if not is_fullgraph(tx) or any(storages_of(fake) & storages_of(fake_of(tensor)) for fake in instances):
+            break_graph(Cause.TENSOR_PROPERTY, "`_version` of a tensor is read")
+    return original(tensor, tx)
+
+
+def _is_beside_an_instance(tx: Translator) -> bool:
+    state = existing_state(tx.output)
+    return state is not None and bool(state.inputs or state.instances_made) and not state.on_plain
 
 
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)

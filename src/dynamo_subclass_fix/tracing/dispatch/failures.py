@@ -14,6 +14,7 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
@@ -32,6 +33,8 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     try:
         return original(node, tx, *args, **kwargs)
     except TorchRuntimeError as error:
+        if wrapper_class_of(node) is not None:  # It may well work in eager.
+            raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
 
 

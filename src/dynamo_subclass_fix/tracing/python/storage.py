@@ -8,18 +8,20 @@ import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Instance
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 
 def real_entries(real: object) -> dict[str, object]:
@@ -53,11 +55,28 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
         break_graph(
             Cause.SHARED_DICT, f"`{name}` is set on a {instance.class_type.__name__} whose `__dict__` is shared"
         )
+    if (
+        instance.real is not None
+        and not is_fullgraph(tx)
+        and proved_wrong(tx, Cause.HOOK_SEES_WRITE, lambda: _hooks_would_miss(tx, instance))
+    ):
+        break_graph(
+            Cause.HOOK_SEES_WRITE, f"`{name}` is set on a {instance.class_type.__name__} under saved-tensor hooks"
+        )
     if instance.namespace is None:
         note_write(tx, instance, name, value)
         instance.entries[name] = value
     else:
         _write_item(tx, instance.namespace, name, value)
+
+
+def _hooks_would_miss(tx: Translator, instance: Instance) -> bool:
+    """A hook on saved tensors is given the object while the graph runs, and so before the journal's writes."""
+    if not SavedTensors.of(tx.output).holds(fake_of(instance)):
+        return False
+    if not (is_hooked := has_saved_tensor_hooks()):
+        guard_with(instance.source, lambda _: not has_saved_tensor_hooks(), lambda _: "saved tensors have no hooks")
+    return is_hooked
 
 
 def _write_item(tx: Translator, namespace: VariableTracker, name: str, value: VariableTracker | None) -> None:

@@ -35,6 +35,8 @@ from dynamo_subclass_fix.tracing.wrappers.attributes import (
     refuse_unseen_write,
     set_attribute,
 )
+from dynamo_subclass_fix.tracing.wrappers.gradient_classes import note_question
+from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
 
 _CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
 
@@ -45,8 +47,8 @@ def construct(
     """Graph nodes take tensors and literals only, so the other arguments go into the function that the node calls."""
     if not is_users_wrapper(cls.value) or tx.output.export:
         return original(cls, tx, args, kwargs)
-    state_of(tx.output).has_wrappers = True
     kind = cls.value
+    note_wrapper(tx.output, kind)
     given: dict[int | str, VariableTracker] = dict([*enumerate(args), *kwargs.items()])
     passed = {key: value for key, value in given.items() if is_graph_value(value)}
     try:
@@ -62,6 +64,7 @@ def construct(
         everything = {**fixed, **dict(zip(keys, values))}
         return kind(*(everything[i] for i in positions), **{name: everything[name] for name in names})
 
+    vars(make_wrapper).update(wrapper_class=kind, fixed_arguments=list(fixed.values()))
     return add_call(tx, make_wrapper, *proxies)
 
 
@@ -101,6 +104,7 @@ def call_builtin_on_wrapper(
     original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     result = None
+    note_question(tx, callee, args)
     if args and not tx.output.export and is_wrapper_lazily(args[0]):
         function = known_value(callee)
         if function is setattr and len(args) == 3:

@@ -59,7 +59,6 @@ def is_wrapper(tracker: VariableTracker) -> bool:
 def note_input(tx: Translator, wrapper: Tensor, source: Source) -> None:
     """A fake wrapper shares its metadata objects with the real one."""
     state = state_of(tx.output)
-    state.has_wrappers = True
     for name, value in vars(wrapper).items():
         if name.isidentifier() and (is_mutable(value) or is_record(value)):
             place = AttrSource(source, name)

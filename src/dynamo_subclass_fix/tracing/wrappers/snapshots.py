@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import array
+import collections
 import copy
 import dataclasses
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +16,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dynamo_subclass_fix.torch_api.introspection import equals_its_copy, stored_attributes
 
-_LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
+LITERALS = frozenset((int, float, bool, str, bytes, type(None)))
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_PARTS_FOR_TORCH = 64
 _ATOMS = (type, enum.Enum, types.FunctionType, types.ModuleType, torch.Tensor, torch.nn.Module, *_SYMBOLS)
 
 
@@ -23,34 +26,47 @@ def is_record(value: object) -> bool:
     """Whether the value is an ordinary object, whose state is its `__dict__` and its slots."""
     kind = type(value)
     has_fields = kind.__dictoffset__ != 0 or bool(getattr(kind, "__slots__", ()))
-    return has_fields and not issubclass(kind, _ATOMS) and kind.__new__ is object.__new__
+    is_pure_python = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    return has_fields and is_pure_python and not issubclass(kind, _ATOMS)
 
 
-def _parts(value: object) -> list[object] | None:
-    if type(value) in _LITERALS:
+def has_buffer(value: object) -> bool:
+    is_array = type(value).__module__ == "numpy" and hasattr(value, "tobytes")
+    return is_array or isinstance(value, (bytearray, array.array))
+
+
+def is_compared_by_content(value: object) -> bool:
+    """Any other object only equals itself, whatever becomes of it."""
+    return isinstance(value, (list, tuple, dict, set, collections.deque)) or is_record(value) or has_buffer(value)
+
+
+def parts_of(value: object, names: Collection[str] | None = None) -> list[object] | None:
+    """Of an ordinary object, only the attributes of the given names."""
+    if type(value) in LITERALS:
         return None
-    if isinstance(value, (list, tuple)):
-        return list(value)
-    if isinstance(value, dict) or is_record(value):
-        fields = value if isinstance(value, dict) else stored_attributes(value)
-        return [part for item in fields.items() for part in item]
-    return None
+    if is_record(value):
+        return [part for item in stored_attributes(value).items() if names is None or item[0] in names for part in item]
+    if not isinstance(value, (list, tuple, dict, collections.deque)):
+        return None
+    items = [part for item in value.items() for part in item] if isinstance(value, dict) else list(value)
+    return [*items, vars(value)] if type(value).__dictoffset__ and vars(value) else items
 
 
-def objects_within(value: object) -> Iterator[object]:
-    """The value and all that it holds apart from literals, each once."""
+def objects_within(value: object, passing: Container[int] = ()) -> Iterator[object]:
+    """The value and all that it holds apart from literals, each once. Objects with the given ids are not opened."""
     seen, waiting = set(), [value]
     while waiting:
         current = waiting.pop()
         if id(current) not in seen:
             seen.add(id(current))
             yield current
-            waiting.extend(part for part in _parts(current) or () if type(part) not in _LITERALS)
+            parts = None if id(current) in passing else parts_of(current)
+            waiting.extend(part for part in parts or () if type(part) not in LITERALS)
 
 
 def without_symbols(value: object) -> object:
     """A copy with numbers for its symbols, which installs guards on them. The value itself if it holds none."""
-    atoms = [part for part in objects_within(value) if _parts(part) is None]
+    atoms = [part for part in objects_within(value) if parts_of(part) is None]
     numbers = {id(atom): guard_scalar(atom) for atom in atoms if isinstance(atom, _SYMBOLS) and atom.node.has_hint()}
     return copy.deepcopy(value, {**{id(atom): atom for atom in atoms}, **numbers}) if numbers else value
 
@@ -58,35 +74,66 @@ def without_symbols(value: object) -> object:
 def is_mutable(value: object) -> bool:
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         return False
-    return isinstance(value, (list, dict, set)) or is_record(value)
+    return isinstance(value, (list, dict, set, collections.deque)) or is_record(value) or has_buffer(value)
 
 
 def defeats_comparison(metadata: object) -> bool:
-    """Whether the metadata would fail torch's guard, which compares it with its own deep copy."""
-    has_no_eq = any(is_record(part) and type(part).__eq__ is object.__eq__ for part in objects_within(metadata))
-    return has_no_eq or not equals_its_copy(metadata)
+    """Whether torch's guard, which compares it with its own deep copy, would fail or take long."""
+    parts = list(objects_within(metadata))
+    has_no_eq = any(is_record(part) and type(part).__eq__ is object.__eq__ for part in parts)
+    is_large = sum(len(parts_of(part) or ()) for part in parts) > _MOST_PARTS_FOR_TORCH
+    return has_no_eq or is_large or not equals_its_copy(metadata)
 
 
-def snapshot(value: object) -> list[list[object]]:
+def has_partial_eq(metadata: object) -> bool:
+    """Whether `==` may pass over something that it holds."""
+    return any(is_record(part) and not _compares_all(part) for part in objects_within(metadata))
+
+
+def _compares_all(record: Any) -> bool:
+    if not dataclasses.is_dataclass(record):
+        return type(record) is types.SimpleNamespace
+    is_generated = getattr(getattr(type(record).__eq__, "__code__", None), "co_filename", None) == "<string>"
+    return is_generated and {field.name for field in dataclasses.fields(record) if field.compare} >= {
+        *stored_attributes(record)
+    }
+
+
+def snapshot(value: object, names: Collection[str] | None = None) -> list[object]:
     """Something that equals a later snapshot only if the content is then the same: a row for each container."""
     containers: list[tuple[type, list[object]]] = [(list, [value])]
     numbers: dict[int, int] = {}
 
     def describe(part: object) -> object:
         if id(part) not in numbers:
-            parts = _parts(part)
+            parts = parts_of(part, names)
             if parts is None:
-                return type(part), _content(part)
+                return type(part), content_of(part)
+            # Whether two small tuples are one object is an accident.
+            if isinstance(part, tuple) and len(parts) <= _MOST_PARTS_FOR_TORCH and all(map(_is_constant, parts)):
+                return row(type(part), parts)
             numbers[id(part)] = len(containers)
             containers.append((type(part), parts))
         return numbers[id(part)]
 
-    return [[kind, *map(describe, parts)] for kind, parts in containers]  # The list grows as it is read.
+    def row(kind: type, parts: list[object]) -> object:
+        kinds = list(map(type, parts))
+        return (kind, kinds, parts) if LITERALS.issuperset(kinds) else (kind, list(map(describe, parts)))
+
+    return [row(kind, parts) for kind, parts in containers]  # The list grows as it is read.
 
 
-def _content(atom: Any) -> object:
+def _is_constant(value: object) -> bool:
+    return type(value) in LITERALS or isinstance(value, (torch.dtype, torch.device, enum.Enum, type))
+
+
+def content_of(atom: Any) -> object:
     if isinstance(atom, torch.Tensor):
         return id(atom)
-    if type(atom).__module__ == "numpy" and hasattr(atom, "tobytes"):
-        return atom.shape, atom.dtype, atom.tobytes()
+    if has_buffer(atom):
+        return (
+            getattr(atom, "shape", None),
+            getattr(atom, "dtype", None),
+            bytes(atom.tobytes() if hasattr(atom, "tobytes") else atom),
+        )
     return frozenset(atom) if isinstance(atom, set) else atom

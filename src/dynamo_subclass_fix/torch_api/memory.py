@@ -1,0 +1,56 @@
+"""Which memory a graph writes to, and whether real tensors share any."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, leaves_of, storages_of, tensors_of, times_written
+
+_IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
+_WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
+_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
+
+
+def is_writing(node: Node) -> bool:
+    """Whether it changes its first argument, as its name tells."""
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    is_named_so = name in _WRITING_METHODS or (
+        name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__")
+    )
+    is_call = node.op in ("call_function", "call_method")
+    return is_call and (is_named_so or node.target in _WRITING_OPERATORS or bool(node.kwargs.get("inplace")))
+
+
+def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
+    """Names count as well as versions, since tensors that are made in inference mode have none."""
+    targets: list[Node] = []
+    for node in graph.nodes:
+        targets += [node] if times_written(node) else []
+        targets += node.all_input_nodes[:1] if is_writing(node) else []
+        targets += [out] if isinstance(out := node.kwargs.get("out"), Node) else []
+    return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout is not torch.strided or tensor.is_meta or not torch._C._has_storage(tensor) or not tensor.numel():
+        return 0, 0
+    start, last = tensor.data_ptr(), sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride()))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def is_any_shared(inputs: Sequence[Tensor], is_written: Sequence[bool]) -> bool:
+    """Whether a tensor that is written overlaps another. `is_written` has an entry for each innermost tensor."""
+    with torch._C.DisableTorchFunction():
+        leaves = (leaf for each in inputs for leaf in leaves_of(each))
+        extents = sorted((*_extent(leaf), flag) for leaf, flag in zip(leaves, is_written))
+    reach = reach_of_written = 0
+    for start, end, flag in extents:
+        if start < (reach if flag else reach_of_written):
+            return True
+        reach, reach_of_written = max(reach, end), max(reach_of_written, end * flag)
+    return False

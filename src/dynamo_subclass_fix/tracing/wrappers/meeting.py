@@ -1,0 +1,28 @@
+"""What a graph's first wrapper sets going, and what must be cleared away afterwards."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch._dynamo.output_graph import OutputGraph
+
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.state import state_of
+
+
+def note_wrapper(output: OutputGraph, cls: type) -> None:
+    state = state_of(output)
+    if not state.has_wrappers:
+        state.last_steps.append(functools.partial(_drop_weak_references, output, output.fake_mode))
+    state.has_wrappers, state.classes[cls] = True, None
+
+
+def _drop_weak_references(output: OutputGraph, first_mode: Any) -> None:
+    """`swap_tensors`, and so `Module.to`, refuses a tensor that has any. The backend has a fake mode of its own."""
+    context: Any = output.tracing_context
+    modes = filter(None, (first_mode, context.fake_mode))
+    tables = [mode.fake_tensor_converter.meta_converter.describer.lookup_tensor for mode in modes]
+    for table in (*tables, context.tensor_to_context, getattr(output, "tensor_weakref_to_sizes_strides", {})):
+        for tensor in [tensor for tensor in table if is_users_wrapper(type(tensor))]:
+            del table[tensor]

@@ -1,0 +1,85 @@
+"""What each line of a function names, and whose code it is."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import dis
+import functools
+import io
+import os
+import random
+import sys
+import sysconfig
+import types
+
+_OURS = __name__.partition(".")[0]
+#: Torch and what it runs on. Their state is Dynamo's to guard.
+_LIBRARIES = {_OURS, "torch", "torchgen", "functorch", "sympy", "mpmath", "networkx", "numpy", "optree"}
+_LIBRARIES |= {"typing_extensions", "_frozen_importlib", "_frozen_importlib_external", *sys.builtin_module_names}
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_paths()["stdlib"], "")
+_LOOKS_UP_ANY_NAME = frozenset(("getattr", "hasattr", "setattr", "vars", "globals", "__dict__", "attrgetter"))
+_VOLATILE_MODULES = ("random", "numpy.random", "secrets", "uuid", "time", "datetime", "pdb", "subprocess", "socket")
+_VOLATILE_FUNCTIONS = {id(function) for function in (print, input, open, breakpoint, os.urandom, os.write, os.read)}
+
+
+@functools.cache
+def is_standard(module: object) -> bool:
+    path = str(getattr(sys.modules.get(module), "__file__", ""))  # type: ignore[call-overload]
+    return module != "__main__" and path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+
+
+@functools.cache
+def is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES or is_standard(module)
+
+
+def is_volatile_module(name: object) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in _VOLATILE_MODULES)
+
+
+def is_volatile(value: object) -> bool:
+    """Whether using it has an effect, or gives an answer, that no guard could follow."""
+    kind = type(value)
+    if kind is types.ModuleType:
+        return is_volatile_module(vars(value).get("__name__"))
+    if kind in (types.BuiltinFunctionType, types.FunctionType, type):
+        return id(value) in _VOLATILE_FUNCTIONS or is_volatile_module(value.__module__)
+    is_stream = issubclass(kind, (io.IOBase, random.Random)) or hasattr(kind, "__next__")
+    return is_stream or value is sys.stdout or value is sys.stderr or kind.__module__.startswith("numpy.random")
+
+
+@dataclasses.dataclass
+class Line:
+    globals: set[str] = dataclasses.field(default_factory=set)
+    locals: set[str] = dataclasses.field(default_factory=set)
+    #: Those of attributes and of closures' variables, and any text that could be one.
+    names: set[str] = dataclasses.field(default_factory=set)
+    #: Each as it is written, with a dot for each level of a relative import.
+    imports: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def looks_up_any_name(self) -> bool:
+        return not _LOOKS_UP_ANY_NAME.isdisjoint(self.globals | self.names)
+
+
+@functools.lru_cache(maxsize=4096)
+def lines_of(code: types.CodeType, _file: str) -> dict[int | None, Line]:
+    """Code objects of different files may be equal."""
+    lines: dict[int | None, Line] = collections.defaultdict(Line)
+    starts, number = dict(dis.findlinestarts(code)), None
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" or step.offset in starts]
+    for position, step in enumerate(steps):
+        line = lines[number := starts.get(step.offset, number)]
+        values = step.argval if isinstance(step.argval, (tuple, frozenset)) else (step.argval,)
+        names = {value for value in values if isinstance(value, str) and value.isidentifier()}
+        if step.opname == "IMPORT_NAME":
+            line.imports.append("." * steps[position - 2].argval + step.argval)
+        elif step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+            line.globals |= names
+        elif "_FAST" in step.opname:
+            line.locals |= names
+        else:
+            line.names |= names
+            line.locals |= names if step.opname.endswith("_DEREF") else set()
+    return lines
