@@ -76,7 +76,7 @@ TRACED_RELEASES = list(RELEASES)[4:]
 CI_RELEASES = ["2.4", "2.6", "2.16"]
 SLOW_RELEASES = ["2.6", "2.16"]
 #: The programs that docs/support.md counts.
-PROGRAMS = ["tests/fixes/subclass_tracing", "tests/fixes/test_wrapper_subclasses.py", "-m", "program"]
+PROGRAMS = ["tests/fixes/subclass_tracing", "tests/fixes/wrapper_subclasses", "-m", "program"]
 
 
 def uv(session, *arguments, **environment):

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from random_programs.generator import generate
+from random_programs import generator, wrappers
 from random_programs.judge import Outcome, judge
 from random_programs.scripts import report, script
 from random_programs.shrinking import shrink
@@ -31,6 +31,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--programs", type=int, default=1000, help="how many valid programs to compare")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first program")
+    parser.add_argument("--wrappers", action="store_true", help="draw subclasses with `__torch_dispatch__`")
     parser.add_argument("--backend", default="aot_eager")
     parser.add_argument("--fullgraph", action="store_true", help="a program that needs a break is counted apart")
     parser.add_argument("--out", type=Path, help="a folder for the failing programs, as stand-alone scripts")
@@ -52,7 +53,7 @@ def main():
     for seed in itertools.count(args.seed):
         if done >= args.programs:
             break
-        program = generate(seed)
+        program = (wrappers if args.wrappers else generator).generate(seed)
         verdict = compare(program)
         counts[verdict.outcome] += 1
         if verdict.outcome is Outcome.INVALID:

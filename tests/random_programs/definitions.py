@@ -46,7 +46,10 @@ def plain_loss(results):
 
 def with_zeros(loss, results):
     with torch._C.DisableTorchFunction():
-        total = (loss + 0 * plain_loss(results)).as_subclass(type(loss))
+        total = loss + 0 * plain_loss(results)
+        if hasattr(total, "__tensor_flatten__"):
+            return total
+        total = total.as_subclass(type(loss))
     vars(total).update(vars(loss))
     return total
 

@@ -46,8 +46,9 @@ def _loaded(source, name):
 
 def _attributes(tensor):
     attributes = dict(object.__getattribute__(tensor, "__dict__"))
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter):  # What torch writes on its own classes is its own affair.
-        return {name: value for name, value in attributes.items() if not name.startswith("_dynamo_")}
+    # What torch writes on its own classes, and on the wrappers that it traces itself, is its own affair.
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
+        return {name: value for name, value in attributes.items() if not name.startswith(("_dynamo_", "_has_dynamo_"))}
     for cls in type(tensor).__mro__:
         for name in vars(cls).get("__slots__", ()):
             with contextlib.suppress(AttributeError):  # an empty slot
@@ -56,6 +57,8 @@ def _attributes(tensor):
 
 
 def _values(tensor):
+    if hasattr(tensor, "__tensor_flatten__"):  # Its inner tensors are among its attributes.
+        return list(tensor.shape)
     try:
         return torch.Tensor.tolist(tensor)
     except RuntimeError as error:  # A fake or functional tensor has escaped from the compiler.
@@ -88,8 +91,13 @@ def _picture(roots):
                 waiting.extend((f"{place}.{name}", item) for name, item in sorted(_attributes(value).items()))
                 if (grad := _gradient(value)) is not None:
                     waiting.append((f"{place}.grad", grad))
-            if ".grad" not in place:  # Autograd may or may not reuse a gradient's memory.
+            # Autograd may or may not reuse a gradient's memory, and a wrapper has none of its own.
+            if ".grad" not in place and not hasattr(value, "__tensor_flatten__"):
                 picture[f"{place}:memory"] = first_places.setdefault(("memory", value.untyped_storage()._cdata), place)
+        elif hasattr(value, "gain"):  # a wrapper's metadata
+            visited.append(value)
+            picture[f"{place}:object"] = first_places.setdefault(id(value), place)
+            waiting.extend((f"{place}.{name}", item) for name, item in sorted(vars(value).items()))
         elif isinstance(value, (list, tuple)):
             picture[f"{place}:length"] = len(value)
             waiting.extend((f"{place}[{index}]", item) for index, item in enumerate(value))

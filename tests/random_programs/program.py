@@ -26,7 +26,7 @@ _WITHOUT_INSTANCES = {
 _FROM_MEMBERS = {"count=0": "", "extra=4": "def __getattr", "level=2": "def level|level = "}
 
 
-def _block(heading, pieces):
+def block(heading, pieces):
     return heading + "\n" + textwrap.indent("\n".join(filter(None, pieces)), "    ")
 
 
@@ -63,13 +63,13 @@ class Program:
     def source(self):
         body = [*self.body, f"return [{', '.join(self.results)}]"]
         if self.in_module:
-            function = _block("def program(layer, b, p):", ["a = layer.weight", *body])
+            function = block("def program(layer, b, p):", ["a = layer.weight", *body])
         else:
-            function = _block("def program(a, b, p):", body)
+            function = block("def program(a, b, p):", body)
         methods = [text for name, text in _METHODS.items() if f".{name}(" in function]
         own = [
-            _block(f"class Sub({self.base}):", ["k, count = 1, 0", *self.members, *methods]),
-            _block("class Child(Sub):", ["k = 2", *self.child_members]),
+            block(f"class Sub({self.base}):", ["k, count = 1, 0", *self.members, *methods]),
+            block("class Child(Sub):", ["k = 2", *self.child_members]),
             function,
         ]
         definitions = definitions_for("\n".join([*own, *self.spelled_steps()]))

@@ -10,7 +10,7 @@ import dataclasses
 from random_programs import members
 
 
-def _split(text):
+def split(text):
     return tuple(choice.strip() for line in text.splitlines() for choice in line.split(";"))
 
 
@@ -29,19 +29,19 @@ class Theme:
     training: float = 0.35  # the share of programs that have a backward pass
 
 
-NUMBERS = _split("""\
+NUMBERS = split("""\
 2; 0.5; {s}.k; Sub.k; {s}.count; getattr({x}, 'k', 3); getattr({x}, 'extra', 1); getattr({x}, 'level', 2); len({x})
 {x}.shape[0]; {x}.size(0); {x}.ndim; {x}.dim(); {s}.extra; {s}.level; vars({s}).get('k', 9); {s}.offset()""")
-CONDITIONS = _split("""\
+CONDITIONS = split("""\
 isinstance({x}, Sub); type({x}) is Child; {x} is {y}; hasattr({x}, 'extra'); {s}.k > 2; {x}.requires_grad; {x}.sum() > 0
 isinstance({x}, torch.nn.Parameter); 'k' in {s}.__dict__; torch.overrides.has_torch_function(({x},)); callable({x})
 {x}.is_leaf; {x}.grad_fn is None; {s}.grad is None""")
-LOSSES = _split("""\
+LOSSES = split("""\
 plain_loss({r}); plain_loss({r}); plain_loss({r}[-1:]); plain_loss({r}).as_subclass(Sub); sum(y.sum() for y in {r})
 {r}[-1].sum(); plain_loss([Pack.apply(y) for y in {r}])""")
 
 COMMON = Theme(
-    expressions=_split("""\
+    expressions=split("""\
 {x} + {y}; {x} - {y}; {x} * {y}; {x} @ {y}; {x} + {n}; {n} + {x}; {n} - {x}; {x} * {n}; {n} * {x}; {x} / 3; {x} ** 2
 -{x}; abs({x}); +{x}; 2 / ({x}.abs() + 1); ({x} > {y}).float(); ({x} <= 0.1).float(); ({x} == {y}).float()
 {x}.sin(); torch.sin({x}); torch.tanh({x}); {x}.sigmoid(); F.sigmoid({x}); F.relu({x}); F.softmax({x}, -1); {x}.neg()
@@ -57,7 +57,7 @@ make(type({s}), {x}); make(Sub, {x}); {s}.scaled({x}); {s}.combine({x}, {y}); {s
 torch.Tensor.add({x}, {y}); operator.add({x}, {y}); functools.partial(torch.add, {x})({y}); sum([{x}, {y}])
 Square.apply({x}); {x}; torch.stack([*{x}]); checkpoint(torch.sin, {x}, use_reentrant=False); copy.copy({x})
 checkpoint(lambda: {x}.cos().as_subclass(Sub), use_reentrant=False)"""),
-    effects=_split("""\
+    effects=split("""\
 {x}.add_(1); {x}.mul_({y}); {x} += 1; {x} *= 2; {x}[0] = 2; {x}.data.sub_(1); {x}.copy_({y} * 1)
 {s}.k = {n}; {s}.k += 1; {s}.extra = {n}; {s}.level = {n}; {s}.w = {x}; {s}.notes.append({n})
 {s}.notes = copy.copy(NOTES); del {s}.extra; {s}.__dict__['extra'] = 3; Sub.count += 1; {s}.data = {x}.detach() * 2
@@ -71,37 +71,37 @@ LOG.append(bool({s}) if '__bool__' in vars(Sub) else 0)"""),
         "with torch.no_grad():\n    {t}",
         "if isinstance({x}, Sub):\n    {x}.extra = {n}",
     ),
-    changes=_split("""\
+    changes=split("""\
 a.k += 1; a.k = 0.5; a.extra = 2; a.w = noise(); a.w.mul_(2); a.notes.append(1); Sub.k = 4; Sub.count += 1
 a.data = noise(); a.data.mul_(2); with torch.no_grad(): a.add_(1); a.grad = None"""),
     calls=("torch.no_grad()", "torch._C.DisableTorchFunctionSubclass()"),
-    second_inputs=_split("new(Sub, noise(), {g}, {k}); new(Child, noise(), {g}, {k}); noise().requires_grad_({g}); a"),
+    second_inputs=split("new(Sub, noise(), {g}, {k}); new(Child, noise(), {g}, {k}); noise().requires_grad_({g}); a"),
     torch_functions=("", "", *members.TORCH_FUNCTIONS),
     members=tuple(members.MEMBERS),
 )
 
 THEMES = {
     "operators": Theme(),
-    "attributes": Theme(expressions=_split("{x} * {s}.k; {x} + {n}; {s}.w * {x}; {s}.scaled({x})")),
+    "attributes": Theme(expressions=split("{x} * {s}.k; {x} + {n}; {s}.w * {x}; {s}.scaled({x})")),
     "data": Theme(
-        expressions=_split("{x}.data; {x} * {s}; {x}.data * {y}; F.linear({x}, {s})"),
-        effects=_split("""\
+        expressions=split("{x}.data; {x} * {s}; {x}.data * {y}; F.linear({x}, {s})"),
+        effects=split("""\
 {s}.data = {x}; {x}.data = {y}.data; {s}.data = {s}.data * 2; {s}.data = {s}.data.t(); p.data = {s}.data
 {s}.data, p.data = p.data, {s}.data; {x}.data, {y}.data = {y}.data, {x}.data; {x}.data.mul_(2); {x}.data[0] = 1
 {x}.data.copy_({y}); {s}.data += 1; {s}.data.clamp_(-0.5, 0.5); {s}.w.data = {x}.data"""),
         blocks=("real = {s}.data\n{s}.data = real.sign()\n{v} = {s} * {x}\n{s}.data = real",),
-        changes=_split("""\
+        changes=split("""\
 a.data = noise(); a.data = noise().t(); a.data.mul_(2); a.data, p.data = p.data, a.data; p.data = noise()
 b.data = a.data; with torch.no_grad(): a.add_(1)"""),
         training=0.5,
     ),
     "custom operators": Theme(
-        expressions=_split("times_k({x}); times_k({s}); times_k(x={s}); by_class([{x}, {y}])"),
-        effects=_split("add_k_({x}); add_k_({s}.data); {s}.k += 1"),
+        expressions=split("times_k({x}); times_k({s}); times_k(x={s}); by_class([{x}, {y}])"),
+        effects=split("add_k_({x}); add_k_({s}.data); {s}.k += 1"),
         changes=("a.k += 1",),
     ),
     "hooks": Theme(
-        expressions=_split("{x} * {s}; {x} * {y}; {x}.sin()"),
+        expressions=split("{x} * {s}; {x} * {y}; {x}.sin()"),
         blocks=(
             "if {x}.requires_grad:\n    {x}.register_hook(lambda grad: grad * 3)",
             "if {x}.requires_grad:\n    {x}.register_hook(lambda grad: grad * {s}.k)",
@@ -111,46 +111,46 @@ b.data = a.data; with torch.no_grad(): a.add_(1)"""),
             "{v} = {x}.detach().requires_grad_()",
             "with saved_tensors_hooks(pack, lambda tensor: tensor):\n    {v} = {e}",
         ),
-        changes=_split("""\
+        changes=split("""\
 a.k += 1; a.register_hook(note_gradient); a.register_hook(lambda grad: grad * a.k); r[0].retain_grad()
 a.register_post_accumulate_grad_hook(note_gradient); r[0].register_hook(lambda grad: grad * 3)"""),
         calls=("saved_tensors_hooks(pack, lambda tensor: tensor)",),
         training=1,
     ),
     "autograd functions": Theme(
-        expressions=_split("""\
+        expressions=split("""\
 Square.apply({x}); Product.apply({x}, {y}); Product.apply({x}, {s}); Scale.apply({x}, {s}); Mask.apply({x}, {s})
 Tally.apply({x}, {s}); Wrap.apply({x}); Pack.apply({x}); Unpack.apply({x}); Pack.apply(Unpack.apply({x}))"""),
-        effects=_split("{s}.k += 1; {s}.w = {x}.detach()"),
-        changes=_split("a.k += 1; a.w = noise(); a.w.mul_(2); a.data = noise(); Sub.count += 1"),
+        effects=split("{s}.k += 1; {s}.w = {x}.detach()"),
+        changes=split("a.k += 1; a.w = noise(); a.w.mul_(2); a.data = noise(); Sub.count += 1"),
         torch_functions=(members.HALVES_PRODUCTS,),
         training=1,
     ),
     "overlap": Theme(
-        effects=_split("a.add_(1); b.mul_(2); p.sub_(1); b[0] = 2; a.data.mul_(2); a.w.add_(1)"),
-        expressions=_split("a * 1; b * 1; a + b; p + a; a.w + b"),
-        changes=_split("b = a; b = a.as_subclass(Sub); b.data = a.data; p = a.as_subclass(torch.Tensor); a.w = p"),
-        second_inputs=_split("""\
+        effects=split("a.add_(1); b.mul_(2); p.sub_(1); b[0] = 2; a.data.mul_(2); a.w.add_(1)"),
+        expressions=split("a * 1; b * 1; a + b; p + a; a.w + b"),
+        changes=split("b = a; b = a.as_subclass(Sub); b.data = a.data; p = a.as_subclass(torch.Tensor); a.w = p"),
+        second_inputs=split("""\
 new(Sub, a.data, {g}, {k}); new(Child, a.data.t(), {g}, {k}); a.as_subclass(torch.Tensor); a.t(); a.detach(); a.w"""),
         training=0.15,
     ),
     "shared dictionaries": Theme(
-        expressions=_split("{x} * a.k; {x} * getattr(b, 'k', 3); {x} * getattr({y}, 'k', 3)"),
-        effects=_split("""\
+        expressions=split("{x} * a.k; {x} * getattr(b, 'k', 3); {x} * getattr({y}, 'k', 3)"),
+        effects=split("""\
 a.k += 1; b.k = {n}; {x}.k = 6; {x}.__dict__ = {s}.__dict__; {x}.__dict__.update({s}.__dict__)
 {x}.__dict__ = dict(vars({s})); LOG.append(sorted(vars({s})))"""),
-        changes=_split("b.__dict__ = a.__dict__; b.__dict__ = a.__dict__; a.__dict__ = dict(vars(a), k=6); r[0].k = 7"),
+        changes=split("b.__dict__ = a.__dict__; b.__dict__ = a.__dict__; a.__dict__ = dict(vars(a), k=6); r[0].k = 7"),
         torch_functions=(members.SHARES_DICT,),
         training=0.1,
     ),
     "versions": Theme(
-        expressions=_split("rounded({s}) * {x}; {x} + {s}._version; {x} + {y}._version"),
-        effects=_split("{x}.add_(1); {s}.data.add_(1); LOG.append({x}._version)"),
-        changes=_split("with torch.no_grad(): a.add_(1); a.data.add_(1); a.data = noise()"),
+        expressions=split("rounded({s}) * {x}; {x} + {s}._version; {x} + {y}._version"),
+        effects=split("{x}.add_(1); {s}.data.add_(1); LOG.append({x}._version)"),
+        changes=split("with torch.no_grad(): a.add_(1); a.data.add_(1); a.data = noise()"),
     ),
     "deletion": Theme(
-        expressions=_split("make(Sub, {x}) * 2; {x}.as_subclass(Sub) + 1; {s} * 2 + 1"),
-        effects=_split("{s}.w = make(Sub, {x}); {s}.w = {x}.detach()"),
+        expressions=split("make(Sub, {x}) * 2; {x}.as_subclass(Sub) + 1; {s} * 2 + 1"),
+        effects=split("{s}.w = make(Sub, {x}); {s}.w = {x}.detach()"),
         members=(members.COUNTS_DELETIONS,),
         training=0.1,
     ),
@@ -167,7 +167,7 @@ a.k += 1; b.k = {n}; {x}.k = 6; {x}.__dict__ = {s}.__dict__; {x}.__dict__.update
     ),
     "errors": Theme(
         expressions=("bounded({x})",),
-        effects=_split("warnings.warn('stale'); {x}.add_(1); {s}.k += 1"),
+        effects=split("warnings.warn('stale'); {x}.add_(1); {s}.k += 1"),
         blocks=(
             "try:\n    {v} = {x} @ {y}[:2]\nexcept RuntimeError:\n    {v} = {e}",
             "try:\n    {t}\n    {v} = {x}.view(4, 2)\nexcept RuntimeError:\n    {v} = {e}",

@@ -377,10 +377,26 @@ class BranchesOnValues(Halves):
 calls = itertools.count()
 
 
-@caught_by("compiled_forward")
+@caught_by("no_hidden_state")
 class ReadsHiddenState(Halves):
     def whole(self):
         return super().whole() + next(calls)
+
+
+@caught_by("no_side_effects")
+class CountsItsUses(Halves):
+    uses = 0
+
+    def whole(self):
+        CountsItsUses.uses += 1
+        return super().whole()
+
+
+@caught_by("no_side_effects")
+class PrintsEachUse(Halves):
+    def whole(self):
+        print("unpacking")
+        return super().whole()
 
 
 @caught_by("compiled_backward")

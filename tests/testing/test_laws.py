@@ -40,7 +40,7 @@ SOUND = {
     "TwoTensor": (lambda t: TwoTensor(t, copy.deepcopy(t).add_(1)), {"rules_match_dense", "metadata_guarded"}),
     "Halves": (planted.Halves.of, {"rules_match_dense"}),
     "Box": (planted.Box.of, {"rules_match_dense", "metadata_guarded"}),
-    "Tagged": (planted.Tagged.of, {"rules_match_dense", *FOR_WRAPPERS}),
+    "Tagged": (planted.Tagged.of, {"rules_match_dense", "no_side_effects", *FOR_WRAPPERS}),
 }
 
 

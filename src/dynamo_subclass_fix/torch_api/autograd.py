@@ -47,3 +47,8 @@ def without_autograd_cache() -> Any:
     config: Any = torch._functorch.config
     switches = ("enable_autograd_cache", "enable_remote_autograd_cache")
     return config.patch({name: False for name in switches if hasattr(config, name)})
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running may be repeated. Torch 2.4 does not tell."""
+    return RELEASE < (2, 5) or _autograd._get_current_graph_task_keep_graph()

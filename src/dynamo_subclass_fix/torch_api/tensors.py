@@ -64,9 +64,13 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
-def start_counting_writes(fake: Tensor) -> None:
-    """Faking an input that shares its memory with an earlier one counts as a write. A view has its base's count."""
-    if not (fake.is_inference() or fake._is_view()):
+def start_counting_writes(node: torch.fx.Node) -> None:
+    """Faking an input that shares its memory with an earlier one counts as a write."""
+    fake = node.meta["example_value"]
+    if node.op != "placeholder" or not times_written(node):
+        return
+    others = tensors_of(*(other for other in node.graph.nodes if other.op == "placeholder" and other is not node))
+    if not (fake._is_view() and any(fake._base is other or fake._base is other._base for other in others)):
         set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
         set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import types
 from typing import Any
 
@@ -140,3 +141,9 @@ def is_inert_parameter(cls: type) -> bool:
 
 def is_view_of_an_instance(value: object) -> bool:
     return type(value) is Tensor and is_traced_class(type(tensor_property(value, "_base")))
+
+
+def holds_subclass(module: torch.nn.Module) -> bool:
+    held = (itertools.chain(m._parameters.values(), m._buffers.values(), vars(m).values()) for m in module.modules())
+    kinds = set(map(type, itertools.chain.from_iterable(held)))
+    return any(is_traced_class(kind) or is_users_wrapper(kind) for kind in kinds)

@@ -8,20 +8,23 @@ from typing import Any
 
 import torch
 from torch._dynamo import guards, trace_rules
+from torch._dynamo.source import LocalSource
 from torch._dynamo.variables import (
     DeletedVariable,
     LazyVariableTracker,
     TensorVariable,
     TorchInGraphFunctionVariable,
+    UnspecializedNNModuleVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.guards import guard_instance_entry
+from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a, is_unrealised, pending_writes
-from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import holds_subclass, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
@@ -69,6 +72,20 @@ def _set_name_hint(original: Callable[..., None], tracker: VariableTracker, name
         original(tracker, name)
 
 
+def _wrap_module(original: Original, builder: VariableBuilder, module: torch.nn.Module) -> VariableTracker:
+    """Dynamo compiles anew for each module that is passed to a function, where later releases share the graph."""
+    code, source = builder.tx.output.root_tx.f_code, builder.source
+    is_argument = isinstance(source, LocalSource) and source.local_name in set(code.co_varnames[: code.co_argcount]) - {
+        "self"
+    }
+    if not is_argument or builder.tx.output.export or not holds_subclass(module):
+        return original(builder, module)
+    guard_type(source)
+    return builder.tx.output.side_effects.track_object_existing(
+        module, UnspecializedNNModuleVariable(module, source=source)
+    )
+
+
 def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
@@ -79,3 +96,4 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_shape_guard, expected)
     if RELEASE < (2, 5):
         seams.wrap(TensorVariable, "call_hasattr", _call_hasattr, ("self", "tx", "name"))
+        seams.wrap(VariableBuilder, "wrap_module", _wrap_module, ("self", "value"))

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.source import Source
+from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
@@ -108,9 +110,28 @@ def has_met_a_subclass(output: OutputGraph) -> bool:
     return existing_state(output) is not None
 
 
+#: The functions, as they are written, in which a graph has met an instance.
+_WITH_INSTANCES = ExactWeakKeyDictionary()
+
+
+def _as_written(output: OutputGraph) -> object:
+    resumed = ContinueExecutionCache.generated_code_metadata.get(output.root_tx.f_code)
+    return output.root_tx.f_code if resumed is None else resumed.code
+
+
+def follows_an_instance(output: OutputGraph) -> bool:
+    """Whether this graph has met one, or continues a function after a graph that has."""
+    state = existing_state(output)
+    if state is not None and (state.inputs or state.instances_made):
+        return True
+    return (code := _as_written(output)) is not output.root_tx.f_code and code in _WITH_INSTANCES
+
+
 def clean_up(original: Callable[..., None], output: OutputGraph) -> None:
     """Dynamo's graph object lives until the next collection, so drop the user's tensors. Guards are built later."""
     if (state := existing_state(output)) is not None:
+        if follows_an_instance(output):
+            _WITH_INSTANCES[_as_written(output)] = True
         _STATE.set(output, GraphState()).returns_trainable_wrapper = state.returns_trainable_wrapper
     original(output)
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from random_programs import judge as judging
+from random_programs import wrappers
 from random_programs.generator import generate
 from random_programs.judge import Outcome, Verdict, is_valid, judge, run_compiled, run_eagerly
 from random_programs.observing import Difference, differences
@@ -124,3 +125,14 @@ def test_a_script_shows_the_difference_by_itself(tmp_path):
     (tmp_path / "case.py").write_text(script(program, Verdict(Outcome.ZEROS, found)))
     result = run_python(tmp_path / "case.py")
     assert (result.returncode, len(result.stdout.splitlines())) == (1, len(found)), result.stderr
+
+
+def test_random_wrappers_behave_as_in_eager():
+    verdicts = ((program, judge(program)) for program in map(wrappers.generate, range(60)))
+    failures = [report(program, verdict) for program, verdict in verdicts if verdict.failed]
+    assert not failures, "\n".join(["Replay one with `tools/fuzz.py --wrappers --programs 1 --seed SEED`.", *failures])
+
+
+def test_search_finds_the_faults_of_stock_torch_with_wrappers():
+    with dynamo_subclass_fix.disabled():
+        assert any(judge(program).failed for program in map(wrappers.generate, range(60)))

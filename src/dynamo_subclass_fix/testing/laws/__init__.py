@@ -4,7 +4,7 @@ from dynamo_subclass_fix.torch_api.release import require_release
 
 require_release("dynamo_subclass_fix.testing", 2, 4)
 
-from dynamo_subclass_fix.testing.laws import compiled, copies, structure, writes  # noqa: E402
+from dynamo_subclass_fix.testing.laws import compiled, copies, state, structure, writes  # noqa: E402
 
 LAWS = (
     structure.flatten_round_trip,
@@ -18,6 +18,8 @@ LAWS = (
     writes.writes_land,
     copies.copies_independent,
     copies.serialisation_keeps_everything,
+    state.no_hidden_state,
+    state.no_side_effects,
     compiled.compiled_forward,
     compiled.compiled_backward,
     compiled.metadata_guarded,

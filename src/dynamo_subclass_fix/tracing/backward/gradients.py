@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.torch_api.compilation import Note
-from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 
 _HAS_OWN_BACKWARD: Note[bool] = Note("has its own backward", bool)
@@ -30,8 +28,7 @@ def take_instances_as_gradients(function: Any, has_own_backward: bool) -> None:
     """Autograd's own steps compute on the values alone, and those that compute nothing pass the very object on."""
     backward = function.backward
 
-    @functools.wraps(backward)
-    @never_a_root_frame
+    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
     def run(ctx: object, *given: Any) -> object:
         kinds = set(map(type, unboxed(given)))
         if any(map(is_traced_class, kinds)):
@@ -63,7 +60,6 @@ def is_about_a_gradient(error: Exception) -> bool:
     )
 
 
-@torch._dynamo.disable
 def _run_on_aliases(
     backward: Callable[..., Any], ctx: object, gradients: Sequence[Any], is_boxed: bool, has_own_backward: bool
 ) -> tuple[object, ...]:

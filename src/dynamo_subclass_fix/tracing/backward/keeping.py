@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
-from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
+from dynamo_subclass_fix.torch_api.tensors import has_history
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saved_for_results
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
@@ -98,13 +100,25 @@ class _Witness:
 class Keeping:
     """For one graph. A place counts its inputs, and an index the tensors that AOTAutograd saves."""
 
-    def __init__(self, output: OutputGraph, graph: Graph, places: Collection[int], likenesses: Collection[int]) -> None:
+    def __init__(
+        self,
+        output: OutputGraph,
+        graph: Graph,
+        places: Collection[int],
+        likenesses: Collection[int],
+        reassigned: Collection[int],
+    ) -> None:
         fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
         saved, read = SavedTensors.of(output), saved_for_results(graph)
         self._uses = {
             place: _Use(saved.holds(fakes[place]), saved.holds_a_view_of(fakes[place]), id(fakes[place]) in read)
             for place in places
+            if place not in reassigned
         }
+        for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
+            is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
+            if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
+                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=False)
         self._likenesses, self._running = likenesses, threading.local()
         self._places_by_index: dict[type, dict[int, int]] = {}
 
@@ -170,7 +184,7 @@ class Keeping:
         with torch._C.DisableTorchFunction():
             for witness in getattr(ctx, "_witnesses", ()):
                 witness.check()
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not keeps_graph():
                 ctx._witnesses = []
             for index, is_likeness, view in getattr(ctx, "_instances", ()):
                 alias = alias_of(saved[index], is_likeness)

@@ -26,7 +26,8 @@ class SavedTensors:
         self._storages: dict[int, int] = {}
         self._objects_in: dict[int, set[int]] = defaultdict(set)
         seen: set[object] = {None}
-        for node, position in self.positions.items():
+        # An input that is written has the history of that write, which belongs to the node that makes it.
+        for node, position in sorted(self.positions.items(), key=lambda item: item[0].op == "placeholder"):
             for fake in (*_maybe_saved_by(node), *_saved_by(node, seen)):
                 self._objects[id(fake)] = fake
                 for storage in storages_of(fake):
@@ -83,7 +84,7 @@ def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
         if step not in seen:
             seen.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
-            yield from () if node.op == "placeholder" else _held_by(step)
+            yield from _held_by(step)
 
 
 def _held_by(step: Any) -> Iterator[Tensor]:

@@ -29,6 +29,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     replace_with_no_grad,
     with_inference_results,
 )
+from dynamo_subclass_fix.tracing.boundary.results import remaking_views_safely, repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
 from dynamo_subclass_fix.tracing.classes import (
@@ -39,7 +40,7 @@ from dynamo_subclass_fix.tracing.classes import (
     overridden_names,
 )
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, state_of
 
 Compiled = Callable[..., Any]
 
@@ -84,13 +85,20 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
             take_instances_as_gradients(function, has_own_backward=has_traced_a_backward(output))
         return compiled, functions
 
-    if existing_state(output) is None:
+    if existing_state(output) is None and not follows_an_instance(output):
         return compile()[0]
     if "specialization" in graph.meta:
         return _call_backend_late(original, output, graph, *args, **kwargs)
-    counts, made_in_inference = eagers_counts(output), inference_results(graph.graph)  # A backend may edit the graph.
+    # A backend may edit the graph, so all is read from it first.
+    counts, made_in_inference, repeats = (
+        eagers_counts(output),
+        inference_results(graph.graph),
+        repeated_results(graph.graph),
+    )
     replace_with_no_grad(graph)
-    return with_inference_results(made_in_inference, with_versions(counts, _compile_for(output, graph, compile)))
+    with remaking_views_safely(graph.graph):
+        compiled = with_versions(counts, _compile_for(output, graph, compile))
+    return with_repeats(repeats, with_inference_results(made_in_inference, compiled))
 
 
 def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kwargs: Any) -> Compiled:
@@ -124,7 +132,7 @@ def _compile_for(
     detached = overlapping_to_detach(output, examples)
     has_backward = _records_history(graph)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
-    keeping = Keeping(output, graph.graph, reals.keys() - reassigned, likenesses) if has_backward else None
+    keeping = Keeping(output, graph.graph, reals, likenesses, reassigned) if has_backward else None
     has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
     is_torchs_alone = noticed != always and not has_callables and _has_only_torchs_code(graph)
     # The backend examines the base of each view, which may be an instance.

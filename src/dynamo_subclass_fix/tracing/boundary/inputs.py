@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source, is_constant_source
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import TensorVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import handle_torch_function
@@ -21,13 +21,14 @@ from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
 from dynamo_subclass_fix.torch_api.tensors import start_counting_writes, tensor_property
-from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_pin, pin
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_a, is_pin, pin
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
     QUESTIONS_ABOUT_FUNCTIONS,
     is_tensor_accessor,
     is_traced_class,
+    is_users_wrapper,
     is_view_of_an_instance,
     overridden_names,
 )
@@ -72,7 +73,9 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
     if is_view_of_an_instance(value) and not _is_exporting(tx):
         state_of(tx.output).classes[type(tensor_property(value, "_base"))] = None
         with torch._C.DisableTorchFunctionSubclass():  # Torch examines the base of a view too.
-            return original(builder, value)
+            return _wrap_plain(original, builder, value)
+    if kind in (torch.Tensor, torch.nn.Parameter) and existing_state(tx.output) is not None:
+        return _wrap_plain(original, builder, value)
     if issubclass(kind, type) and is_traced_class(value) and not _is_exporting(tx):
         state_of(tx.output).classes[value] = None
         guards.guard_class_identity(builder.source)
@@ -87,12 +90,24 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
     return original(builder, value)
 
 
+def _wrap_plain(original: Original, builder: VariableBuilder, value: torch.Tensor) -> VariableTracker:
+    known = len(builder.tx.output.input_source_to_var)
+    tracker = original(builder, value)
+    if len(builder.tx.output.input_source_to_var) > known and is_a(tracker, TensorVariable):
+        start_counting_writes(tracker.as_proxy().node)
+    return tracker
+
+
 def register_attribute(
     original: Original, output: OutputGraph, target: object, *names: object, **options: Any
 ) -> VariableTracker:
     """A specialised module would bake its weight into the graph, class and all."""
     if is_traced_class(type(target)) and not _is_exporting(output.current_tx):
         return build(output.current_tx, target, options["source"])
+    if is_users_wrapper(type(target)) and not _is_exporting(output.current_tx) and "source" in options:
+        source = unspecialised(options["source"])
+        if source is not options["source"]:
+            return build(output.current_tx, target, source)
     return original(output, target, *names, **options)
 
 
@@ -144,7 +159,7 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
     vars(builder)["install_guards"] = lambda *_: None  # They would describe the stand-in.
     tensor = builder.wrap_tensor(plain)
     node = tensor.as_proxy().node
-    start_counting_writes(fake_of(tensor))
+    start_counting_writes(node)
     guards.guard_type(source)
     if overridden & _READ_BY_TENSOR_GUARD:
         guards.guard_tensor_without_python(source, real, fake_of(tensor))

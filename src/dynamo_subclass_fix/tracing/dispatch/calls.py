@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import types
 from typing import Any
@@ -29,7 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unbroken,
 )
-from dynamo_subclass_fix.tracing.classes import find_in_mro, is_traced_class, is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import note_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
@@ -42,6 +41,7 @@ from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, is_tensor, look_at
+from dynamo_subclass_fix.tracing.wrappers.attributes import is_wrapper_lazily
 
 _BUILTIN_MODULES = ("builtins", "_operator", "math")
 
@@ -170,12 +170,12 @@ def call_module(
     module = tx.output.get_submodule(tracker.module_key)
     is_torchs = type(module).__module__.startswith(("torch.nn.", "torch.ao."))
     is_one_node = is_torchs and not isinstance(module, torch.nn.Sequential)
-    if tx.output.export or not is_one_node or not (instances_in(args, kwargs) or _holds_instance(module)):
+    takes_wrapper = any(map(is_wrapper_lazily, args))
+    if (
+        tx.output.export
+        or not is_one_node
+        or not (instances_in(args, kwargs) or takes_wrapper or holds_subclass(module))
+    ):
         return original(tracker, tx, args, kwargs)
     inlined = variables.UnspecializedNNModuleVariable(module, source=unspecialised(tracker.source))
     return inlined.call_function(tx, args, kwargs)
-
-
-def _holds_instance(module: torch.nn.Module) -> bool:
-    held = (itertools.chain(m._parameters.values(), m._buffers.values(), vars(m).values()) for m in module.modules())
-    return any(is_traced_class(type(value)) for value in itertools.chain.from_iterable(held))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import types
@@ -10,18 +11,20 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
+from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import overridden_names, own_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_data_written
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, is_input
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 _ASKS_FOR_ANYTHING = frozenset(("__class__", "__dict__", "vars", "dir", "type"))
 
@@ -40,6 +43,11 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
         is_copied = any(schema.is_mutable for schema in schemas) or _is_written(tx, instance)
+        # It also copies an input that requires grad and is written later, before anything else.
+        is_copied = is_copied or (
+            fake_of(instance).requires_grad
+            and proved_wrong(tx, (note_operands, instance.source), functools.partial(_is_written_at_all, tx, instance))
+        )
         if _would_miss(tx, instance, name, names, is_copied):
             happened = f"`{name}` would be given only the values of a {instance.class_type.__name__}"
             break_graph(Cause.OPERATOR_SEES_OBJECT, happened)
@@ -48,6 +56,10 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
 def _is_written(tx: Translator, instance: Instance) -> bool:
     """Whether the graph has so far written to an input's memory."""
     return is_input(instance) and (bool(times_written(instance.as_proxy().node)) or is_data_written(tx, instance))
+
+
+def _is_written_at_all(tx: Translator, instance: Instance) -> bool:
+    return is_input(instance) and instance.as_proxy().node in written_inputs(tx.output)
 
 
 def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[str] | None, is_copied: bool) -> bool:

@@ -17,6 +17,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
@@ -25,8 +26,8 @@ from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 
 class _KeepGradient(torch.autograd.Function):
@@ -86,15 +87,20 @@ def count_writes_to_new_data(tx: Translator) -> None:
             record_write(tx, instance.real, instance, "_version", const(count))
 
 
-_ASSIGNED: Note[set[bool]] = Note("whose data is assigned", set)
+_ASSIGNED: Note[list[bool]] = Note("whose data is assigned", list)
 
 
 def note_assignment(tx: Translator, is_to_instance: bool) -> None:
     """Dynamo assigns a plain tensor's data within the graph, ahead of every assignment of ours."""
     kinds = _ASSIGNED.of(tx.output)
-    kinds.add(is_to_instance)
-    if proved_wrong(tx, Cause.DATA_ORDER, lambda: len(kinds) > 1):
-        break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
+    kinds.append(is_to_instance)
+
+    def is_out_of_order() -> bool:
+        may_swap = kinds.count(False) > 1 and follows_an_instance(tx.output) and not is_fullgraph(tx)
+        return len(set(kinds)) > 1 or may_swap
+
+    if proved_wrong(tx, Cause.DATA_ORDER, is_out_of_order):
+        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor and of another tensor are assigned in one graph")
 
 
 def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTracker) -> None:
@@ -129,13 +135,14 @@ def read_plain_version(original: Original, tensor: VariableTracker, tx: Translat
     if _is_beside_an_instance(tx):
         instances = (fake_of(instance) for instance in state_of(tx.output).inputs.values())
         if not is_fullgraph(tx) or any(storages_of(fake) & storages_of(fake_of(tensor)) for fake in instances):
-            break_graph(Cause.TENSOR_PROPERTY, "`_version` of a tensor is read")
+            return read_version(tx, tensor)
     return original(tensor, tx)
 
 
 def _is_beside_an_instance(tx: Translator) -> bool:
-    state = existing_state(tx.output)
-    return state is not None and bool(state.inputs or state.instances_made) and not state.on_plain
+    if not follows_an_instance(tx.output):
+        return False
+    return not state_of(tx.output).on_plain
 
 
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)
@@ -171,15 +178,21 @@ def _last_use(alias: Node, positions: dict[Node, int]) -> int:
     return last
 
 
-def read_version(tx: Translator, instance: Instance) -> VariableTracker:
+def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:
     """It changes at each step of an optimiser, so a guard on it is the last resort."""
-    node = instance.as_proxy().node
-    if instance.real is None or node.op != "placeholder" or not is_fullgraph(tx) or times_written(node) is None:
-        break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.class_type.__name__} is read")
-    version = tensor_property(instance.real, "_version")
+    node, memory = instance.as_proxy().node, storages_of(fake_of(instance))
+    count, inputs = (
+        times_written(node),
+        (each for each in tx.output.root_tracer.graph.nodes if each.op == "placeholder"),
+    )
+    if count is not None and not any(storages_of(fake) & memory for fake in tensors_of(*inputs)):
+        return const(count)  # The graph has made it, and so every write to it.
+    if count is None or not is_input(instance) or node.op != "placeholder" or not is_fullgraph(tx):
+        break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.python_type().__name__} is read")
+    version = tensor_property(value_in(tx, instance.source), "_version")
     guard_with(
         instance.source,
         lambda real: tensor_property(real, "_version") == version,
         lambda place: f"{place}._version == {version}",
     )
-    return const(version + times_written(node))
+    return const(version + count)

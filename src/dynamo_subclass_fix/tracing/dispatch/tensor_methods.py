@@ -159,7 +159,7 @@ def call_accessor(accessor: Any, tx: Translator, args: Arguments, _: Keywords) -
 def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker:
     if is_a(tensor, Instance) and name == "grad":
         return storage.read_grad(tx, tensor)
-    if is_a(tensor, Instance) and name == "_version":
+    if name == "_version":
         return read_version(tx, tensor)
     if is_a(tensor, Instance) and tensor.real is not None and name in ("is_leaf", "grad_fn"):
         _guard_history(tensor.source, has_history(tensor.real))

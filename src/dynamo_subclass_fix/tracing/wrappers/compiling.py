@@ -15,7 +15,6 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import compile_finding_functions, without_autograd_cache
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, restart
-from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -24,6 +23,7 @@ from dynamo_subclass_fix.tracing.boundary.uncompiled import causes_of, describe
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, wrapper_class_of
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.wrappers import tangents
+from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.gradient_classes import WRONG_GUESSES
 from dynamo_subclass_fix.tracing.wrappers.inputs import guard_inputs
 from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
@@ -106,7 +106,7 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
     output.tracing_context.fake_mode.allow_non_fake_inputs = True  # The recorder has each real tensor guarded.
     try:
         # A hit in this cache would skip the wrapper's code, which its key does not cover.
-        with without_autograd_cache():
+        with without_autograd_cache(), nested_compilation_off():
             compiled, functions = compile_finding_functions(
                 lambda: guarding.recording_backward(output, lambda: backend(module, *args, **kwargs))
             )
@@ -139,8 +139,7 @@ def _check_when_backward_starts(functions: Sequence[Any], is_unchanged: Callable
     """Eager runs the wrapper's code in the backward pass, on the settings as they are by then."""
 
     def checking(backward: Run) -> Run:
-        @functools.wraps(backward)
-        @never_a_root_frame
+        @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
         def run(*args: object) -> object:
             if not is_unchanged():
                 raise RuntimeError(f"dynamo_subclass_fix: {changed('something that the code of a wrapper reads')}.")

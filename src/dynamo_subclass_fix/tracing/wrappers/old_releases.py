@@ -19,6 +19,8 @@ from torch._guards import Guard
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api import refusals
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import Check, add_check, guarded_value
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
@@ -93,7 +95,35 @@ def _compile_module(
     return original(module, inputs, **options)
 
 
+class _CannotCapture(Exception):
+    """Raised before any step of the backward pass has run."""
+
+
+@torch._dynamo.disable
+def _begin_capture(original: Callable[..., object], capture: object, inputs: list[Tensor], *args: object) -> object:
+    """Compiled autograd would take a wrapper's inner tensors for constants, and give them its gradient."""
+    if (cls := next(filter(is_users_wrapper, map(type, inputs)), None)) is not None:
+        refusals.warn_once(cls, "compiled autograd cannot trace a wrapper subclass on this release")
+        raise _CannotCapture
+    return original(capture, inputs, *args)
+
+
+@never_a_root_frame
+def _run_backward(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    try:
+        return original(*args, **kwargs)
+    except _CannotCapture:
+        pass
+    compiled_autograd: Any = importlib.import_module("torch._dynamo.compiled_autograd")
+    with compiled_autograd.disable() if RELEASE < (2, 6) else compiled_autograd._disable():
+        return original(*args, **kwargs)
+
+
 def mend_old_releases(seams: Seams) -> None:
+    if RELEASE < (2, 7):
+        capturing = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
+        seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))
+        seams.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     if (2, 6) <= RELEASE < (2, 12):
         seams.wrap(SubclassCreationMeta, "compute_outer_size_and_stride", _compute_geometry, ("self", "all_args"))
     if RELEASE < (2, 5):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.guards import guard_together
@@ -18,7 +20,8 @@ def writes_to_shared_memory(output: OutputGraph, graph: Graph, by_wrappers: set[
     inputs = []
     for node in graph.nodes:
         argument = node.meta.get("grapharg") if node.op == "placeholder" else None
-        if argument is not None and not argument.pass_arg_as_tensor and (fakes := tensors_of(node)):
+        is_real = argument is not None and isinstance(argument.example, Tensor) and not is_fake(argument.example)
+        if argument is not None and is_real and (fakes := tensors_of(node)):
             inputs.append((argument, [bool(storages_of(leaf) & written) for leaf in leaves_of(fakes[0])]))
     if not any(any(flags) for _, flags in inputs):
         return False

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api import refusals
-from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.autograd import keeps_graph
 from dynamo_subclass_fix.torch_api.tensors import (
     inner_names,
     is_flattenable,
@@ -107,11 +107,10 @@ class Recomputation:
         return run if functions else compiled
 
     def _recovering(self, backward: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(backward)
-        @never_a_root_frame
+        @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
         def run(ctx: Any, *given: Any) -> object:
             call, gradients = getattr(ctx, "_call", None), list(unboxed(given))
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not keeps_graph():
                 ctx._call = None
             if call is None:
                 return backward(ctx, *given)
@@ -127,7 +126,6 @@ class Recomputation:
 
         return run
 
-    @torch._dynamo.disable
     def _recompute(self, ctx: Any, call: _Call, gradients: list[Any]) -> tuple[Tensor | None, ...]:
         self._has_guessed_wrong = True
         cls = next(result.kind for result in call.results.values() if is_users_wrapper(result.kind))
@@ -214,8 +212,7 @@ def with_wrapper_zeros(compiled: Run, functions: Sequence[Any]) -> Run:
     """For torch's own wrappers, such as DTensor, which are zero where their inner tensors are."""
 
     def recovering(backward: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(backward)
-        @never_a_root_frame
+        @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
         def run_backward(ctx: Any, *given: Any) -> object:
             makers, gradients = getattr(ctx, "_zeros", {}), unboxed(given)
             if numbers := [number for number in makers if _is_zeros(gradients[number])]:

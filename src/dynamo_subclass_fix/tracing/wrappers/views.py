@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 Run = Callable[..., Sequence[Any]]
@@ -24,11 +24,8 @@ def _is_viewing(node: Node) -> bool:
     if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
-    with torch._C.DisableTorchFunction():
-        bases = {id(each._base if each._is_view() else each) for each in tensors_of(node.all_input_nodes[0])}
-        are_views = all(
-            is_users_wrapper(type(each)) and each._is_view() and id(each._base) in bases for each in results
-        )
+    memory = {storage for fake in tensors_of(node.all_input_nodes[0]) for storage in storages_of(fake)}
+    are_views = all(is_users_wrapper(type(each)) and storages_of(each) <= memory for each in results)
     return are_views and not is_reshaped
 
 
@@ -49,8 +46,6 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     """Have the graph return what such views are taken from. The result wraps its compiled form, to take them."""
     nodes = list(module.graph.nodes)
     results = list(nodes[-1].args[0])
-    if any(node.target is torch._C._set_grad_enabled for node in nodes):  # They would be taken in another mode.
-        return lambda run: run
     chains = [_steps_to(result) for result in results if isinstance(result, Node)]
     uses = collections.Counter(chain[-1] for chain in chains)
     moved = {node for *views, root in chains if root.op == "placeholder" or uses[root] > 1 for node in views}
@@ -64,7 +59,9 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     ending = Graph()
     inputs = (node for node in nodes if node.op == "placeholder")
     copies = {node: ending.placeholder(node.name) for node in (*inputs, *returned)}
-    for node in filter(moved.__contains__, nodes):
+    if switches := {node for node in nodes if node.target is torch._C._set_grad_enabled}:
+        ending.call_function(torch._C._set_grad_enabled, (torch.is_grad_enabled(),))
+    for node in filter((moved | switches).__contains__, nodes):
         copies[node] = ending.node_copy(node, copies.__getitem__)
     ending.output(tuple(copies[each] if isinstance(each, Node) else each for each in results))
     finish = GraphModule(torch.nn.Module(), ending).forward

@@ -69,6 +69,13 @@ class Footprint:
         self._nested: set[int] = set()
         self._waiting: list[tuple[object, bool, str]] = []
 
+    def has_run(self, code: types.CodeType) -> bool:
+        return id(code) in self._run
+
+    def knows(self, code: types.CodeType) -> bool:
+        """Whether it is that of a function which was reached, or lies within one that has run."""
+        return id(code) in self._nested or id(code) in self._not_yet_run
+
     def enter(self, code: types.CodeType) -> None:
         if id(code) in self._run:
             return

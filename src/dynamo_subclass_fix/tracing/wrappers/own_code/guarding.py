@@ -29,6 +29,7 @@ from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, pending_wri
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.inputs import attributes_lost
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
 from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS
@@ -52,7 +53,7 @@ def run_node(tx: Translator, node: Node, cls: type, run: Callable[[], Result]) -
     for argument in getattr(node.target, "fixed_arguments", ()):
         footprint.reach(argument, is_guarded=id(argument) not in origins and type(argument) is not tuple)
     try:
-        with real_tensors_allowed(tx.output.fake_mode):
+        with real_tensors_allowed(tx.output.fake_mode), nested_compilation_off():
             result = recorder.run(run)
     except Unrepeatable as error:
         break_graph(Cause.WRAPPER_EFFECT, f"the code of a {cls.__name__} {error}")

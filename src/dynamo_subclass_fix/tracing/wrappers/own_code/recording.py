@@ -91,10 +91,18 @@ class Recorder:
         ):
             on_return = watch(self, frame)
             return theirs if on_return is None else self._follow(theirs, on_return, None)
-        if is_library(frame.f_globals.get("__name__")) or code.co_filename.startswith("<eval_with_key"):
+        if is_library(frame.f_globals.get("__name__")) or not self._is_wrappers_own(frame):
             return theirs
         self.footprint.enter(code)
         return self._follow(theirs, self._on_return, self._on_line)
+
+    def _is_wrappers_own(self, frame: FrameType) -> bool:
+        """Torch calls other people's code too, such as tqdm's, and runs graphs that it has written."""
+        code = frame.f_code
+        if self.footprint.knows(code) or self.footprint.has_run(_caller_of(frame).f_code):
+            return not code.co_filename.startswith("<eval_with_key")
+        given = (value if isinstance(value, type) else type(value) for value in frame.f_locals.values())
+        return any(map(is_users_wrapper, given)) and not code.co_filename.startswith("<eval_with_key")
 
     def _follow(
         self, theirs: Tracer | None, on_return: Callable[[FrameType, Any], None], on_line: Callable[..., None] | None
@@ -130,7 +138,7 @@ class Recorder:
             self._lines_seen.add(key)
         if footprint.volatile is not None:
             used, footprint.volatile = footprint.volatile, None
-            self._stop(frame, f"uses `{used}`")
+            self._stop(frame, f"uses `{used}` in `{code.co_name}` of {os.path.basename(code.co_filename)}")
 
     def _on_return(self, frame: FrameType, result: object) -> None:
         if frame.f_code in self.footprint.memoised and any(map(is_fake, objects_within(result))):
@@ -145,27 +153,30 @@ class Recorder:
                 self._previous(ended, "return", None)
         raise _Stop
 
+    def _is_called_by_wrapper(self, frame: FrameType) -> bool:
+        return self.footprint.has_run(_caller_of(frame).f_code)
+
     def _mute(self, frame: FrameType) -> Callable[[FrameType, object], None]:
         """What runs beneath an import, a warning or one of torch's log calls is not the wrapper's doing."""
         self._muted_by = frame
         return lambda *_: setattr(self, "_muted_by", None)
 
     def _on_log(self, frame: FrameType) -> Callable[[FrameType, object], None]:
-        if _is_called_by_user(frame):
+        if self._is_called_by_wrapper(frame):
             self._stop(frame, "writes to a log")
         return self._mute(frame)
 
     def _on_level_test(self, frame: FrameType) -> None:
-        if _is_called_by_user(frame):
+        if self._is_called_by_wrapper(frame):
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self.footprint.add((id(logger), level), lambda: Place(logger.name, lambda: logger.isEnabledFor(level)))
 
     def _on_environment_read(self, frame: FrameType) -> None:
-        if _is_called_by_user(frame) and isinstance(name := frame.f_locals["key"], str):
+        if self._is_called_by_wrapper(frame) and isinstance(name := frame.f_locals["key"], str):
             self.footprint.add((os, name), lambda: Place(f"os.environ[{name!r}]", lambda: os.environ.get(name)))
 
     def _on_environment_use(self, frame: FrameType) -> None:
-        if _is_called_by_user(frame):
+        if self._is_called_by_wrapper(frame):
             self._stop(frame, "changes or lists `os.environ`")
 
     def _on_operator(self, frame: FrameType) -> Callable[[FrameType, object], None] | None:
@@ -198,9 +209,11 @@ def _is_real(value: object) -> bool:
     return is_dense and not torch._is_functional_tensor(value) and torch._C._has_storage(value)  # type: ignore[arg-type]
 
 
-def _is_called_by_user(frame: FrameType) -> bool:
-    modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-    return not is_library(next(itertools.dropwhile(is_standard, modules), "sys"))
+def _caller_of(frame: FrameType) -> FrameType:
+    """The nearest one outside the standard library."""
+    while frame.f_back is not None and is_standard((frame := frame.f_back).f_globals.get("__name__")):
+        pass
+    return frame
 
 
 _WATCHED: dict[object, Any] = {
