@@ -96,7 +96,8 @@ def _picture(roots):
                 picture[f"{place}:memory"] = first_places.setdefault(("memory", value.untyped_storage()._cdata), place)
         elif hasattr(value, "gain"):  # a wrapper's metadata
             visited.append(value)
-            picture[f"{place}:object"] = first_places.setdefault(id(value), place)
+            if ".grad" not in place:  # A gradient's may be any equal object.
+                picture[f"{place}:object"] = first_places.setdefault(id(value), place)
             waiting.extend((f"{place}.{name}", item) for name, item in sorted(vars(value).items()))
         elif isinstance(value, (list, tuple)):
             picture[f"{place}:length"] = len(value)
@@ -107,7 +108,7 @@ def _picture(roots):
 
 
 def _versions(names):
-    tensors = {name: names[name] for name in "abp" if name in names}
+    tensors = {name: names[name] for name in "abp" if isinstance(names.get(name), torch.Tensor)}
     return {name: tensor._version for name, tensor in tensors.items() if not tensor.is_inference()}
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+COPIES = (aten.clone.default, aten._to_copy.default, aten.new_empty_strided.default)
 SCALE, SETTINGS, STACK, CACHE = 2.0, {"scale": 2.0}, [2.0], {}
 CONFIG, LOCAL = types.SimpleNamespace(scale=2.0), threading.local()
 VARIABLE = contextvars.ContextVar("scale", default=2.0)
@@ -75,10 +76,10 @@ class Base(torch.Tensor):
         result, recipe = func(*plain_args, **plain_kwargs), first.recipe
         if func._schema.is_mutable:
             return args[0]
-        if func in (aten.sin.default, aten.mm.default):
+        if func in (aten.sin.default, aten.mm.default, aten.matmul.default, aten.linear.default):
             result, recipe = result * first.factor(), first.next_recipe()
             first.effect()
-        if not (cls.is_closed or func.is_view or func in (aten.clone.default, aten._to_copy.default)):
+        if not (cls.is_closed or func.is_view or func in COPIES):
             return result
         result = tree_map_only(torch.Tensor, lambda inner: cls(inner, recipe), result)
         return return_and_correct_aliasing(func, args, kwargs, result) if cls.corrects_aliases else result
@@ -128,8 +129,8 @@ _SECOND_INPUTS = split("""\
 wrap(noise(), {g}); wrap(noise(), {g}, a.recipe); noise().requires_grad_({g}); a; a.t(); a.inner; wrap(a.inner)
 wrap(a.inner.t()); wrap(noise(), {g}, Sub.kind(3.0))""")
 _CHANGES = split("""\
-a.inner.add_(1); b = wrap(a.inner); b = wrap(noise()); torch.utils.swap_tensors(a, wrap(noise(), a.requires_grad))
-for y in r: y.recipe.gain = 7.0""")
+a.inner.add_(1); b = wrap(a.inner); b = wrap(noise()); for y in r: y.recipe.gain = 7.0""")
+_CHANGES += ("r = []; torch.utils.swap_tensors(a, wrap(noise(), a.requires_grad))",)
 _LOSSES = split("""\
 backward(plain_loss({r})); backward(plain_loss({r})); backward(plain_loss({r}[-1:])); {r}[-1].backward(noise())
 {r}[-1].backward(wrap(noise())); {r}[-1].backward(wrap(noise(), False, Sub.kind(5.0)))""")

@@ -36,6 +36,11 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
     return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
 
 
+def is_in_an_input(graph: Graph, fake: Tensor) -> bool:
+    inputs, memory = tensors_of(*(node for node in graph.nodes if node.op == "placeholder")), storages_of(fake)
+    return any(storages_of(each) & memory for each in inputs)
+
+
 def _extent(tensor: Tensor) -> tuple[int, int]:
     if tensor.layout is not torch.strided or tensor.is_meta or not torch._C._has_storage(tensor) or not tensor.numel():
         return 0, 0

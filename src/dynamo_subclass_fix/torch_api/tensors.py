@@ -70,7 +70,8 @@ def start_counting_writes(node: torch.fx.Node) -> None:
     if node.op != "placeholder" or not times_written(node):
         return
     others = tensors_of(*(other for other in node.graph.nodes if other.op == "placeholder" and other is not node))
-    if not (fake._is_view() and any(fake._base is other or fake._base is other._base for other in others)):
+    base = fake._base if fake._is_view() else fake
+    if not any(base is other or base is other._base for other in others):  # Otherwise the count is theirs too.
         set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
         set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
 

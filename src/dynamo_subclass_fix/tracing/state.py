@@ -75,6 +75,8 @@ class GraphState:
         self.metadata_origins: dict[int, tuple[object, VariableTracker]] = {}
         #: The node of each wrapper whose inner tensor is an input too, by the wrapper's source and that tensor's name.
         self.inner_inputs: dict[tuple[Source, str], Node] = {}
+        #: The fake memory that the code of wrappers has written to, which no version counts.
+        self.written_by_wrappers: set[int] = set()
         #: What to do once the frame is compiled and its guards are built, or has failed.
         self.last_steps: list[Callable[[], None]] = []
         #: Entered while a wrapper's own method, or its own `__torch_function__`, is inlined.

@@ -29,9 +29,10 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     replace_with_no_grad,
     with_inference_results,
 )
-from dynamo_subclass_fix.tracing.boundary.results import remaking_views_safely, repeated_results, with_repeats
+from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
+from dynamo_subclass_fix.tracing.boundary.views import take_views_afterwards
 from dynamo_subclass_fix.tracing.classes import (
     is_from_torch,
     is_torch_code,
@@ -96,8 +97,8 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
         repeated_results(graph.graph),
     )
     replace_with_no_grad(graph)
-    with remaking_views_safely(graph.graph):
-        compiled = with_versions(counts, _compile_for(output, graph, compile))
+    with_views = take_views_afterwards(graph)
+    compiled = with_views(with_versions(counts, _compile_for(output, graph, compile)))
     return with_repeats(repeats, with_inference_results(made_in_inference, compiled))
 
 

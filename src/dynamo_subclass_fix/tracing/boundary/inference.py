@@ -48,7 +48,9 @@ def replace_with_no_grad(graph: GraphModule) -> None:
     graph.recompile()
 
 
-def with_inference_results(positions: list[int], run: Callable[..., Sequence[object]]) -> Callable[..., object]:
+def with_inference_results(
+    positions: list[int], run: Callable[..., Sequence[object]]
+) -> Callable[..., Sequence[object]]:
     return functools.partial(_converting, positions, run) if positions else run
 
 

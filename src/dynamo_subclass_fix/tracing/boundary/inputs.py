@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,8 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
         return NativeFunction(value, source=original(builder, value).source)
     if kind is _SCRIPT_FUNCTION and has_subclass(tx) and not _is_exporting(tx):
         return ScriptedFunction(original(builder, value), source=builder.source)
+    if kind is random.Random and (state := existing_state(tx.output)) is not None and state.in_wrapper_method:
+        break_graph(Cause.WRAPPER_EFFECT, "the method of a wrapper subclass draws Python's random numbers")
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 
 
 def repeated_results(graph: Graph) -> list[tuple[int, int]]:
@@ -32,11 +29,3 @@ def _repeating(repeats: list[tuple[int, int]], run: Callable[..., Sequence[objec
     for position, first in repeats:
         results[position] = results[first]
     return results
-
-
-def remaking_views_safely(graph: Graph) -> contextlib.AbstractContextManager[object]:
-    """Some releases raise when they replay a detached view of a result that requires grad. Strides serve as well."""
-    results, config = tensors_of(*list(graph.nodes)[-1].all_input_nodes), vars(torch._functorch)["config"]
-    trained = {storage for fake in results if fake.requires_grad for storage in storages_of(fake)}
-    is_at_risk = any(not fake.requires_grad and storages_of(fake) & trained for fake in results)
-    return config.patch(view_replay_for_aliased_outputs=False) if is_at_risk else contextlib.nullcontext()

@@ -36,7 +36,7 @@ def _overlaps(*tensors: Tensor) -> list[tuple[int, int]]:
 def written_inputs(output: OutputGraph) -> set[Node]:
     """Those that the graph writes to by any route. A write through `.data` shows only on the tensor that it gave."""
     nodes = list(output.root_tracer.graph.nodes)
-    memory = written_memory(output.root_tracer.graph)
+    memory = written_memory(output.root_tracer.graph, state_of(output).written_by_wrappers)
     replaced = {node.args[0] for node in nodes if node.target is Tensor.set_}  # as Dynamo assigns a plain `.data`
     inputs = (node for node in nodes if node.op == "placeholder" and (memory or replaced))
     return {node for node in inputs if node in replaced or any(storages_of(f) & memory for f in tensors_of(node))}

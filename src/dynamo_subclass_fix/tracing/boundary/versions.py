@@ -7,48 +7,81 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Graph
 
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, leaves_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import state_of
 
+#: For inputs that are written, their place and the number of writes that eager counts for each of their `_counters`.
+Counts = list[tuple[int, list[int]]]
 
-def eagers_counts(output: OutputGraph) -> list[tuple[int, int]]:
-    """For inputs that are written, their place and the number of writes that eager counts."""
-    stand_ins, written, counts = state_of(output).stand_ins, written_inputs(output), []
-    inputs = [node for node in output.root_tracer.graph.nodes if node.op == "placeholder"]
-    instances = (node for node in written if id(node.meta["grapharg"].example) in stand_ins)
-    theirs = {storage for fake in tensors_of(*instances) for storage in storages_of(fake)}
-    for place, node in enumerate(inputs):
-        count, is_plain = times_written(node), type(node.meta["grapharg"].example) in (Tensor, torch.nn.Parameter)
-        is_ours = is_plain and node in written and (count == 0 or bool(storages_of(tensors_of(node)[0]) & theirs))
-        if not is_ours or count is None:
-            continue
-        # The compiled backward pass may have saved the input under the version that the graph has given it.
-        if SavedTensors.of(output).first_to_save(node.meta["example_value"]) is None:
-            counts.append((place, count))
+
+def _counters(tensor: Tensor) -> list[Tensor]:
+    return [tensor, *leaves_of(tensor)] if is_flattenable(tensor) else [tensor]
+
+
+def _base_of(fake: Tensor) -> int:
+    return id(fake._base if fake._is_view() else fake)
+
+
+def _uncounted(graph: Graph) -> set[int]:
+    """Older releases put `tensor[index] = value` into the graph without running it on the fake."""
+    targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
+    return {_base_of(fake) for fake in targets if not fake.is_inference() and not fake._version}
+
+
+def eagers_counts(output: OutputGraph) -> Counts:
+    graph, stand_ins, written, counts = output.root_tracer.graph, state_of(output).stand_ins, written_inputs(output), []
+    inputs = [(node, node.meta["grapharg"].example) for node in graph.nodes if node.op == "placeholder"]
+    ours = (node for node, example in inputs if id(example) in stand_ins or is_users_wrapper(type(example)))
+    memory = {storage for fake in tensors_of(*ours) for storage in storages_of(fake)}
+    with torch._C.DisableTorchFunction():
+        uncounted = _uncounted(graph)
+        for place, (node, example) in enumerate(inputs):
+            is_known = type(example) in (Tensor, torch.nn.Parameter) or is_users_wrapper(type(example))
+            fakes = _counters(node.meta["example_value"]) if is_known and tensors_of(node) else []
+            if not fakes or any(fake.is_inference() or _base_of(fake) in uncounted for fake in fakes):
+                continue
+            versions = [fake._version for fake in fakes]
+            is_ours = bool(storages_of(fakes[0]) & memory) or not any(versions)
+            # The compiled backward pass may have saved the input under the version that the graph has given it.
+            if (
+                (node in written or any(versions))
+                and is_ours
+                and SavedTensors.of(output).first_to_save(fakes[0]) is None
+            ):
+                counts.append((place, versions))
     return counts
 
 
-def with_versions(counts: list[tuple[int, int]], run: Callable[..., Any]) -> Callable[..., Any]:
+def with_versions(counts: Counts, run: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(_counting, counts, run) if counts else run
 
 
-def _counting(counts: list[tuple[int, int]], run: Callable[..., object], *inputs: Tensor) -> object:
-    aliases = ((Tensor._make_subclass(Tensor, inputs[place]), count) for place, count in counts)
-    targets = [(alias, alias._version + count) for alias, count in aliases if not alias.is_inference()]
-    with contextlib.ExitStack() as versions:
+def _counting(counts: Counts, run: Callable[..., object], *inputs: Tensor) -> object:
+    versions = contextlib.ExitStack()
+    with torch._C.DisableTorchFunction():
+        pairs = (pair for place, numbers in counts for pair in zip(_counters(inputs[place]), numbers))
+        aliases = (
+            (each if is_flattenable(each) else Tensor._make_subclass(Tensor, each), count) for each, count in pairs
+        )
+        targets = [(alias, alias._version + count) for alias, count in aliases if not alias.is_inference()]
         for alias, _ in targets:
             versions.enter_context(torch.autograd._unsafe_preserve_version_counter(alias))
+    with versions:
         results = run(*inputs)
-    for alias, version in targets:  # Inputs may share a counter.
-        for _ in range(version - alias._version):
-            torch.autograd.graph.increment_version(alias)
+    with torch._C.DisableTorchFunction():
+        for alias, version in targets:  # Inputs may share a counter.
+            for _ in range(version - alias._version):
+                torch.autograd.graph.increment_version(alias)
     return results

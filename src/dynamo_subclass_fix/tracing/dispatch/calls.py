@@ -30,7 +30,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
-from dynamo_subclass_fix.tracing.dispatch.data import note_assignment
+from dynamo_subclass_fix.tracing.dispatch.data import note_assignment, refuse_losing_old_data
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
@@ -67,6 +67,7 @@ def intercept(
             and is_users_wrapper(data.python_type())
         ):
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
+        refuse_losing_old_data(tx, seen[0].realize())
         note_assignment(tx, is_to_instance=False)
     if has_met_a_subclass(tx.output):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))

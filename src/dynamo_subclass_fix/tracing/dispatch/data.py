@@ -15,11 +15,13 @@ from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
@@ -87,20 +89,26 @@ def count_writes_to_new_data(tx: Translator) -> None:
             record_write(tx, instance.real, instance, "_version", const(count))
 
 
-_ASSIGNED: Note[list[bool]] = Note("whose data is assigned", list)
+_ASSIGNED: Note[set[bool]] = Note("whose data is assigned", set)
 
 
 def note_assignment(tx: Translator, is_to_instance: bool) -> None:
     """Dynamo assigns a plain tensor's data within the graph, ahead of every assignment of ours."""
     kinds = _ASSIGNED.of(tx.output)
-    kinds.append(is_to_instance)
+    kinds.add(is_to_instance)
+    if proved_wrong(tx, Cause.DATA_ORDER, lambda: len(kinds) > 1):
+        break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
 
-    def is_out_of_order() -> bool:
-        may_swap = kinds.count(False) > 1 and follows_an_instance(tx.output) and not is_fullgraph(tx)
-        return len(set(kinds)) > 1 or may_swap
 
-    if proved_wrong(tx, Cause.DATA_ORDER, is_out_of_order):
-        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor and of another tensor are assigned in one graph")
+def refuse_losing_old_data(tx: Translator, tensor: VariableTracker) -> None:
+    """Once a plain tensor's `.data` is assigned, Dynamo may take an earlier reading of it for the new one."""
+    reads, memory = _DATA_NODES.peek(tx.output) or (), storages_of(fake_of(tensor))
+    held = (
+        value for frame in frames_of(tx.output.current_tx) for value in (*frame.stack, *frame.symbolic_locals.values())
+    )
+    for value in map(unwrapped, held) if reads else ():
+        if type(value) is TensorVariable and value.as_proxy().node in reads and storages_of(fake_of(value)) & memory:
+            break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
 
 
 def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTracker) -> None:
@@ -180,12 +188,8 @@ def _last_use(alias: Node, positions: dict[Node, int]) -> int:
 
 def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:
     """It changes at each step of an optimiser, so a guard on it is the last resort."""
-    node, memory = instance.as_proxy().node, storages_of(fake_of(instance))
-    count, inputs = (
-        times_written(node),
-        (each for each in tx.output.root_tracer.graph.nodes if each.op == "placeholder"),
-    )
-    if count is not None and not any(storages_of(fake) & memory for fake in tensors_of(*inputs)):
+    count = times_written(node := instance.as_proxy().node)
+    if count is not None and not is_in_an_input(tx.output.root_tracer.graph, fake_of(instance)):
         return const(count)  # The graph has made it, and so every write to it.
     if count is None or not is_input(instance) or node.op != "placeholder" or not is_fullgraph(tx):
         break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.python_type().__name__} is read")

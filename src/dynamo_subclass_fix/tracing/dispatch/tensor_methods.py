@@ -12,6 +12,7 @@ from torch._dynamo.variables import GetAttrVariable, SymNodeVariable, TensorVari
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -125,6 +126,11 @@ def _register_hook(tx: Translator, instance: Instance, name: str, args: Argument
     is_noticed = has_own_torch_function(instance.class_type) or name in overridden_names(instance.class_type)
     if is_noticed and instance.real is not None:
         break_graph(Cause.INPUT_CHANGE, f"`{name}` is called on a {instance.class_type.__name__} input")
+    if instance.real is None and is_in_an_input(tx.output.root_tracer.graph, fake_of(instance)):
+        # If it is returned, AOTAutograd makes it anew from the input, without the hook.
+        break_graph(
+            Cause.INPUT_CHANGE, f"`{name}` is called on a {instance.class_type.__name__} that is a view of an input"
+        )
     plain = instance.plain()
     if instance.real is not None:
         plain.source = instance.source

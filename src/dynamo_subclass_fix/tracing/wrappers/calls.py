@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import types
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._dynamo import utils
 from torch._dynamo.exc import SkipFrame, Unsupported
 from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable, VariableTracker
 
@@ -22,7 +24,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     pinned,
 )
-from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names, wrapper_class_of
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
@@ -37,6 +39,7 @@ from dynamo_subclass_fix.tracing.wrappers.attributes import (
 )
 from dynamo_subclass_fix.tracing.wrappers.gradient_classes import note_question
 from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
+from dynamo_subclass_fix.tracing.wrappers.own_code.guarding import RUN
 
 _CONVERSIONS = {len: "__len__", bool: "__bool__", int: "__int__", float: "__float__"}
 
@@ -77,7 +80,10 @@ def call_method(
     """
     method = own_member(tx, tensor, name)
     if not isinstance(method, types.FunctionType):
-        return original(tensor, tx, name, args, kwargs)
+        result = original(tensor, tx, name, args, kwargs)
+        if name == "__setitem__":
+            _run_assignment(tx)
+        return result
     is_passed_over = hasattr(TensorVariable, f"method_{name}") and not name.startswith("__")
     is_override = name in overridden_names(type(fake_of(tensor)))
 
@@ -98,6 +104,13 @@ def call_method(
                 if node.op.startswith("call_") and not node.users:
                     tx.output.current_tracer.remove_node(node)
     return trace()
+
+
+def _run_assignment(tx: Translator) -> None:
+    """Older releases put `tensor[index] = value` into the graph without running it, so we would not see the handler."""
+    node = next(reversed(tx.output.current_tracer.graph.nodes), None)
+    if node is not None and node.target is operator.setitem and wrapper_class_of(node) and RUN not in node.meta:
+        utils.get_fake_value(node, tx, allow_non_graph_fake=True)
 
 
 def call_builtin_on_wrapper(

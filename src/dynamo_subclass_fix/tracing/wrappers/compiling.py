@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import GraphModule, Node
@@ -30,7 +31,6 @@ from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
 from dynamo_subclass_fix.tracing.wrappers.overlap import writes_to_shared_memory
 from dynamo_subclass_fix.tracing.wrappers.own_code import guarding
 from dynamo_subclass_fix.tracing.wrappers.results import renew_attributes
-from dynamo_subclass_fix.tracing.wrappers.views import take_views_afterwards
 
 Run = Callable[..., Any]
 
@@ -100,7 +100,6 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
     recorder, graph = guarding.recorder_of(output), module.graph
     if writes_to_shared_memory(output, graph, recorder.written):
         refusals.break_graph(Cause.WRAPPER_OVERLAP, "the graph writes to an input that shares memory with another")
-    with_views = take_views_afterwards(module)
     with_attributes = renew_attributes(graph, guarding.existing_objects(output))
     recomputation = _recomputation_for(output, module)
     output.tracing_context.fake_mode.allow_non_fake_inputs = True  # The recorder has each real tensor guarded.
@@ -117,7 +116,7 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
         raise
     if (backward := guarding.BACKWARD.peek(output)) is not None:
         _check_when_backward_starts(functions, backward.footprint.guard())
-    return with_views(with_attributes(recomputation.around(compiled, functions) if recomputation else compiled))
+    return with_attributes(recomputation.around(compiled, functions) if recomputation else compiled)
 
 
 def _recomputation_for(output: OutputGraph, module: GraphModule) -> tangents.Recomputation | None:

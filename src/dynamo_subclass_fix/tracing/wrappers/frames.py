@@ -51,7 +51,7 @@ def nested_compilation_off() -> Iterator[None]:
     )
     seams.commit()
     try:
-        with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+        with torch._dynamo.config.patch(error_on_nested_fx_trace=False):  # type: ignore[attr-defined]
             yield
     finally:
         seams.revert()

@@ -9,17 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.variables import VariableTracker
-from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, restart
-from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.tensors import inner_names, storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
+from dynamo_subclass_fix.torch_api.tensors import inner_names, times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator, add_call
+from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
-from dynamo_subclass_fix.tracing.wrappers.own_code.guarding import FORWARD
 
 
 def read(tx: Translator, wrapper: VariableTracker, name: str) -> VariableTracker | None:
@@ -38,29 +35,8 @@ def check_for_writes(
 ) -> object:
     state = existing_state(output)
     reads = {} if state is None else state.inner_inputs
-    stale = [
-        key
-        for key, node in reads.items()
-        if node.users and (_is_written(output, node) or _is_input_written(output, AttrSource(*key)))
-    ]
+    written = written_inputs(output) if reads else set()
+    stale = [key for key, node in reads.items() if node.users and (node in written or times_written(node))]
     if stale:
         restart(tx, stale, "a wrapper subclass is written to, and its inner tensor is read")
     return original(output, tx, *args, **kwargs)
-
-
-def _is_input_written(output: OutputGraph, source: Source) -> bool:
-    tracker = output.input_source_to_var.get(source)
-    return tracker is not None and _is_written(output, tracker.as_proxy().node)
-
-
-def _is_written(output: OutputGraph, node: Node) -> bool:
-    recorder = FORWARD.peek(output)
-    written = _WRITTEN.peek(output)
-    if written is None:
-        written = _WRITTEN.set(
-            output, written_memory(output.root_tracer.graph, recorder.written if recorder else set())
-        )
-    return bool(times_written(node)) or any(storages_of(fake) & written for fake in tensors_of(node))
-
-
-_WRITTEN: Note[set[int]] = Note("written memory", set)

@@ -57,6 +57,8 @@ class Footprint:
         self.reached: dict[int, tuple[object, bool]] = {}
         #: The real tensors that operators were given, by id.
         self.tensors: dict[int, Tensor] = {}
+        #: The ids of the objects in which a name may be looked up that is computed.
+        self.open: set[int] = set()
         #: The variables of modules and of closures that were used.
         self.variables: set[str] = set()
         self._places: dict[Hashable, Place] = {}
@@ -106,6 +108,7 @@ class Footprint:
         names = {value for value in values if type(value) is str}
         for value in values:
             for owner in (value, *(self._attributes(value).get(step) for step in steps)):
+                self.open.update([] if isinstance(owner, (type, Tensor)) else [id(owner)])
                 classes = (owner if isinstance(owner, type) else type(owner)).__mro__
                 for holder in (owner, *classes):
                     names.update(name for name in self._attributes(holder) if not str(name).startswith("__"))
@@ -160,7 +163,9 @@ class Footprint:
     def guard(self) -> Callable[[], bool]:
         """Whether all is still as it was. It holds on to nothing that is only watched."""
         absences = [
-            namespace.absence_of(frozenset(self.names - namespace.fetch().keys()))
+            namespace.size()
+            if id(namespace.owner) in self.open
+            else namespace.absence_of(frozenset(self.names - namespace.fetch().keys()))
             for namespace, is_guarded, _ in self._namespaces
             if is_guarded
         ]

@@ -39,6 +39,8 @@ from dynamo_subclass_fix.tracing.wrappers.snapshots import objects_within
 Result = TypeVar("Result")
 FORWARD: Note[Recorder] = Note("forward code of wrappers", Recorder)
 BACKWARD: Note[Recorder] = Note("backward code of wrappers", Recorder)
+#: Marks a node whose handlers have been recorded.
+RUN = "dynamo_subclass_fix: run"
 #: The key under which a pass over a frame asks for a careful one.
 _CAREFUL = object()
 
@@ -46,6 +48,7 @@ _CAREFUL = object()
 def run_node(tx: Translator, node: Node, cls: type, run: Callable[[], Result]) -> Result:
     recorder, origins = recorder_of(tx.output), state_of(tx.output).metadata_origins
     footprint, is_careful = recorder.footprint, has_failed(tx, _CAREFUL)
+    node.meta[RUN] = True
     footprint.reach(cls)
     footprint.use_names([node.target] if isinstance(node.target, str) else [])
     for operand in tensors_of(*node.all_input_nodes):
@@ -92,6 +95,7 @@ def _objections(output: OutputGraph, recorder: Recorder) -> Iterator[tuple[Cause
 def _pending_writes(output: OutputGraph, footprint: Footprint) -> Iterator[str]:
     """Dynamo makes the program's writes only after the graph, so the wrapper's code has not seen them."""
     tx, effects = output.root_tx, output.side_effects
+    wrappers = {id(real): fake for real, fake in state_of(output).wrapper_inputs.values()}
     for key, tracker in effects.id_to_variable.items():
         value, is_guarded = footprint.reached.get(key, (None, False))
         if is_guarded and isinstance(value, CONTAINERS):
@@ -100,7 +104,12 @@ def _pending_writes(output: OutputGraph, footprint: Footprint) -> Iterator[str]:
             is_scope = is_a(tracker, (NewGlobalVariable, PythonModuleVariable))
             names = footprint.variables if is_scope else set()
             names = {*names, *footprint.names, "cell_contents"} if is_guarded else names
-            yield from (f"`{name}`" for name in (names and names.intersection(pending_writes(tx, tracker))))
+            if key in wrappers:  # A write to what the fake holds is made on the fake too.
+                names = footprint.names - vars(wrappers[key]).keys()
+            if names:
+                yield from (
+                    f"`{name}`" for name in pending_writes(tx, tracker) if name in names or key in footprint.open
+                )
     # Older releases keep the frame's own closure among its locals.
     stores = (step.argval for step in dis.get_instructions(tx.f_code) if step.opname == "STORE_DEREF")
     yield from (f"`{name}`" for name in stores if name in tx.f_code.co_freevars and name in footprint.variables)
@@ -139,6 +148,7 @@ def recorder_of(output: OutputGraph) -> Recorder:
     if FORWARD.peek(output) is None:
         output.add_cleanup_hook(lambda: undo(output))  # A restart would find the writes of this pass.
         state_of(output).last_steps.append(lambda: _forget(output))
+        FORWARD.of(output).written = state_of(output).written_by_wrappers
     return FORWARD.of(output)
 
 

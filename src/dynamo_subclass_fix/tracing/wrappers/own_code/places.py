@@ -124,6 +124,9 @@ class Namespace(NamedTuple):
             return Place(self.label, lambda: names.isdisjoint(self.fetch()))
         return Place(self.label, functools.partial(self.live.keys().isdisjoint, names))
 
+    def size(self) -> Place:
+        return Place(self.label, lambda: len(self.fetch()))
+
     def _get(self, name: str, default: object) -> object:
         return self.fetch().get(name, default)
 

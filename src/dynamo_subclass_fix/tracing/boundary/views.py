@@ -1,4 +1,7 @@
-"""Results that are views of a wrapper. AOTAutograd would remake them with `as_strided`, which few wrappers can do."""
+"""Results that are views which AOTAutograd cannot remake, and so are taken eagerly after the graph.
+
+It would call `as_strided` on a wrapper, which few support. Some releases fail on a detached view of another result.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def _is_viewing(node: Node) -> bool:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
     memory = {storage for fake in tensors_of(node.all_input_nodes[0]) for storage in storages_of(fake)}
-    are_views = all(is_users_wrapper(type(each)) and storages_of(each) <= memory for each in results)
+    are_views = all(storages_of(each) and storages_of(each) <= memory for each in results)
     return are_views and not is_reshaped
 
 
@@ -42,13 +45,20 @@ def _steps_to(node: Node) -> list[Node]:
     return steps
 
 
+def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
+    fakes, is_of_input = tensors_of(*chain), chain[-1].op == "placeholder"
+    if all(is_users_wrapper(type(fake)) for fake in fakes):
+        return shares_its_root or is_of_input
+    return shares_its_root and not is_of_input and fakes[-1].requires_grad and not fakes[0].requires_grad
+
+
 def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     """Have the graph return what such views are taken from. The result wraps its compiled form, to take them."""
     nodes = list(module.graph.nodes)
     results = list(nodes[-1].args[0])
     chains = [_steps_to(result) for result in results if isinstance(result, Node)]
     uses = collections.Counter(chain[-1] for chain in chains)
-    moved = {node for *views, root in chains if root.op == "placeholder" or uses[root] > 1 for node in views}
+    moved = {node for chain in chains if _is_beyond_the_compiler(chain, uses[chain[-1]] > 1) for node in chain[:-1]}
     if not moved:
         return lambda run: run
     needed = [
