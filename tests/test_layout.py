@@ -15,7 +15,8 @@ PACKAGE = ROOT / "src" / "dynamo_subclass_fix"
 LAYERS = [
     ["patching", "lazy_names"],
     ["torch_api"],
-    ["tracing", "opaque_ops"],
+    ["tracing"],
+    ["opaque_ops"],
     ["protocol", "deferred_output"],
     ["fixes"],
     ["switches"],

@@ -29,8 +29,9 @@ def test_c_function_is_one_operator():
 
     backend = aot_autograd(fw_compiler=keep)
     x = torch.randn(5)
+    pure = opaque(scale.__wrapped__, like=lambda x, factor: torch.empty(x.shape), pure=True)
     assert_same(
-        torch.compile(lambda x: scale(x.sin(), 3.0).cos(), backend=backend, fullgraph=True)(x), (x.sin() * 3).cos()
+        torch.compile(lambda x: pure(x.sin(), 3.0).cos(), backend=backend, fullgraph=True)(x), (x.sin() * 3).cos()
     )
     (graph,) = graphs
     targets = [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]

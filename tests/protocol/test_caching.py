@@ -1,89 +1,74 @@
+"""A second process is never served the kernels of another program. Each test shares one cache among its runs."""
+
+import os
+
 import pytest
-import torch
-from wrapper_classes import Doubled, int8
 
 from harness import ROOT, run_python, slow_except_on
 
-CLASS = """
-import torch
-from dynamo_subclass_fix import TraceableTensor
+pytestmark = pytest.mark.inductor
 
-OFFSET = 0
+PROGRAM = """
+import sys, torch
+from torch.utils.checkpoint import checkpoint
+from dynamo_subclass_fix import TraceableTensor, opaque
+from wrapper_zoo import with_factor
 
-def helper(held):
-    return held * 2 + OFFSET
+class Settings:
+    levels = [float(sys.argv[1])]
 
-class Edited(TraceableTensor):
+class Scaled(TraceableTensor):
     held: torch.Tensor
 
     def dense(self):
-        return helper(self.held) - 1
+        return self.held * Settings.levels[0]
 
-Edited.implements(torch.ops.aten.sin)(lambda x: x.held.sin())
+double = opaque(lambda x: x * 2, like=lambda x: torch.empty_like(x), backward=lambda grads, outputs, x: grads[0] * 2)
+product = opaque(lambda x, y: x @ y, like=lambda x, y: x.new_empty(len(x), y.shape[1]))
+Scaled.apply_to_inner(torch.ops.aten.t)
+Scaled.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held))
+Boxed, x = with_factor(lambda self: Settings.levels[0]), torch.ones(1, 1, requires_grad=True)
+CASES = {
+    "base class": (lambda w: w + 1, Scaled(torch.ones(1))),
+    "hand-written": (lambda w: w.sin().inner, Boxed(torch.ones(1))),
+    "made in a checkpoint": (lambda x: checkpoint(lambda x: Scaled(x) + 1, x, use_reentrant=False), x),
+    "opaque in a checkpoint": (lambda x: checkpoint(lambda x: double(x).sin(), x, use_reentrant=False), x),
+    "opaque in a rule": (lambda w: x @ w, Scaled(torch.ones(1, 1))),
+}
+for name in sys.argv[2:]:
+    function, argument = CASES[name]
+    result = torch.compile(function, fullgraph=True)(argument)
+    torch.testing.assert_close(result, function(argument), msg=name)
+    if result.requires_grad:
+        result.backward()
+print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
-def hash_of(source):
-    namespace = {"__name__": "edited"}
-    exec(source, namespace)
-    return namespace["Edited"](torch.ones(2))._stable_hash_for_caching()
+def hits(folder, levels, *cases, **environment):
+    (folder / "program.py").write_text(PROGRAM)
+    environment.update(TORCHINDUCTOR_CACHE_DIR=str(folder / "cache"), TORCHINDUCTOR_FX_GRAPH_CACHE="1")
+    environment.update(PYTHONPATH=path_with(ROOT / "tests"))
+    runs = [run_python(folder / "program.py", level, *cases, **environment) for level in levels]
+    assert [run.returncode for run in runs] == [0] * len(runs), [run.stderr for run in runs]
+    return [int(run.stdout) for run in runs]
 
 
-def test_hash_follows_all_but_the_values():
-    assert int8()._stable_hash_for_caching() == int8()._stable_hash_for_caching()
-    kinds = [int8(), int8(4), int8(gain=2), int8().double(), int8(zero_point=torch.ones(1)), int8().requires_grad_()]
-    kinds += [Doubled(int8()), Doubled(int8(gain=2))]
-    assert len({tensor._stable_hash_for_caching() for tensor in kinds}) == len(kinds)
-
-
-@pytest.mark.parametrize("edit", [("- 1", "- 2"), ("* 2", "* 3"), ("OFFSET = 0", "OFFSET = 1"), (".sin()", ".cos()")])
-def test_hash_follows_the_code(edit):
-    assert hash_of(CLASS) == hash_of(CLASS) != hash_of(CLASS.replace(*edit))
-
-
-@pytest.mark.parametrize("decorator", ["functools.cache", "torch.no_grad()", "halved"])
-def test_hash_follows_the_code_of_a_decorated_function(decorator):
-    source = CLASS.replace(
-        "def helper",
-        "import functools\n"
-        "def halved(inner): return functools.wraps(inner)(lambda held: inner(held) / 2)\n"
-        f"@{decorator}\ndef helper",
-    )
-    assert hash_of(source) == hash_of(source) != hash_of(source.replace("* 2", "* 3"))
-    assert (hash_of(source) != hash_of(source.replace("/ 2", "/ 4"))) == (decorator == "halved")
-
-
-OPAQUE_RULE = """
-from dynamo_subclass_fix import opaque
-
-product = opaque(lambda x, y, transposed: x @ y, like=lambda x, y, transposed: x.new_empty(len(x), y.shape[1]))
-Edited.apply_to_inner(torch.ops.aten.t)
-Edited.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held, not w.held.is_contiguous()))
-x = torch.ones(2, 3, requires_grad=True)
-torch.compile(lambda x, w: x @ w)(x, Edited(torch.ones(3, 4))).backward(torch.ones(2, 4))
-print(x.grad.sum().item())
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.inductor
-def test_a_rule_that_calls_an_opaque_function_runs_in_a_second_process(tmp_path):
-    for _ in range(2):
-        run = run_python("-c", CLASS + OPAQUE_RULE, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-        assert run.stdout.strip() == "24.0", run.stderr
-
-
-@pytest.mark.slow
-def test_hash_is_the_same_in_another_process():
-    script = "from wrapper_classes import *; print(Doubled(int8())._stable_hash_for_caching())"
-    other = run_python("-c", script, cwd=ROOT / "tests", PYTHONHASHSEED="1")
-    assert other.stdout.strip() == Doubled(int8())._stable_hash_for_caching(), other.stderr
+def path_with(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @slow_except_on(2, 16)
-@pytest.mark.inductor
-def test_an_edited_class_does_not_run_cached_kernels(tmp_path):
-    use = "print(torch.compile(lambda x: x + 1)(Edited(torch.ones(1))).item())"
-    for edit, expected in (("- 1", "2.0"), ("- 5", "-2.0")):
-        run = run_python("-c", CLASS.replace("- 1", edit) + use, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-        assert run.stdout.strip() == expected, run.stderr
+def test_change_of_what_a_wrapper_reads_is_not_served_old_kernels(tmp_path):
+    hits(tmp_path, (2, 3), "base class", "hand-written", "made in a checkpoint", "opaque in a checkpoint")
+
+
+@pytest.mark.slow
+def test_base_class_is_safe_with_the_patches_off(tmp_path):
+    hits(tmp_path, (2, 3), "base class", DYNAMO_SUBCLASS_FIX="off")
+
+
+@pytest.mark.slow
+def test_inductors_own_cache_still_serves(tmp_path):
+    first, second = hits(tmp_path, (2, 2), "base class", "opaque in a rule")
+    assert first == 0 < second

@@ -60,3 +60,40 @@ def test_a_later_format_is_refused():
     _, (cls, state) = int8().__reduce_ex__(2)
     with pytest.raises(RuntimeError, match=r"saved in format 2.*Upgrade"):
         checkpoints.rebuild(cls, {**state, "format": 2})
+
+
+class Calling:
+    def __init__(self, function, *args):
+        self.reduced = function, args
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def reloaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_a_file_cannot_call_the_constructor_of_a_record():
+    with pytest.raises(pickle.UnpicklingError, match="the file calls Recipe"):
+        reloaded(Calling(Recipe, 4, Rounding.DOWN))
+
+
+def test_a_record_still_loads_as_its_own_class():
+    loaded = reloaded(recipe := Recipe(4, Rounding.DOWN))
+    assert (type(loaded), loaded) == (Recipe, recipe)
+
+
+@pytest.mark.parametrize("name", ["dense", "data", "__class__"])
+def test_a_stored_attribute_cannot_hide_one_of_the_class(name):
+    _, (cls, state) = int8().__reduce_ex__(2)
+    with pytest.raises(ValueError, match="would hide"):
+        reloaded(Calling(checkpoints.rebuild, cls, {**state, "attributes": {name: 1}}))
+
+
+def test_a_shape_that_contradicts_the_fields_is_refused():
+    _, (cls, state) = int8().__reduce_ex__(2)
+    with pytest.raises(ValueError, match=r"shape \(300, 4\), which its fields contradict"):
+        reloaded(Calling(checkpoints.rebuild, cls, {**state, "shape": (300, 4)}))

@@ -27,6 +27,7 @@ class Outcome(enum.Enum):
     ZEROS = "listed: zeros for an unused result"
     KERNEL_RAISED = "listed: effects lost when a kernel raises"
     SAVES_OTHERS = "listed: the compiler chooses what to save"
+    WRAPPER_VERSION = "listed: a write counts for a wrapper and its inner tensor alike"
     WORSE = "FAILED: stock is right"
     WRONG = "FAILED: stock is wrong too"
 
@@ -84,6 +85,12 @@ def _strips_an_input(packed, in_eager):
 
 def _without_choice_of_saved(found):
     return [d for d in found if d.place != "packed" or "absent" in d[2:] or _strips_an_input(d.got, d.want)]
+
+
+def _without_twin_versions(program, found):
+    body = "\n".join(program.body)
+    writes_a_wrapper = program.base == "Base" and re.search(r"\.(add|mul|copy)_\(|\[0\] = ", body)
+    return [d for d in found if not (writes_a_wrapper and d.place.endswith(":version_moved") and d.got is True)]
 
 
 def _given_zeros(step):
@@ -148,6 +155,8 @@ def judge(program, backend="aot_eager", fullgraph=False):
         return Verdict(Outcome.BROKEN if counters["graph_break"] or counters["unimplemented"] else Outcome.UNBROKEN)
     if not (found := _without_choice_of_saved(everything := found)):
         return Verdict(Outcome.SAVES_OTHERS, _first_step(everything))
+    if not (found := _without_twin_versions(program, everything := found)):
+        return Verdict(Outcome.WRAPPER_VERSION, _first_step(everything))
     first = _first_step(_without_zeros(program, found, compiled))
     if not first:
         return Verdict(Outcome.ZEROS, _first_step(found))

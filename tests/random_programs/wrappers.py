@@ -92,6 +92,15 @@ class Triple(torch.autograd.Function):
     def backward(ctx, grad):
         return grad * (2 if isinstance(grad, Sub) else 3)
 
+class Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gradient):
+        ctx.gradient = gradient[0]
+        return torch.zeros(())
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.gradient, None
+
 def wrap(values, requires_grad=False, recipe=None):
     return Sub(values, recipe or Sub.kind()).requires_grad_(requires_grad)"""
 
@@ -132,8 +141,9 @@ _CHANGES = split("""\
 a.inner.add_(1); b = wrap(a.inner); b = wrap(noise()); for y in r: y.recipe.gain = 7.0""")
 _CHANGES += ("r = []; torch.utils.swap_tensors(a, wrap(noise(), a.requires_grad))",)
 _LOSSES = split("""\
-backward(plain_loss({r})); backward(plain_loss({r})); backward(plain_loss({r}[-1:])); {r}[-1].backward(noise())
-{r}[-1].backward(wrap(noise())); {r}[-1].backward(wrap(noise(), False, Sub.kind(5.0)))""")
+backward(plain_loss({r})); backward(plain_loss({r})); backward(plain_loss({r}[-1:]))
+backward(Seed.apply({r}[-1], [noise()]))
+backward(Seed.apply({r}[-1], [wrap(noise())])); backward(Seed.apply({r}[-1], [wrap(noise(), False, Sub.kind(5.0))]))""")
 _PLANS = ["call call", "call change call", "call change call change call", "call renew call"]
 _TRAINING_PLANS = [
     "call backward",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -9,7 +11,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_ASKS_TO_END = _NAMES[:4]
+_PR_SET_PDEATHSIG = 1
 _RELAYED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _WITNESS = "import os, signal; signal.signal(signal.SIGINT, signal.SIG_DFL); os.read(0, 1)"
 
@@ -28,10 +32,8 @@ class Supervisor:
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Supervisor:
+        self._handlers = {number: signal.signal(number, self._relay) for number in _RELAYED}
         self._witness = _start_witness()
-        # A signal that is ignored, as under nohup, stays so for the child.
-        numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
-        self._handlers = {number: signal.signal(number, self._relay) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -42,7 +44,8 @@ class Supervisor:
     def run(self, command: Sequence[str], environment: Mapping[str, str], **streams: Any) -> int:
         """The exit status, or the negated number of the signal that ended the child."""
         sys.stdout.flush()
-        self._child = subprocess.Popen(command, env=environment, close_fds=False, **streams)
+        prepare = self._prepare_child if os.name == "posix" else None
+        self._child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare, **streams)
         if self.interrupted_by is not None:  # It came while there was no child to relay it to.
             self._child.send_signal(self.interrupted_by)
         try:
@@ -50,17 +53,32 @@ class Supervisor:
         finally:
             self._child = None
 
+    def _prepare_child(self) -> None:
+        """A signal that was ignored, as under nohup, stays so. `kill -9` cannot be relayed, so Linux is asked to."""
+        for number, handler in self._handlers.items():
+            if handler is signal.SIG_IGN:
+                signal.signal(number, handler)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
     def _relay(self, number: int, frame: object) -> None:
-        if not signal.Signals(number).name.startswith("SIGUSR"):
+        if signal.Signals(number).name in _ASKS_TO_END and self._handlers[number] is not signal.SIG_IGN:
             self.interrupted_by = number
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._witness.wait(timeout=0.25)
-        except subprocess.TimeoutExpired:
-            if self._child is not None:
-                self._child.send_signal(number)
-        else:
+        is_for_the_group = self._witness.returncode is not None
+        if is_for_the_group:
             dead, self._witness = self._witness, _start_witness()
             dead.communicate()
+        if self._child is not None and not (is_for_the_group and _is_in_our_group(self._child)):
+            self._child.send_signal(number)
+
+
+def _is_in_our_group(child: subprocess.Popen[bytes]) -> bool:
+    """A program that starts a group of its own leaves ours, where under `python` it would have stayed its leader."""
+    with contextlib.suppress(ProcessLookupError):  # It has ended.
+        return os.name != "posix" or os.getpgid(child.pid) == os.getpgrp()
+    return True
 
 
 def _start_witness() -> subprocess.Popen[bytes]:

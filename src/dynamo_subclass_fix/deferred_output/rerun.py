@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from dynamo_subclass_fix.deferred_output import generators
-from dynamo_subclass_fix.torch_api.operators import active_autocasts
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects
 from dynamo_subclass_fix.torch_api.tensors import times_written
 
 #: An input that the graph changes in place is copied before every call if it has no more elements than this.
@@ -53,7 +53,7 @@ class Rerun:
         self._graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for node in nodes[:length]:
-            if _may_communicate(node, module):
+            if _may_communicate(node, module) or may_have_effects(node) or any(map(_is_spoilt, node.all_input_nodes)):
                 break
             copies[node] = self._graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {"wanted_as": name_of(node)} if name_of(node) in wanted else {}
@@ -130,6 +130,14 @@ def _copy(value: object, version: int | None) -> object:
         return value
     alias = value.detach().requires_grad_(value.requires_grad and not value.is_inference())
     return alias if version == 0 and isinstance(value, torch.nn.Parameter) else alias.clone()
+
+
+def _is_spoilt(node: fx.Node) -> bool:
+    """Whether it is an input that the failed run may have changed, and that is too large to copy at every call."""
+    if node.op not in ("placeholder", "get_attr") or not times_written(node):
+        return False
+    size = node.meta["example_value"].numel()
+    return (size if isinstance(size, int) else size.node.hint) > _SMALL
 
 
 def _may_communicate(node: fx.Node, module: fx.GraphModule) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -22,9 +22,16 @@ _WITHOUT_STATE = (type(None), int, float, str, type, types.ModuleType, types.Fun
 _CODE = (types.FunctionType, staticmethod, classmethod, property)
 
 
-@functools.lru_cache(maxsize=1024)
 def mentioned_names(declaration: Declaration, cls: type) -> tuple[str, ...]:
     """The data attributes of a `cls` that the function, its backward, or a method that they name might read."""
+    if (known := declaration.owned.get(mentioned_names)) is None:
+        known = declaration.owned[mentioned_names] = weakref.WeakKeyDictionary()
+    if cls not in known:
+        known[cls] = _find_names(declaration, cls)
+    return known[cls]
+
+
+def _find_names(declaration: Declaration, cls: type) -> tuple[str, ...]:
     pending = [*_names_in(declaration.function), *_names_in(declaration.backward)]
     seen: set[str] = set()
     data = []

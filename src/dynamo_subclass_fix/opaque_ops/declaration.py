@@ -6,7 +6,8 @@ import dis
 import inspect
 import re
 import threading
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,22 +16,37 @@ import torch
 from dynamo_subclass_fix.opaque_ops.containers import items_within
 
 Hook = Callable[..., object]
-_objects: dict[str, object] = {}
-_tokens_by_kind: defaultdict[str, list[str]] = defaultdict(list)
+_declarations: weakref.WeakValueDictionary[str, Declaration] = weakref.WeakValueDictionary()
+#: For each kind, a way to get each object that has a token.
+_objects: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
+_stems: Counter[str] = Counter()
+_GONE = "dynamo_subclass_fix: compiled code needs {}, which has been freed. Keep it until the backward pass has run."
 _lock = threading.RLock()
 
 
 class Declaration:
     def __init__(
-        self, function: Hook, like: Hook | None, mutates: Iterable[str], backward: Hook | None, capturable: bool
+        self,
+        function: Hook,
+        like: Hook | None,
+        mutates: Iterable[str],
+        backward: Hook | None,
+        capturable: bool,
+        pure: bool,
     ) -> None:
-        self.function, self.like, self.backward, self.capturable = function, like, backward, capturable
+        self.function, self.like, self.backward = function, like, backward
+        self.capturable, self.pure = capturable, pure
+        #: What must live as long as this does, and no longer, by any key.
+        self.owned: dict[object, Any] = {}
+        #: Gives the `Surroundings` of the graph that is being compiled, if there is one.
+        self.surroundings: Callable[[], Any] = lambda: None
         self.title = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         for role, value in (("like", like), ("backward", backward)):
             if value is not None and not callable(value):
                 raise TypeError(self.says(f"`{role}` must be a function, not {type(value).__name__}."))
-        if not isinstance(capturable, bool):
-            raise TypeError(self.says(f"`capturable` must be True or False, not {capturable!r}."))
+        for option, flag in (("capturable", capturable), ("pure", pure)):
+            if not isinstance(flag, bool):
+                raise TypeError(self.says(f"`{option}` must be True or False, not {flag!r}."))
 
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()
@@ -112,40 +128,40 @@ def is_differentiable(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-class _Declarations:
-    """Attributes rather than a dict, whose every key older Dynamos would guard."""
-
-
-DECLARATIONS = _Declarations()
-
-
 def _enrol(declaration: Declaration) -> str:
     """Give a name that is unique in this process, and the same in the next run of the program."""
     stem = re.sub(r"[^A-Za-z0-9]+", "_", declaration.title).strip("_0123456789") or "kernel"
     with _lock:
-        number = 1
-        while hasattr(DECLARATIONS, f"{stem}_{number}"):
-            number += 1
-        setattr(DECLARATIONS, f"{stem}_{number}", declaration)
-    return f"{stem}_{number}"
+        _stems[stem] += 1
+        _declarations[name := f"{stem}_{_stems[stem]}"] = declaration
+    return name
 
 
 def declaration_of(name: str) -> Declaration:
-    return getattr(DECLARATIONS, name)
+    if (declaration := _declarations.get(name)) is None:
+        raise ReferenceError(_GONE.format(f"the opaque function `{name.rpartition('_')[0]}`"))
+    return declaration
 
 
-def token_for(value: object, is_equivalent: Callable[[object], bool] = lambda other: False) -> str:
-    """A name for an object that cannot be written into a graph. It holds no address, so disk caches stay valid."""
+def token_for(value: object, is_equivalent: Callable[[object], bool] | None = None) -> str:
+    """A name for an object that cannot be written into a graph. It holds no address, so disk caches stay valid.
+
+    An object that stands for all its equivalents is kept. Any other is the program's to keep, where Python allows that.
+    """
     kind = value.__qualname__ if isinstance(value, type) else type(value).__qualname__
+    is_weak = is_equivalent is None and type(value).__weakrefoffset__ != 0
     with _lock:
-        tokens = _tokens_by_kind[kind]
-        for token in tokens:
-            if _objects[token] is value or is_equivalent(_objects[token]):
-                return token
-        tokens.append(f"{kind}#{len(tokens)}")
-        _objects[tokens[-1]] = value
-        return tokens[-1]
+        getters = _objects[kind]
+        for number, get in enumerate(getters):
+            if isinstance(get, weakref.ref) == is_weak and (get() is value or (is_equivalent and is_equivalent(get()))):
+                return f"{kind}#{number}"
+        getters.append(weakref.ref(value) if is_weak else lambda: value)
+        return f"{kind}#{len(getters) - 1}"
 
 
 def object_of(token: str) -> Any:
-    return _objects[token]
+    kind, _, number = token.rpartition("#")
+    get = _objects[kind][int(number)]
+    if (value := get()) is None and isinstance(get, weakref.ref):
+        raise ReferenceError(_GONE.format(f"a {kind} that an opaque function was given"))
+    return value

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from dynamo_subclass_fix.opaque_ops.attributes import reachable
 from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within, tensors_among
-from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, Declaration, Hook, is_differentiable
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, Hook, is_differentiable
 from dynamo_subclass_fix.opaque_ops.old_releases import note_write
 from dynamo_subclass_fix.opaque_ops.record import record
 from dynamo_subclass_fix.opaque_ops.skeleton import as_class
@@ -32,6 +32,7 @@ class _Options(TypedDict, total=False):
     mutates: str | Iterable[str]
     backward: Hook | None
     capturable: bool
+    pure: bool
 
 
 @overload
@@ -46,6 +47,7 @@ def opaque(
     mutates: str | Iterable[str] = (),
     backward: Hook | None = None,
     capturable: bool = False,
+    pure: bool = False,
 ) -> object:
     """Make a function that uses `data_ptr()`, ctypes or Triton one operator in compiled graphs.
 
@@ -57,34 +59,37 @@ def opaque(
             `grads` and `outputs` are tuples with an entry for each tensor result.
         capturable: whether a CUDA graph may replace the runs of the function and of `backward`. They must only
             launch kernels on the current stream, and never wait for the GPU.
+        pure: a promise that the results depend on the arguments alone and are new tensors, and that nothing else
+            changes but what `mutates` names. The compiler may then drop or repeat a call, and most checks are skipped.
     """
-    decorate = functools.partial(opaque, like=like, mutates=mutates, backward=backward, capturable=capturable)
+    decorate = functools.partial(
+        opaque, like=like, mutates=mutates, backward=backward, capturable=capturable, pure=pure
+    )
     if function is None:
         return decorate
     if isinstance(function, (staticmethod, classmethod)):
         return type(function)(decorate(function.__func__))
     if not callable(function):
         raise TypeError(f"opaque decorates a function, not {type(function).__name__}. Its options are keywords.")
-    name = Declaration(function, like, mutates, backward, capturable).name
+    declaration = Declaration(function, like, mutates, backward, capturable, pure)
 
     def entry(*args: object, **kwargs: object) -> object:
-        return _call(name, args, kwargs)
+        return _call(declaration, args, kwargs)
 
     # Dynamo limits recompilations by code object, so each function gets its own.
-    entry.__code__ = entry.__code__.replace(co_name=name)
+    entry.__code__ = entry.__code__.replace(co_name=declaration.name)
     return functools.update_wrapper(entry, function, updated=())
 
 
 @frames.never_a_root_frame
-def _call(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def _call(declaration: Declaration, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if is_dynamo_tracing():
-        return record(name, args, kwargs)
+        return record(declaration, args, kwargs)
     # After a graph break in the caller Dynamo is still watching, and would trace into the function.
     callback = set_frame_callback(None)
     try:
         if count_dispatch_modes() and frames.is_dispatch_tracing():
-            return record(name, args, kwargs)
-        declaration = getattr(DECLARATIONS, name)
+            return record(declaration, args, kwargs)
         if torch.is_grad_enabled() and (
             _any_requires_grad(args)
             or (kwargs and _any_requires_grad(kwargs.values()))
@@ -99,10 +104,6 @@ def _call(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> obj
         return result
     finally:
         set_frame_callback(callback)
-
-
-def is_opaque(function: object) -> bool:
-    return getattr(function, "__globals__", None) is globals()
 
 
 def _any_requires_grad(values: Iterable[Any]) -> bool:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynamo_subclass_fix.opaque_ops import layout
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration, object_of
 from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
+from dynamo_subclass_fix.opaque_ops.tickets import same_random_numbers
 from dynamo_subclass_fix.opaque_ops.wrappers import Packing, pack, same_context
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame, set_frame_callback
-from dynamo_subclass_fix.torch_api.tensors import storages_of
+from dynamo_subclass_fix.torch_api.tensors import leaves_of, storages_of
 
-#: Inputs are compared before and after this many runs, and then ever more rarely: on runs 16, 32, 64...
+#: A pure function's inputs are compared before and after this many runs, and then on runs 16, 32, 64...
 _CHECKED_RUNS = 8
 _OTHER_STRIDES = (
     "it returned strides {} where `like` gives {}. The result is copied, so later code sees another layout than in "
@@ -67,12 +70,19 @@ class Plan(NamedTuple):
     outputs: list[Output]
     result_packings: list[Packing]
     autocasts: tuple[tuple[str, torch.dtype], ...]
+    #: Whether one more tensor follows the written inputs, and the others.
+    has_world: bool
+    has_ticket: bool
+    #: Whether the graph goes on to write to a result or an argument, which makes it matter what they share.
+    is_written_after: bool = False
 
 
 class Execution:
     def __init__(self, plan: Plan) -> None:
         self.plan, self._declaration = plan, plan.declaration
         self._runs, self._warned_of_strides = 0, False
+        #: The places that the function can reach, and on which the traced code has relied.
+        self.shared: Sequence[Callable[[], Any]] = ()
 
     @never_a_root_frame
     def run(self, integers: list[int], reads: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Tensor]:
@@ -80,14 +90,19 @@ class Execution:
         try:
             with torch.no_grad():
                 sources = iter(reads), iter(writes)
-                return self._run([next(sources[entry.is_written]) for entry in self.plan.inputs], integers)
+                given = [next(sources[entry.is_written]) for entry in self.plan.inputs]
+                with same_random_numbers(next(sources[0]), given) if self.plan.has_ticket else contextlib.nullcontext():
+                    results = self._run(given, integers)
+                if self.plan.has_world and not COMPILES_MUTATING_OPERATORS:
+                    results.append(writes[-1].clone())
+                return results
         finally:
             set_frame_callback(callback)
 
     def _run(self, given: list[Tensor], integers: list[int]) -> list[Tensor]:
         plan = self.plan
         tensors = self._lay_out(given, integers)
-        snapshots = self._snapshots(tensors)
+        snapshots, shared = self._snapshots(tensors), [take() for take in self.shared]
         arguments = [entry.view.of(t, integers) if entry.view else t for entry, t in zip(plan.inputs, tensors)]
         with contextlib.ExitStack() as stack:
             for device_type, dtype in plan.autocasts:  # Compiled graphs run with autocast off.
@@ -96,9 +111,18 @@ class Execution:
         for index, before in snapshots.items():
             if not torch.equal(layout.bits_of(tensors[index]), before):
                 raise self._undeclared_mutation(plan.inputs[index].label)
+        for place in filter(lambda place: place.is_changed(), shared):
+            problem = f"it changed `{place.label}`, which the compiled code also uses, and a graph cannot follow that."
+            raise RuntimeError(
+                self._declaration.says(f"{problem} Use it outside, or pass it and name it in `mutates`.")
+            )
         self._runs += 1
 
         results = self._conform(returned, tensors, integers)
+        if plan.is_written_after:
+            memory = [StorageWeakRef(leaf.untyped_storage()) for tensor in returned for leaf in leaves_of(tensor)]
+            del returned
+            self._check_is_freed(memory)
         for entry, original, tensor in zip(plan.inputs, given, tensors):
             if entry.is_written and not COMPILES_MUTATING_OPERATORS:
                 is_whole = tensor.is_contiguous() and not plan.overlaps
@@ -106,6 +130,16 @@ class Execution:
             elif entry.is_written and tensor.data_ptr() != original.data_ptr():
                 original.copy_(tensor)
         return results
+
+    def _check_is_freed(self, memory: list[StorageWeakRef]) -> None:
+        """The graph has copies of the results. Eager would write to the originals, so nobody else may have those."""
+        if not all(storage.expired() for storage in memory):
+            gc.collect()
+        if not all(storage.expired() for storage in memory):
+            problem = (
+                "it returned an argument or a tensor that it keeps, and the compiled code goes on to write to that."
+            )
+            raise RuntimeError(f"dynamo_subclass_fix: {self._declaration.says(problem)} Return a clone.")
 
     def _lay_out(self, given: list[Tensor], integers: list[int]) -> list[Tensor]:
         strides = [integers[entry.stride] for entry in self.plan.inputs]
@@ -125,7 +159,7 @@ class Execution:
     def _snapshots(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """A write through a raw pointer leaves no trace but the contents."""
         number = self._runs + 1
-        if number > _CHECKED_RUNS and number & (number - 1):
+        if self._declaration.pure and number > _CHECKED_RUNS and number & (number - 1):
             return {}
         if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
             return {}  # Comparing would synchronise, which ruins the capture.
@@ -141,7 +175,7 @@ class Execution:
             problem = f"`backward` wrote to `{label}`. Write to a clone."
         else:
             problem = f"it wrote to `{label}`. Add {label.partition('.')[0]!r} to `mutates`, or write to a clone."
-        return RuntimeError(self._declaration.says(problem))
+        return RuntimeError(f"dynamo_subclass_fix: {self._declaration.says(problem)}")
 
     def _conform(self, returned: list[Tensor], inputs: list[Tensor], integers: list[int]) -> list[Tensor]:
         """The results as the compiler assumes them to be: shaped as promised, and each with memory of its own."""
@@ -164,7 +198,8 @@ class Execution:
                     self._warned_of_strides = True
                     problem = _OTHER_STRIDES.format(tensor.stride(), tuple(strides))
                     warnings.warn(self._declaration.says(problem), stacklevel=1)
-            is_borrowed = tensor.storage_offset() or storages_of(tensor) & taken
+            # The compiler computes in a result's memory, and the function may have kept that.
+            is_borrowed = not self._declaration.pure or tensor.storage_offset() or storages_of(tensor) & taken
             results.append((layout.copy_of if is_borrowed else layout.with_strides)(tensor, strides))
             taken |= storages_of(tensor)
         return results

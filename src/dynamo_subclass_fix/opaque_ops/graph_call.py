@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dynamo_subclass_fix.opaque_ops.containers import tensors_among
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration, declaration_of, is_differentiable
+from dynamo_subclass_fix.opaque_ops.gradients import always_none
 from dynamo_subclass_fix.opaque_ops.operator import Operands, call_operator
 from dynamo_subclass_fix.opaque_ops.skeleton import Builder, Node, Pieces
 from dynamo_subclass_fix.torch_api.frames import is_trial_run
@@ -70,7 +71,15 @@ class _Backward(NamedTuple):
             if gradient is not None and index in self.wanted:
                 gradient = self._reduce(gradient, inputs[index])
                 totals[index] = totals[index] + gradient if index in totals else gradient
-        return [totals[index] if index in totals else _empty_gradient(inputs[index]).zero_() for index in self.wanted]
+        if missing := [
+            position
+            for position, index in enumerate(self.argument_indices)
+            if index in self.wanted and index not in totals
+        ]:
+            problem = f"`backward` returned None for tensor argument {missing[0]}, where the graph needs a gradient."
+            remedy = "Write None at that place of every `return`, or return zeros."
+            raise RuntimeError(declaration.says(f"{problem} {remedy}"))
+        return [totals[index] for index in self.wanted]
 
     def _reduce(self, gradient: Tensor, argument: Tensor) -> Tensor:
         """Undo broadcasting and promotion, as autograd does."""
@@ -86,7 +95,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         body, operands, templates = call
-        ctx.body, ctx.operands = body, operands._replace(tensors=())
+        ctx.body, ctx.operands = body, operands._replace(tensors=(), world=None, ticket=None)
         outputs = call_operator(body.forward.declaration, body.forward, operands._replace(tensors=tensors), templates)
         if not is_trial_run():  # Older releases would show the fake tensors to the user's saved-tensor hooks.
             kept = [tensor.clone() if index in operands.written else tensor for index, tensor in enumerate(tensors)]
@@ -97,7 +106,7 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         body, saved = ctx.body, ctx.saved_tensors
         labels = (*ctx.operands.labels, *["outputs"] * len(grads), *["grads"] * len(grads))
-        operands = ctx.operands._replace(tensors=(*saved, *grads), labels=labels, written=frozenset())
+        operands = Operands((*saved, *grads), labels, frozenset(), ctx.operands.integers)
         templates = [_empty_gradient(saved[index]) for index in body.wanted]
         found = call_operator(body.forward.declaration, body, operands, templates, is_backward=True)
         by_index = dict(zip(body.wanted, found))
@@ -109,15 +118,15 @@ def _empty_gradient(argument: Tensor) -> Tensor:
 
 
 @torch._dynamo.allow_in_graph
-def call_opaque(name: str, site: int, arguments: Any, template: object, world: object) -> tuple[Tensor, ...] | None:
+def call_opaque(
+    name: str, site: int, arguments: Any, template: object, world: Tensor | None, ticket: Tensor | None
+) -> tuple[Tensor, ...] | None:
     """Run the operator, and return a tensor for each one in the description `template`."""
     declaration = declaration_of(name)
     inputs = Pieces([], merge_repeats=True)
     skeletons = tuple((place, inputs.add(part, declaration.parameter_at(place))) for place, part in arguments)
     written = {index for label, index in inputs.places if label.partition(".")[0] in declaration.mutates}
     writes_floats = any(is_differentiable(inputs.tensors[index]) for index in written)
-    if world is not None:
-        written.add(inputs.add(world, "").content)
 
     results = Pieces(inputs.integers, merge_repeats=False)
     result = results.add(template, "result")
@@ -128,7 +137,9 @@ def call_opaque(name: str, site: int, arguments: Any, template: object, world: o
     forward = _Forward(declaration, skeletons, result, returned)
     first_labels = {index: label for label, index in reversed(inputs.places)}
     labels = tuple(first_labels.get(index, "") for index in range(len(inputs.tensors)))
-    operands = Operands(tuple(inputs.tensors), labels, frozenset(written), (*inputs.integers, site))
+    operands = Operands(
+        tuple(inputs.tensors), labels, frozenset(written), (*inputs.integers, site), world, ticket, site
+    )
     tracked = [place for place in inputs.places if is_autograd_recording() and inputs.tensors[place[1]].requires_grad]
     has_float_result = any(map(is_differentiable, templates))
     if tracked and not is_trial_run():
@@ -138,14 +149,20 @@ def call_opaque(name: str, site: int, arguments: Any, template: object, world: o
             raise RuntimeError(declaration.says(problem))
 
     if tracked and has_float_result:
-        wanted = tuple(sorted({index for _, index in tracked}))
-        backward = _Backward(forward, len(inputs.tensors), _direct(inputs), wanted, _direct(results))
+        left_out = always_none(declaration.backward, len(direct := _direct(inputs)))
+        given = {index for position, index in enumerate(direct) if position not in left_out}
+        wanted = tuple(sorted({index for _, index in tracked} & given))
+        backward = _Backward(forward, len(inputs.tensors), direct, wanted, _direct(results))
         outputs = list(_Differentiable.apply((backward, operands, templates), *inputs.tensors))
     else:
         with torch.no_grad():
             outputs = call_operator(declaration, forward, operands, templates)  # type: ignore[arg-type]
     tensors = [tensor if index in returned else outputs.pop(0) for index, tensor in enumerate(results.tensors)]
     return tuple(tensors[index] for _, index in results.places) or None
+
+
+#: For `may_have_effects`.
+vars(call_opaque)["has_effects"] = lambda name, *_: not declaration_of(name).pure
 
 
 def _direct(pieces: Pieces) -> tuple[int, ...]:

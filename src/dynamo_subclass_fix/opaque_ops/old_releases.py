@@ -10,6 +10,8 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 
 #: Whether an operator may write to its arguments. Older compilers refuse one, or lose some of its writes.
 COMPILES_MUTATING_OPERATORS = RELEASE >= (2, 6)
+#: Whether we can tell which of the program's writes Dynamo has yet to make.
+KNOWS_PENDING_WRITES = RELEASE >= (2, 4)
 
 
 def base_to_write_through(tensor: torch.Tensor) -> torch.Tensor | None:

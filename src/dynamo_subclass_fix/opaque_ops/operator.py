@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
 from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
 from dynamo_subclass_fix.opaque_ops.wrappers import pack, unpack
-from dynamo_subclass_fix.torch_api.frames import is_trial_run
+from dynamo_subclass_fix.torch_api.frames import is_dispatch_tracing, is_trial_run
 from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, active_autocasts, define_operator, host_operand
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 
-_executions: dict[str, Execution] = {}
+#: Each is owned by its declaration.
+_executions: weakref.WeakValueDictionary[str, Execution] = weakref.WeakValueDictionary()
 _operators: dict[str, Callable[..., Any]] = {}
 _defining = threading.Lock()
 
@@ -31,6 +33,11 @@ class Operands(NamedTuple):
     labels: tuple[str, ...]
     written: frozenset[int]
     integers: tuple[int, ...]
+    #: What the call claims to write to, and its ticket. The function sees neither.
+    world: Tensor | None = None
+    ticket: Tensor | None = None
+    #: The number of the call in Dynamo's graph.
+    site: int = 0
 
 
 def call_operator(
@@ -68,13 +75,38 @@ def call_operator(
     result_packings = [unpack(template, empties, keep) for template in templates]
     outputs = [Output(keep(t.shape), keep(t.stride()), t.dtype, t.device) for t in empties]
     autocasts = () if is_backward else active_autocasts()
-    plan = Plan(declaration, body, is_backward, inputs, packings, overlaps, outputs, result_packings, autocasts)
+    plan = Plan(
+        declaration,
+        body,
+        is_backward,
+        inputs,
+        packings,
+        overlaps,
+        outputs,
+        result_packings,
+        autocasts,
+        operands.world is not None,
+        operands.ticket is not None,
+    )
+    surroundings = (
+        declaration.surroundings() if operands.site > 0 and is_dispatch_tracing() and not is_trial_run() else None
+    )
+    if surroundings is not None:
+        if surroundings.is_written_by_the_graph():  # With the patches on, the graph has broken.
+            raise RuntimeError(
+                declaration.says("it may read a tensor that the graph writes to. Pass that as an argument.")
+            )
+        plan = plan._replace(is_written_after=surroundings.is_written_after(declaration.name, operands.site))
     # Disk caches see the key. It says all that the compiled code depends on, and nothing about this process.
     key = hashlib.sha256(repr(plan).encode()).hexdigest()[:16]
-    _executions.setdefault(key, Execution(plan))
+    execution = _executions[key] = declaration.owned.setdefault(key, Execution(plan))
+    if surroundings is not None:
+        execution.shared = surroundings.read_by_the_graph() or execution.shared
 
     reads = [tensor for tensor, entry in zip(tensors, inputs) if not entry.is_written]
     writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
+    reads += [] if operands.ticket is None else [operands.ticket]
+    writes += [] if operands.world is None else [operands.world]
     if tensors and all(map(old_releases.is_traced_as_constant, tensors)):
         reads.append(torch.empty(0, device=tensors[0].device))  # Or the function would run while compiling.
     name, capturable = declaration.name, declaration.capturable
@@ -116,8 +148,14 @@ def _operator_for(name: str, write_count: int, output_count: int, capturable: bo
     return _operators[name]
 
 
+def _execution_of(key: str) -> Execution:
+    if (execution := _executions.get(key)) is None:
+        raise ReferenceError("dynamo_subclass_fix: a graph calls an opaque function that has been freed. Keep it.")
+    return execution
+
+
 def _run(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) -> object:
-    return _as_returned(_executions[key].run(integers, reads, writes))
+    return _as_returned(_execution_of(key).run(integers, reads, writes))
 
 
 def _run_fake(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) -> object:

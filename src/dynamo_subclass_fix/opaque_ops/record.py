@@ -16,15 +16,16 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.opaque_ops.attributes import DEEPEST_ATTRIBUTE, mentioned_names, reachable
-from dynamo_subclass_fix.opaque_ops.declaration import DECLARATIONS, declaration_of, token_for
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, declaration_of, token_for
 from dynamo_subclass_fix.opaque_ops.graph_call import call_opaque
-from dynamo_subclass_fix.opaque_ops.old_releases import has_deferred_assignment
+from dynamo_subclass_fix.opaque_ops.old_releases import KNOWS_PENDING_WRITES, has_deferred_assignment
+from dynamo_subclass_fix.opaque_ops.tickets import bypass_cache, new_ticket
 from dynamo_subclass_fix.torch_api.comptime import NOT_YET_MADE, Asked, ask
-from dynamo_subclass_fix.torch_api.frames import is_dynamo_tracing, never_a_root_frame
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
-# Compilers drop a call that has no result and writes nothing, so such a call claims to write to this.
+# A call claims to write to this, so that compilers neither drop it nor move it past another.
 with torch.inference_mode(False):
     _OUTSIDE_WORLD = torch.zeros(1, device="cpu")
 _LEAVES = (
@@ -35,9 +36,11 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @never_a_root_frame
-def record(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    declaration = getattr(DECLARATIONS, name)
+def record(declaration: Declaration, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    name = declaration.name
     site = ask(_check_call, None, (name, len(args), tuple(kwargs.keys())))
+    is_ordered, ticket = ask(_means_of_order, None, (name, site))
+    world = _OUTSIDE_WORLD if is_ordered else None
 
     positional = list(args)
     keywords = {}
@@ -55,12 +58,11 @@ def record(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> ob
         arguments.append((place, describe(value, name, parameter, role)))
 
     if declaration.like is None:
-        world = _OUTSIDE_WORLD if is_dynamo_tracing() and len(declaration.mutates) == 0 else None
-        call_opaque(name, site, tuple(arguments), None, world)
+        call_opaque(name, site, tuple(arguments), None, world, ticket)
         return None
     like = declaration.like
     template = like(*positional, **keywords)
-    tensors = call_opaque(name, site, tuple(arguments), describe(template, name, "result", "result"), None)
+    tensors = call_opaque(name, site, tuple(arguments), describe(template, name, "result", "result"), world, ticket)
     return template if tensors is None else _assemble(template, list(tensors), name, "result")
 
 
@@ -99,7 +101,27 @@ def _check_call(asked: Asked, name: str, count: int, keywords: tuple[str, ...]) 
         raise TypeError(declaration.says(str(error))) from None
     if declaration.like is None and not declaration.mutates and declaration.may_return_a_value():
         raise declaration.missing_like()
-    return asked.serial_number()
+    asked.keep_alive(declaration)
+    site = asked.serial_number()
+    if not declaration.pure and asked.translator is not None and KNOWS_PENDING_WRITES:
+        from dynamo_subclass_fix.opaque_ops.surroundings import check_surroundings  # It needs torch 2.4.
+
+        check_surroundings(asked.translator, declaration)
+    return site
+
+
+def _means_of_order(asked: Asked, name: str, site: int) -> tuple[bool, Any]:
+    """Whether the call claims to write to the world, and the ticket for a checkpoint's random numbers."""
+    declaration, enclosures = declaration_of(name), asked.enclosures()
+    if enclosures is None:
+        return False, None
+    # A tensor on the host would keep the call out of a CUDA graph.
+    is_free = declaration.pure or (declaration.capturable and torch.cuda.is_available())
+    is_repeated = not is_free and any("checkpoint" in enclosure for enclosure in enclosures)
+    # AOTAutograd's disk cache does not look into a subgraph, and a hit would skip defining the operator.
+    ticket = asked.call_in_outermost_graph(new_ticket if is_repeated else bypass_cache, site) if enclosures else None
+    has_only_effects = declaration.like is None and not declaration.mutates
+    return has_only_effects or (not is_free and set(enclosures) <= {"autograd.Function"}), ticket
 
 
 def _parameter_and_role(asked: Asked, name: str, place: int | str) -> tuple[str, ...]:

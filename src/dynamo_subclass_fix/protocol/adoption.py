@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.protocol import old_releases
-from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.metadata import as_text, checked_metadata, own_attributes
-from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real
+from dynamo_subclass_fix.protocol.wrapper import Geometry, assemble, is_outer_size_usable, is_real, unique_hash
 from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
 
@@ -30,7 +29,7 @@ def adopt(cls: Any, ignore: Sequence[str]) -> None:
     cls._not_flattened = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     cls.__tensor_flatten__ = _flatten
     cls.__tensor_unflatten__ = staticmethod(_unflatten)
-    cls._stable_hash_for_caching = stable_hash
+    cls._stable_hash_for_caching = unique_hash
     setattr(cls, old_releases.METADATA_TEXT, property(lambda self: as_text(self.__tensor_flatten__())))
     old_releases.allow_construction_in_graph(cls)
 

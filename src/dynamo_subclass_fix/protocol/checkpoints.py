@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import dataclasses
+import inspect
+import pickle
+import types
 from typing import Any
 
-from dynamo_subclass_fix.protocol.caching import stable_hash
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
 from dynamo_subclass_fix.protocol.old_releases import allow_loading
-from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, fields_of, is_real
-from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.protocol.wrapper import (
+    Geometry,
+    Wrapper,
+    assemble,
+    build,
+    fields_of,
+    is_real,
+    kind_of,
+    unique_hash,
+    values_of,
+)
+from dynamo_subclass_fix.torch_api.introspection import store_attribute, stored_attributes
 
 FORMAT = 1
+_FAILS_ON_FAKES = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+#: The latest kinds of wrapper whose shape was right. A model has few.
+_checked: collections.deque[object] = collections.deque(maxlen=64)
 
 
 def stored_form(wrapper: Wrapper) -> tuple[object, ...]:
@@ -26,7 +48,7 @@ def stored_form(wrapper: Wrapper) -> tuple[object, ...]:
     }
     if not is_real(wrapper):
         # Before they ask for a hash, releases key their compile cache on the pickle of the traced input.
-        state["hash"] = stable_hash(wrapper)
+        state["hash"] = unique_hash(wrapper)
     return rebuild, (type(wrapper), state)
 
 
@@ -42,13 +64,79 @@ def rebuild(cls: type[Wrapper], state: dict[str, Any]) -> Wrapper:
         fields = cls._declaration.bind((), state["fields"])
     except TypeError as error:
         raise TypeError(f"The checkpoint does not fit the class as it is now declared: {error}") from None
-    # dense() is not run: torch may fill the storages only after this.
     wrapper = assemble(cls, fields, Geometry(state["shape"], state["stride"], state["dtype"]))
+    _check_shape(wrapper)
     for name, value in state["attributes"].items():
+        member = inspect.getattr_static(cls, name, None)
+        is_slot = isinstance(member, types.MemberDescriptorType)
+        if (callable(member) or hasattr(member, "__get__")) and not is_slot and name != "_is_param":
+            raise ValueError(
+                f"The checkpoint gives a {cls.__name__} the attribute {name!r}, which would hide the class's own"
+            )
         if name not in fields:
-            setattr(wrapper, name, value)
+            store_attribute(wrapper, name, value)
     wrapper.requires_grad_(state["requires_grad"])
     return wrapper
+
+
+def _check_shape(wrapper: Wrapper) -> None:
+    """`dense()` runs on fakes, as torch may fill the storages only later. If it needs values, the first use checks."""
+    cls, stored, mode = type(wrapper), Geometry.of(wrapper), FakeTensorMode(allow_non_fake_inputs=True)
+    if (kind := (cls, stored, *map(kind_of, fields_of(wrapper).values()))) in _checked:
+        return
+    fields = {
+        name: mode.from_tensor(value) if isinstance(value, Tensor) else value
+        for name, value in fields_of(wrapper).items()
+    }
+    problem: Exception | None = None
+    with mode:
+        try:
+            values_of(assemble(cls, fields, stored))
+        except _FAILS_ON_FAKES as error:
+            with contextlib.suppress(*_FAILS_ON_FAKES):
+                problem = error if build(cls, fields, stored.dtype).shape != stored.shape else None
+    if problem is not None:
+        raise ValueError(
+            f"The checkpoint gives a {cls.__name__} the shape {tuple(stored.shape)}, which its fields contradict"
+        ) from problem
+    _checked.append(kind)
+
+
+def allow_type(kind: type) -> None:
+    """Let `torch.load(weights_only=True)` make an object of a class that a field's annotation mentions."""
+    allow_loading(_without_constructor(kind) if dataclasses.is_dataclass(kind) else kind)
+
+
+def _without_constructor(record: Any) -> type:
+    """A file may call whatever is allowed. So it gets a twin of this name, whose instances turn into the real class."""
+
+    def become(self: object) -> None:
+        object.__setattr__(self, "__class__", record)
+
+    def new(cls: type, *args: object, **kwargs: object) -> object:
+        self: object = object.__new__(cls)
+        if not dataclasses.fields(record):  # Nothing may follow.
+            become(self)
+        return self
+
+    def init(self: object, *args: object, **kwargs: object) -> None:
+        if record not in torch.serialization.get_safe_globals():
+            raise pickle.UnpicklingError(f"the file calls {record.__name__}. If you trust it, use `add_safe_globals`")
+        become(self)
+        record.__init__(self, *args, **kwargs)
+
+    def set_state(self: Any, state: Any) -> None:
+        become(self)
+        if hasattr(record, "__setstate__"):
+            return self.__setstate__(state)
+        for part in state if isinstance(state, tuple) else (state,):
+            for name, value in (part or {}).items():
+                store_attribute(self, name, value)
+        return None
+
+    members = {"__new__": new, "__init__": init, "__setstate__": set_state, "__slots__": ()}
+    names = {"__module__": record.__module__, "__qualname__": record.__qualname__}
+    return type(record)(record.__name__, (record,), {**members, **names})
 
 
 allow_loading(rebuild)

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, old_releases, rules, wrapper
-from dynamo_subclass_fix.protocol.caching import stable_hash
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.fields import FieldTable, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
 from dynamo_subclass_fix.protocol.metadata import as_text
 from dynamo_subclass_fix.protocol.schemas import Args, Kwargs, OperatorCall
-from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, inner_tensors, metadata_of
+from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, inner_tensors, metadata_of, unique_hash
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 
 Self = TypeVar("Self", bound="TraceableTensor")
@@ -65,8 +64,9 @@ class TraceableTensor(Wrapper):
         # One that is inherited stays where it is: a copy here would hide a sibling's from a class derived from both.
         if cls.dense is cls._compute_dense and cls.dense is not TraceableTensor.dense:
             cls.dense = _seen_by_autograd(cls.dense)  # type: ignore[method-assign]
-        for stored in (cls, *(kind for field in cls._declaration.fields.values() for kind in field.stored_types)):
-            old_releases.allow_loading(stored)
+        old_releases.allow_loading(cls)
+        for kind in (kind for field in cls._declaration.fields.values() for kind in field.stored_types):
+            checkpoints.allow_type(kind)
         old_releases.allow_construction_in_graph(cls)
 
     @staticmethod
@@ -168,7 +168,7 @@ class TraceableTensor(Wrapper):
     def __coerce_same_metadata_as_tangent__(self, expected_metadata: object, expected_type: object = None) -> object:
         return differentiable_dense(self) if expected_type is Tensor else None
 
-    _stable_hash_for_caching = stable_hash
+    _stable_hash_for_caching = unique_hash
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return checkpoints.stored_form(self)

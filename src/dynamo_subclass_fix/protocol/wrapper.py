@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -70,6 +71,14 @@ def is_real(tensor: Tensor) -> bool:
     return not any(is_wrapper_class(type(leaf)) for leaf in leaves_of(tensor))
 
 
+def unique_hash(wrapper: Tensor) -> str:
+    """For AOTAutograd's disk cache, which must never hit: no key could cover all that a wrapper's code reads.
+
+    Inductor's own cache is keyed on the final graph, and still serves.
+    """
+    return uuid.uuid4().hex
+
+
 def is_outer_size_usable(size: Sequence[int] | None, stride: Sequence[int] | None, inner: Iterable[Tensor]) -> bool:
     """Whether `__tensor_unflatten__` can take the size that torch gives it. One caller gives none."""
     if size is None or not is_cut_off_from_inner(size, stride):
@@ -102,7 +111,7 @@ def build(cls: type[Wrapper], fields: Mapping[str, object], dtype: torch.dtype |
     # What a `dense()` that reads `self.shape` or `self.dtype` sees at this point.
     floating = next((tensor.dtype for tensor in inner if tensor.is_floating_point()), torch.get_default_dtype())
     guess = Geometry.of(inner[0])._replace(dtype=dtype or floating)
-    key = (cls, guess.dtype, *map(_kind, fields.values())) if all(map(is_real, inner)) else None
+    key = (cls, guess.dtype, *map(kind_of, fields.values())) if all(map(is_real, inner)) else None
     geometry = _known_geometries.get(key)
     if geometry is None:
         with torch._C._DisableAutocast():
@@ -114,7 +123,7 @@ def build(cls: type[Wrapper], fields: Mapping[str, object], dtype: torch.dtype |
     return assemble(cls, fields, geometry._replace(dtype=dtype or geometry.dtype))
 
 
-def _kind(value: object) -> object:
+def kind_of(value: object) -> object:
     return (type(value), *Geometry.of(value)) if isinstance(value, Tensor) else as_text(value)
 
 

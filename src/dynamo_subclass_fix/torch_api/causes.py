@@ -264,6 +264,12 @@ class Cause(enum.Enum):
         "Pass a clone of one of them",
     )
 
+    OPAQUE_READS_CHANGE = (
+        Topic.SUBCLASS,
+        "changing a setting or a tensor that an `opaque` function reaches through a global or a closure",
+        "Pass it as an argument, or change it before the call",
+    )
+
     BIAS_CAST = (
         Topic.LIBRARY,
         "a 4-bit layer casts its bias after the compiled code has used it",

@@ -11,21 +11,26 @@ from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.source import Source, is_constant_source
 from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from dynamo_subclass_fix.torch_api.compilation import Note
-from dynamo_subclass_fix.torch_api.frames import is_dynamo_tracing
+from dynamo_subclass_fix.torch_api.frames import frames_of, is_dynamo_tracing, recorded_so_far
 from dynamo_subclass_fix.torch_api.sources import value_of
-from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple
+from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple, pin
 
 #: A literal, a class, or a tuple of them.
 Answer = TypeVar("Answer")
 #: What `Asked.value` gives for an object that the compiled code itself makes.
 NOT_YET_MADE = object()
+_KEPT_FOR_GOOD: list[object] = []
 _SERIAL_NUMBERS = Note("serial numbers", lambda: itertools.count(1))
 
 
 class Asked:
     """A value that a question is about."""
+
+    #: None unless Dynamo is tracing.
+    translator: Translator | None = None
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -41,12 +46,22 @@ class Asked:
 
     def serial_number(self) -> int:
         """A number that no earlier question in this graph was given."""
-        return 0
+        return -recorded_so_far()
+
+    def keep_alive(self, value: object) -> None:
+        """For as long as the compiled code lives."""
+
+    def enclosures(self) -> list[str] | None:
+        """The higher-order operators that the traced code is in, and "backward". None unless Dynamo is tracing."""
+        return None
+
+    def call_in_outermost_graph(self, function: Callable[..., object], *literals: object) -> object:
+        return function(*literals)
 
 
 class _TracedAsked(Asked):
     def __init__(self, tx: Translator, tracker: VariableTracker) -> None:
-        self._output = tx.output
+        self.translator, self._output = tx, tx.output
         self._tracker = tracker.realize() if hasattr(tracker, "realize") else tracker
         if not hasattr(guards, "install_guard"):  # 2.1 keeps guards on trackers until the graph uses them.
             self._output.guards.update(self._tracker.guards)  # type: ignore[attr-defined]
@@ -72,6 +87,24 @@ class _TracedAsked(Asked):
     def serial_number(self) -> int:
         return next(_SERIAL_NUMBERS.of(self._output))
 
+    def keep_alive(self, value: object) -> None:
+        if self.translator is not None and hasattr(self._output, "install_global_by_id"):
+            pin(self.translator, value)
+        else:
+            _KEPT_FOR_GOOD.append(value)
+
+    def enclosures(self) -> list[str]:
+        tracer = self._output.current_tracer
+        stack = getattr(tracer, "source_fn_stack", [] if tracer.parent is None else [(None, "a subgraph")])
+        found = [str(getattr(target, "__name__", target)) for _, target in stack]
+        is_backward = found and any(frame.f_code.co_name == "backward" for frame in frames_of(self.translator))
+        return [*found, "backward"] if is_backward else found
+
+    def call_in_outermost_graph(self, function: Callable[..., object], *literals: object) -> object:
+        return wrap_fx_proxy(
+            self.translator, self._output.root_tracer.create_proxy("call_function", function, literals, {})
+        )
+
     def _source(self) -> Source | None:
         source: Any = self._tracker.source
         if source is None or is_constant_source(source):  # What `assume_constant_result` gave is not in the frame.
@@ -96,6 +129,8 @@ def _answer(context: ComptimeContext) -> None:
 
 
 def _constant(value: object) -> VariableTracker:
+    if isinstance(value, VariableTracker):
+        return value
     if isinstance(value, tuple):
         return new_tuple(map(_constant, value))
     return variables.UserDefinedClassVariable(value) if isinstance(value, type) else const(value)

@@ -33,6 +33,12 @@ def is_dispatch_tracing() -> bool:
     return any(isinstance(mode, (FakeTensorMode, ProxyTorchDispatchMode)) for mode in modes)
 
 
+def recorded_so_far() -> int:
+    """How many nodes the graph has that AOTAutograd or `make_fx` is recording, if any."""
+    modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, ProxyTorchDispatchMode))
+    return sum(len(mode.tracer.graph.nodes) for mode in modes)
+
+
 def is_tracing() -> bool:
     return is_dynamo_tracing() or (count_dispatch_modes() > 0 and is_dispatch_tracing())
 

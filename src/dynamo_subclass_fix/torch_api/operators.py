@@ -6,6 +6,8 @@ around a tagged operator. Where it does not, it gives up on any graph that has a
 
 from __future__ import annotations
 
+import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch._subclasses import fake_tensor
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
 NAMESPACE = "dynamo_subclass_fix"
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps") if RELEASE >= (2, 5) else ("cpu", "cuda", "xpu")
 
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
 
@@ -52,11 +55,20 @@ def define_operator(
 def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     """The arguments of `torch.autocast` for each kind of device on which it is on."""
     if RELEASE >= (2, 4):
-        kinds = [kind for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)]
+        kinds = [kind for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
         return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
     cpu = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
     cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
     return (*cpu, *cuda)
+
+
+def may_have_effects(node: torch.fx.Node) -> bool:
+    """Whether a node of Dynamo's graph, or of its subgraphs, must not be run again. Its function says so itself."""
+    if node.op == "get_attr":
+        region = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        return isinstance(region, torch.fx.GraphModule) and any(map(may_have_effects, region.graph.nodes))
+    has_effects = getattr(node.target, "has_effects", None) if isinstance(node.target, types.FunctionType) else None
+    return has_effects is not None and has_effects(*node.args)
 
 
 UNCAPTURABLE = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []

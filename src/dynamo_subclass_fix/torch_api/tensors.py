@@ -64,16 +64,26 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
+def counters_of(tensor: Tensor) -> list[Tensor]:
+    """Those with a `_version` of their own: the tensor and, if it is a wrapper, its innermost ones."""
+    return [tensor, *leaves_of(tensor)] if is_flattenable(tensor) else [tensor]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor if tensor._base is None else tensor._base
+
+
 def start_counting_writes(node: torch.fx.Node) -> None:
     """Faking an input that shares its memory with an earlier one counts as a write."""
-    fake = node.meta["example_value"]
-    if node.op != "placeholder" or not times_written(node):
-        return
-    others = tensors_of(*(other for other in node.graph.nodes if other.op == "placeholder" and other is not node))
-    base = fake._base if fake._is_view() else fake
-    if not any(base is other or base is other._base for other in others):  # Otherwise the count is theirs too.
-        set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
-        set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
+    with torch._C.DisableTorchFunction():
+        fakes = counters_of(node.meta["example_value"]) if node.op == "placeholder" else []
+        if fakes := [fake for fake in fakes if not fake.is_inference() and fake._version]:
+            others = tensors_of(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
+            counting = {id(base_of(counter)) for other in others for counter in counters_of(other)}
+            set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
+            for fake in (fake for fake in fakes if id(base_of(fake)) not in counting):
+                set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ The import works from torch 2.1 on, for the sake of `const` and `GETATTR_HOOK`. 
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -212,3 +213,9 @@ def new_object(tx: Translator, cls: type) -> VariableTracker:
         return effects.track_object_new(pin(tx, cls), cls, variables.UserDefinedObjectVariable, {})
     extra = {"tx": tx} if "tx" in effects.track_new_user_defined_object.__code__.co_varnames else {}
     return effects.track_new_user_defined_object(builtin(tx, object), pinned(tx, cls), [], **extra)
+
+
+def modules_that_run_fakes() -> list[types.ModuleType]:
+    """Each has its own name for Dynamo's `get_fake_value`."""
+    loaded = (module for name, module in sorted(sys.modules.items()) if name.startswith("torch._dynamo."))
+    return [module for module in loaded if type(module) is types.ModuleType and "get_fake_value" in vars(module)]

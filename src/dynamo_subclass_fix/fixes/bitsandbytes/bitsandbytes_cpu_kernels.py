@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import bitsandbytes
 import torch
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.graph import GraphLowering
@@ -45,11 +46,11 @@ def install(seams: Seams) -> None:
 
 
 def _extend_cache_key(original: Callable[..., None], details: Any, graph: Any, *args: object, **kwargs: object) -> None:
-    """Keep code generated with and without this patch apart in Inductor's caches; other graphs keep their keys."""
+    """The generated loops hold the values of the installed bitsandbytes. Other graphs keep their keys."""
     original(details, graph, *args, **kwargs)
     parts = [] if graph is None else [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
     if any("torch.ops.bitsandbytes." in part.code for part in parts):
-        details.bitsandbytes_cpu_kernels = dynamo_subclass_fix.__version__
+        details.bitsandbytes_cpu_kernels = dynamo_subclass_fix.__version__, bitsandbytes.__version__
 
 
 def _dequantize_4bit(

@@ -24,8 +24,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 def install(seams: Seams) -> None:
     seams.require(functional, "_convert_weight_packed_for_cpu", expects=("qweight", "quant_state"))
     before_tracing(seams, seams.require(Linear4bit, "forward", expects=("self", "x")), _repack)
-    if not FAKE_GEMV_TAKES_ROWS:
-        seams.wrap(functional, "gemv_4bit", _gemv, expects=("A", "B", "out"))
+    seams.wrap(functional, "gemv_4bit", _gemv, expects=("A", "B", "out"))
 
 
 def _repack(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
@@ -33,6 +32,8 @@ def _repack(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
         return False
     state = getattr(layer.weight, "quant_state", None)
     if state is None or not layer.support_avx512bf16_for_cpu or getattr(state, "packing_format_for_cpu", False):
+        return False
+    if call.is_one_of_many(layer, _repack):  # `state_dict()` undoes the repacking, so the same layer comes again too.
         return False
     if call.has_read(layer.weight) or call.has_read(state.absmax):
         break_graph(
@@ -50,11 +51,13 @@ def _gemv(
     state: functional.QuantState = kwargs.get("state")
     if not (is_dynamo_tracing() and out is None and getattr(state, "packing_format_for_cpu", False)):
         return original(A, B, out, *args, **kwargs)
+    if FAKE_GEMV_TAKES_ROWS:  # The operator needs only the values, and the graph may have replaced those.
+        return original(A, B.detach(), out, *args, **kwargs)
     # The kernel gives no gradient in eager either.
     return repacked_product(A.detach(), B.detach(), state.shape, state.absmax, state.code, state.blocksize)
 
 
-@opaque(like=lambda x, packed, shape, *rest: x.new_empty((*x.shape[:-1], shape[0])))
+@opaque(like=lambda x, packed, shape, *rest: x.new_empty((*x.shape[:-1], shape[0])), pure=True)
 def repacked_product(
     x: Tensor, packed: Tensor, shape: torch.Size, absmax: Tensor, code: Tensor, blocksize: int
 ) -> Tensor:

@@ -31,6 +31,8 @@ def install(seams: Seams) -> None:
     seams.wrap(Linear8bitLt, "forward", _call_forward, expects=("self", "x"))
     # Redirecting the function itself keeps others' wrappers, and serves the bound method that accelerate's hooks hold.
     seams.wrap(UserFunctionVariable, "__init__", _redirect, expects=("self", "fn"))
+    if "to" in vars(Linear8bitLt):
+        seams.wrap(Linear8bitLt, "to", _move, expects=("self",))
     before_tracing(seams, _traced_forward, _settle)
 
 
@@ -54,6 +56,28 @@ def _traced_forward(self: Linear8bitLt, x: torch.Tensor) -> torch.Tensor:
     return multiply(x, holder.CB, holder.SCB, bias, self.state.threshold, self.training)
 
 
+def _share_codes(layer: Linear8bitLt) -> bool:
+    """A move copies the weight and the state's codes apart. Eager's next call frees one of the two."""
+    weight, codes = layer.weight, layer.state.CB
+    if layer.state.has_fp16_weights or codes is None or weight.CB is not None:
+        return False
+    if (weight.device, weight.shape, weight.dtype) != (
+        codes.device,
+        codes.shape,
+        codes.dtype,
+    ) or weight.data_ptr() == codes.data_ptr():
+        return False
+    replace_data(layer, "weight", codes)
+    return True
+
+
+def _move(original: Callable[..., Linear8bitLt], self: Linear8bitLt, *args: object, **kwargs: object) -> Linear8bitLt:
+    """Code that was compiled before the move may be used again, and would never free the second copy."""
+    moved = original(self, *args, **kwargs)
+    _share_codes(moved)
+    return moved
+
+
 def _settle(call: TracedCall, layer: Linear8bitLt, x: torch.Tensor) -> bool:
     """Make the lasting changes of a first call on the real layer."""
     if layer.state.has_fp16_weights:
@@ -61,9 +85,10 @@ def _settle(call: TracedCall, layer: Linear8bitLt, x: torch.Tensor) -> bool:
     weight, bias = layer.weight, layer.bias
     if bias is not None:
         call.guard_bias_dtype()
+    is_shared_again = not call.has_read(weight) and _share_codes(layer)
     moves_codes, casts_bias = weight.CB is not None, bias is not None and bias.dtype != x.dtype
     if not (moves_codes or casts_bias) or call.is_one_of_many(layer, x.dtype, moves_codes, casts_bias):
-        return False
+        return is_shared_again
     if moves_codes and not call.has_read(weight.CB) and not call.has_read(weight.SCB):
         layer.init_8bit_state()
     if casts_bias and not call.has_read(bias):

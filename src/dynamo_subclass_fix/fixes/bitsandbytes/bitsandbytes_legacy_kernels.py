@@ -87,7 +87,7 @@ def _like_4bit(A: Tensor, fields: tuple, absmax: object, out: Tensor | None, *se
     return result.t() if A.shape[0] == 1 else result
 
 
-@opaque(like=_like_4bit, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
+@opaque(like=_like_4bit, mutates=("out",), capturable=KERNELS_TAKE_STREAM, pure=True)
 def dequantize_4bit(A: Tensor, fields: Fields, absmax: object, out: object, blocksize: int, quant_type: str) -> Tensor:
     return functional.dequantize_4bit(A, _state_from(fields), absmax, out, blocksize, quant_type)
 
@@ -110,7 +110,7 @@ def _like_blockwise(A: Tensor, fields: Fields, absmax: object, code: object, out
     return torch.empty(A.shape, dtype=dtype, device=A.device) if out is None else out
 
 
-@opaque(like=_like_blockwise, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
+@opaque(like=_like_blockwise, mutates=("out",), capturable=KERNELS_TAKE_STREAM, pure=True)
 def dequantize_blockwise(
     A: Tensor, fields: Fields, absmax: object, code: object, out: object, blocksize: int, nested: bool
 ) -> Tensor:
@@ -137,6 +137,6 @@ def _like_gemv(
     return A.new_empty((*rows, fields[1][0])) if out is None else out
 
 
-@opaque(like=_like_gemv, mutates=("out",), capturable=KERNELS_TAKE_STREAM)
+@opaque(like=_like_gemv, mutates=("out",), capturable=KERNELS_TAKE_STREAM, pure=True)
 def gemv_4bit(A: Tensor, B: Tensor, out: object, transposed_A: bool, transposed_B: bool, fields: Fields) -> Tensor:
     return functional.gemv_4bit(A, B, out, transposed_A, transposed_B, _state_from(fields))

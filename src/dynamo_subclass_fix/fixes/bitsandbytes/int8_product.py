@@ -68,15 +68,15 @@ def int8_linear(
     return bitsandbytes.matmul(x, codes, bias=bias, state=state).to(dtype).contiguous()
 
 
-_with_outliers = opaque(int8_linear, like=_like_result)  # Counting them waits for the GPU.
-_without_outliers = opaque(int8_linear, like=_like_result, capturable=True)
+_with_outliers = opaque(int8_linear, like=_like_result, pure=True)  # Counting them waits for the GPU.
+_without_outliers = opaque(int8_linear, like=_like_result, capturable=True, pure=True)
 
 
 def _like_gradient(grad: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], codes.shape[1]), dtype=dtype)
 
 
-@opaque(like=_like_gradient, capturable=True)
+@opaque(like=_like_gradient, capturable=True, pure=True)
 def int8_input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     context = SimpleNamespace(
         is_empty=False,

@@ -25,6 +25,11 @@ def size_buffers(quantiser: FakeQuantize, input_shape: Sequence[int]) -> None:
             buffer.resize_(channels).fill_(value)
 
 
+def is_off(switch: torch.Tensor) -> bool:
+    with _disable_current_modes():
+        return not switch[0].item()
+
+
 def _is_real(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and not tensor.is_meta and not torch._is_functional_tensor(tensor)

@@ -23,6 +23,7 @@ from dynamo_subclass_fix.fixes.qat.old_releases import depends_on_size, guard_va
 from dynamo_subclass_fix.fixes.qat.operators import Recipe
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Translator, const
 
@@ -72,7 +73,16 @@ def inline(
         _refuse(Cause.OBSERVER, quantiser, obstacle)
     if any(depends_on_size(tx, buffer) for buffer in buffers.unsized_buffers(quantiser)):
         _refuse(Cause.FRESH_QUANTISER, quantiser, "its first call resizes buffers that have been read")
-    buffers.size_buffers(quantiser, x.as_proxy().node.meta["example_value"].shape)
+    if (
+        code is _UNFUSED
+        and module.source
+        and buffers.unsized_buffers(quantiser)
+        and buffers.is_off(quantiser.observer_enabled)
+    ):
+        # Eager leaves them empty, and could not resume from a checkpoint with sized ones.
+        guard_with(AttrSource(module.source, "observer_enabled"), buffers.is_off, lambda place: f"{place} is off")
+    else:
+        buffers.size_buffers(quantiser, x.as_proxy().node.meta["example_value"].shape)
     if code is _FUSED:
         return original(tx, function, args, kwargs, *rest, **more)
     recipe = unfused.recipe_of(quantiser)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo import convert_frame, source, symbolic_convert, utils
+from torch._dynamo import convert_frame, source, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
@@ -19,14 +19,18 @@ from torch._dynamo.variables import (
     SuperVariable,
     TensorVariable,
     UserDefinedObjectVariable,
-    builder,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd import runtime_wrappers
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.compilation import settle_doubts
-from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, key_wrapper, native_callable_trackers
+from dynamo_subclass_fix.torch_api.trackers import (
+    GETATTR_HOOK,
+    key_wrapper,
+    modules_that_run_fakes,
+    native_callable_trackers,
+)
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
 from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
@@ -75,7 +79,7 @@ def install(seams: Seams) -> None:
     for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):
         seams.wrap(SubgraphTracer, "create_proxy", hook, ("self", "kind", "target", "args", "kwargs"))
 
-    for module in (utils, builder):
+    for module in modules_that_run_fakes():
         seams.wrap(module, "get_fake_value", failures.fake_result, ("node", "tx"))
 
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))

@@ -5,15 +5,20 @@ This is every place where the package `tracing.wrappers` steps into Dynamo.
 
 from __future__ import annotations
 
-from torch._dynamo import convert_frame, utils
+from torch._dynamo import convert_frame
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
-from torch._dynamo.variables import SuperVariable, TensorVariable, UserDefinedClassVariable, builder
+from torch._dynamo.variables import SuperVariable, TensorVariable, UserDefinedClassVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._subclasses.meta_utils import MetaTensorDescriber
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, HASATTR_HOOK, native_callable_trackers
+from dynamo_subclass_fix.torch_api.trackers import (
+    GETATTR_HOOK,
+    HASATTR_HOOK,
+    modules_that_run_fakes,
+    native_callable_trackers,
+)
 from dynamo_subclass_fix.tracing.backward.wrappers import assume_metadata_stays
 from dynamo_subclass_fix.tracing.boundary.arguments import attach_assumptions
 from dynamo_subclass_fix.tracing.wrappers import attributes, calls, compiling, inner_tensors, inputs, metadata
@@ -40,7 +45,7 @@ def install(seams: Seams) -> None:
     seams.wrap(TensorVariable, "specialize", calls.describe_tensor, ("value",))
     for hook in (pass_inner_tensors, metadata.refresh_arguments):
         seams.wrap(SubgraphTracer, "create_proxy", hook, ("self", "kind", "target", "args", "kwargs"))
-    for module in (utils, builder):
+    for module in modules_that_run_fakes():
         seams.wrap(module, "get_fake_value", compiling.fake_result, ("node", "tx"))
     for ending in (
         compiling.end_graph,

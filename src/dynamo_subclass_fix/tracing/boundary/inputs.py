@@ -85,12 +85,18 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
         return NativeFunction(value, source=original(builder, value).source)
     if kind is _SCRIPT_FUNCTION and has_subclass(tx) and not _is_exporting(tx):
         return ScriptedFunction(original(builder, value), source=builder.source)
-    if kind is random.Random and (state := existing_state(tx.output)) is not None and state.in_wrapper_method:
+    if kind is random.Random and _is_in_a_wrappers_method(tx):
         break_graph(Cause.WRAPPER_EFFECT, "the method of a wrapper subclass draws Python's random numbers")
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")
     return original(builder, value)
+
+
+def _is_in_a_wrappers_method(tx: Translator) -> bool:
+    """After a break within it, the method is compiled as a frame of its own."""
+    state = existing_state(tx.output)
+    return bool(state and state.in_wrapper_method) or is_users_wrapper(type(tx.output.local_scope.get("self")))
 
 
 def _wrap_plain(original: Original, builder: VariableBuilder, value: torch.Tensor) -> VariableTracker:

@@ -16,28 +16,20 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph
 
-from dynamo_subclass_fix.torch_api.tensors import is_flattenable, leaves_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, counters_of, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import state_of
 
-#: For inputs that are written, their place and the number of writes that eager counts for each of their `_counters`.
+#: For inputs that are written, their place and the number of writes that eager counts for each of their `counters_of`.
 Counts = list[tuple[int, list[int]]]
-
-
-def _counters(tensor: Tensor) -> list[Tensor]:
-    return [tensor, *leaves_of(tensor)] if is_flattenable(tensor) else [tensor]
-
-
-def _base_of(fake: Tensor) -> int:
-    return id(fake._base if fake._is_view() else fake)
 
 
 def _uncounted(graph: Graph) -> set[int]:
     """Older releases put `tensor[index] = value` into the graph without running it on the fake."""
     targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
-    return {_base_of(fake) for fake in targets if not fake.is_inference() and not fake._version}
+    return {id(base_of(fake)) for fake in targets if not fake.is_inference() and not fake._version}
 
 
 def eagers_counts(output: OutputGraph) -> Counts:
@@ -49,8 +41,8 @@ def eagers_counts(output: OutputGraph) -> Counts:
         uncounted = _uncounted(graph)
         for place, (node, example) in enumerate(inputs):
             is_known = type(example) in (Tensor, torch.nn.Parameter) or is_users_wrapper(type(example))
-            fakes = _counters(node.meta["example_value"]) if is_known and tensors_of(node) else []
-            if not fakes or any(fake.is_inference() or _base_of(fake) in uncounted for fake in fakes):
+            fakes = counters_of(node.meta["example_value"]) if is_known and tensors_of(node) else []
+            if not fakes or any(fake.is_inference() or id(base_of(fake)) in uncounted for fake in fakes):
                 continue
             versions = [fake._version for fake in fakes]
             is_ours = bool(storages_of(fakes[0]) & memory) or not any(versions)
@@ -71,7 +63,7 @@ def with_versions(counts: Counts, run: Callable[..., Any]) -> Callable[..., Any]
 def _counting(counts: Counts, run: Callable[..., object], *inputs: Tensor) -> object:
     versions = contextlib.ExitStack()
     with torch._C.DisableTorchFunction():
-        pairs = (pair for place, numbers in counts for pair in zip(_counters(inputs[place]), numbers))
+        pairs = (pair for place, numbers in counts for pair in zip(counters_of(inputs[place]), numbers))
         aliases = (
             (each if is_flattenable(each) else Tensor._make_subclass(Tensor, each), count) for each, count in pairs
         )

@@ -25,7 +25,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
 )
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names, wrapper_class_of
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
 from dynamo_subclass_fix.tracing.wrappers.attributes import (
@@ -80,10 +80,10 @@ def call_method(
     """
     method = own_member(tx, tensor, name)
     if not isinstance(method, types.FunctionType):
-        result = original(tensor, tx, name, args, kwargs)
-        if name == "__setitem__":
+        returned = original(tensor, tx, name, args, kwargs)
+        if name == "__setitem__" and has_met_a_subclass(tx.output):
             _run_assignment(tx)
-        return result
+        return returned
     is_passed_over = hasattr(TensorVariable, f"method_{name}") and not name.startswith("__")
     is_override = name in overridden_names(type(fake_of(tensor)))
 
@@ -108,7 +108,7 @@ def call_method(
 
 def _run_assignment(tx: Translator) -> None:
     """Older releases put `tensor[index] = value` into the graph without running it, so we would not see the handler."""
-    node = next(reversed(tx.output.current_tracer.graph.nodes), None)
+    node = next(iter(reversed(tx.output.current_tracer.graph.nodes)), None)
     if node is not None and node.target is operator.setitem and wrapper_class_of(node) and RUN not in node.meta:
         utils.get_fake_value(node, tx, allow_non_graph_fake=True)
 

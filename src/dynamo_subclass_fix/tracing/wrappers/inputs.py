@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.guards import Check, guard_together, guard_wi
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS, stored_attributes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame
-from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
+from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, start_counting_writes
 from dynamo_subclass_fix.torch_api.trackers import Original, is_a
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
@@ -58,6 +58,8 @@ def wrap_tensor(original: Original, builder: VariableBuilder, value: Tensor) -> 
         break_graph(Cause.WRAPPER_SIZE, f"torch asks a {type(value).__name__} for one dimension: {error}")
     metadata.note_input(builder.tx, value, builder.source)
     if is_a(tracker, TensorVariable) and is_users_wrapper(type(fake_of(tracker))):
+        if builder.source not in state_of(builder.tx.output).wrapper_inputs and tracker.source == builder.source:
+            start_counting_writes(tracker.as_proxy().node)
         state_of(builder.tx.output).wrapper_inputs.setdefault(builder.source, (value, fake_of(tracker)))
     return tracker
 

@@ -17,6 +17,7 @@ from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import keeps_graph
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects
 from dynamo_subclass_fix.torch_api.tensors import (
     inner_names,
     is_flattenable,
@@ -30,7 +31,6 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.wrappers.snapshots import snapshot
 
 Run = Callable[..., Sequence[Any]]
-_DEVICES = ("cpu", "cuda")
 _REPEATABLE = ("aten", "prims", "_c10d_functional")
 
 
@@ -77,10 +77,10 @@ class Recomputation:
             for node in graph.nodes
             if isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
         )
-        self._is_repeatable = all(str(operator).partition(".")[0] in _REPEATABLE for operator in operators)
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind)) for kind in _DEVICES if torch.is_autocast_enabled(kind)
-        ]
+        self._is_repeatable = all(str(operator).partition(".")[0] in _REPEATABLE for operator in operators) and not any(
+            map(may_have_effects, graph.nodes)
+        )
+        self._autocast = active_autocasts()
 
     def around(self, compiled: Run, functions: Sequence[Any]) -> Run:
         for function in functions:

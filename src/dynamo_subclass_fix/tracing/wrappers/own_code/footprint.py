@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import gc
 import importlib
@@ -24,7 +25,13 @@ from torch._subclasses.fake_tensor import is_fake
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.tracing.classes import MISSING
 from dynamo_subclass_fix.tracing.wrappers.own_code import places
-from dynamo_subclass_fix.tracing.wrappers.own_code.lines import Line, is_library, is_volatile, is_volatile_module
+from dynamo_subclass_fix.tracing.wrappers.own_code.lines import (
+    Line,
+    is_library,
+    is_volatile,
+    is_volatile_module,
+    lines_of,
+)
 from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS, Content, Namespace, Place
 from dynamo_subclass_fix.tracing.wrappers.snapshots import LITERALS, content_of, has_buffer, is_compared_by_content
 
@@ -102,6 +109,23 @@ class Footprint:
             with contextlib.suppress(ImportError):  # The line is about to raise the same.
                 self._waiting.append((importlib.import_module(name, scope.get("__package__")), True, name))
         self.use_names(line.names)
+
+    def read_ahead(self, function: object) -> None:
+        """For code that is not run while compiling: take every line of it, and of what it calls in its own package."""
+        self.reach(function)
+        package = str(getattr(function, "__module__", "")).partition(".")[0]
+        while waiting := [
+            each[0] for each in self._not_yet_run.values() if str(_module_of(each[0])).partition(".")[0] == package
+        ]:
+            for reached in waiting:
+                self.enter(reached.__code__)
+                for code in code_objects(reached.__code__):
+                    for line in lines_of(code, code.co_filename).values():
+                        self.use_line(dataclasses.replace(line, imports=[]), reached.__globals__)
+
+    def all_places(self) -> Iterable[tuple[Hashable, Place]]:
+        """A container's and a cell's key is its id."""
+        return self._places.items()
 
     def use_any_name_of(self, values: list[object], steps: Iterable[str]) -> None:
         """For `getattr` and its kin, on these values or on what their attributes of the given names hold."""

@@ -28,7 +28,7 @@ from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, pending_writes
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.python.objects import is_changed
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.inputs import attributes_lost
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
@@ -80,7 +80,7 @@ def _objections(output: OutputGraph, recorder: Recorder) -> Iterator[tuple[Cause
     footprint = recorder.footprint
     for place in footprint.changes():
         yield Cause.WRAPPER_EFFECT, f"changes `{place.label}`"
-    for what in _pending_writes(output, footprint):
+    for what in unseen_writes(output, footprint):
         yield Cause.WRAPPER_READS_CHANGE, f"reads {what}, which the compiled code has changed"
     if footprint.tensors and (written := written_memory(output.root_tracer.graph, recorder.written)):
         constants = {storage for tensor in footprint.tensors.values() for storage in storages_of(tensor)}
@@ -92,10 +92,11 @@ def _objections(output: OutputGraph, recorder: Recorder) -> Iterator[tuple[Cause
         yield Cause.WRAPPER_UNFLATTENED, f"reads `{name}`, which `__tensor_flatten__` leaves out"
 
 
-def _pending_writes(output: OutputGraph, footprint: Footprint) -> Iterator[str]:
+def unseen_writes(output: OutputGraph, footprint: Footprint) -> Iterator[str]:
     """Dynamo makes the program's writes only after the graph, so the wrapper's code has not seen them."""
     tx, effects = output.root_tx, output.side_effects
-    wrappers = {id(real): fake for real, fake in state_of(output).wrapper_inputs.values()}
+    state = existing_state(output)
+    wrappers = {id(real): fake for real, fake in state.wrapper_inputs.values()} if state else {}
     for key, tracker in effects.id_to_variable.items():
         value, is_guarded = footprint.reached.get(key, (None, False))
         if is_guarded and isinstance(value, CONTAINERS):

@@ -120,7 +120,7 @@ class Recorder:
 
     def _on_line(self, frame: FrameType) -> None:
         code, footprint = frame.f_code, self.footprint
-        if (key := (id(code), frame.f_lineno)) in self._lines_seen:
+        if (key := (id(code), frame.f_lineno)) in self._lines_seen and footprint.volatile is None:
             return
         line = lines_of(code, code.co_filename)[frame.f_lineno]
         footprint.use_line(line, frame.f_globals)
@@ -137,8 +137,9 @@ class Recorder:
         else:
             self._lines_seen.add(key)
         if footprint.volatile is not None:
-            used, footprint.volatile = footprint.volatile, None
-            self._stop(frame, f"uses `{used}` in `{code.co_name}` of {os.path.basename(code.co_filename)}")
+            self._stop(
+                frame, f"uses `{footprint.volatile}` in `{code.co_name}` of {os.path.basename(code.co_filename)}"
+            )
 
     def _on_return(self, frame: FrameType, result: object) -> None:
         if frame.f_code in self.footprint.memoised and any(map(is_fake, objects_within(result))):
