@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,39 @@ def test_a_signal_reaches_the_program_once_and_the_report_is_written(script, sen
         output = explain.communicate(timeout=60)[0]
     assert output.startswith("received 1\n\nNothing was compiled.")
     assert explain.returncode == json.loads(Path("report.json").read_text())["exit_status"] == -number
+
+
+@WATCHABLE
+@pytest.mark.parametrize(
+    ("prelude", "interrupt", "signals"),
+    [
+        ("os.setpgrp()", signal.SIG_DFL, [(os.killpg, signal.SIGINT)]),
+        ("", signal.SIG_IGN, [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]),
+        ("signal.signal(signal.SIGINT, signal.SIG_DFL)", signal.SIG_IGN, [(os.kill, signal.SIGINT)]),
+        pytest.param(
+            "",
+            signal.SIG_DFL,
+            [(os.kill, signal.SIGKILL)],
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent"),
+        ),
+    ],
+    ids=["own group", "ignored first", "no longer ignored", "killed"],
+)
+def test_a_signal_that_would_end_the_program_under_python_ends_it(script, prelude, interrupt, signals):
+    name = script(f"import os, signal, time\n{prelude}\nprint('ready', flush=True)\ntime.sleep(30)\nprint('woke')")
+
+    def start_as_a_job():
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, interrupt)
+
+    command = [sys.executable, *TOOL, "explain", name]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=start_as_a_job) as explain:
+        assert explain.stdout.readline() == "ready\n"
+        for send, number in signals:
+            time.sleep(0.5)
+            send(explain.pid, number)
+        assert "woke" not in explain.communicate(timeout=60)[0]
+    assert explain.returncode == -signals[-1][1]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from dynamo_subclass_fix.opaque_ops.attributes import reachable
 from dynamo_subclass_fix.opaque_ops.containers import items_within, map_within, tensors_among
-from dynamo_subclass_fix.opaque_ops.declaration import Declaration, Hook, is_differentiable
+from dynamo_subclass_fix.opaque_ops.declaration import Declaration, Hook, declaration_of, is_differentiable
 from dynamo_subclass_fix.opaque_ops.old_releases import note_write
 from dynamo_subclass_fix.opaque_ops.record import record
 from dynamo_subclass_fix.opaque_ops.skeleton import as_class
@@ -73,23 +73,27 @@ def opaque(
         raise TypeError(f"opaque decorates a function, not {type(function).__name__}. Its options are keywords.")
     declaration = Declaration(function, like, mutates, backward, capturable, pure)
 
+    name = declaration.name  # Some releases cannot trace a closure that holds the object.
+
     def entry(*args: object, **kwargs: object) -> object:
-        return _call(declaration, args, kwargs)
+        return _call(name, args, kwargs)
 
     # Dynamo limits recompilations by code object, so each function gets its own.
-    entry.__code__ = entry.__code__.replace(co_name=declaration.name)
+    entry.__code__ = entry.__code__.replace(co_name=name)
+    vars(entry)["_declaration"] = declaration
     return functools.update_wrapper(entry, function, updated=())
 
 
 @frames.never_a_root_frame
-def _call(declaration: Declaration, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def _call(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if is_dynamo_tracing():
-        return record(declaration, args, kwargs)
+        return record(name, args, kwargs)
     # After a graph break in the caller Dynamo is still watching, and would trace into the function.
     callback = set_frame_callback(None)
     try:
         if count_dispatch_modes() and frames.is_dispatch_tracing():
-            return record(declaration, args, kwargs)
+            return record(name, args, kwargs)
+        declaration = declaration_of(name)
         if torch.is_grad_enabled() and (
             _any_requires_grad(args)
             or (kwargs and _any_requires_grad(kwargs.values()))

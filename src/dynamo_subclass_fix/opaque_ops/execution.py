@@ -70,7 +70,7 @@ class Plan(NamedTuple):
     outputs: list[Output]
     result_packings: list[Packing]
     autocasts: tuple[tuple[str, torch.dtype], ...]
-    #: Whether one more tensor follows the written inputs, and the others.
+    #: Whether the call ends its results with a new world, and whether a ticket follows the inputs that it reads.
     has_world: bool
     has_ticket: bool
     #: Whether the graph goes on to write to a result or an argument, which makes it matter what they share.
@@ -93,8 +93,8 @@ class Execution:
                 given = [next(sources[entry.is_written]) for entry in self.plan.inputs]
                 with same_random_numbers(next(sources[0]), given) if self.plan.has_ticket else contextlib.nullcontext():
                     results = self._run(given, integers)
-                if self.plan.has_world and not COMPILES_MUTATING_OPERATORS:
-                    results.append(writes[-1].clone())
+                if self.plan.has_world:
+                    results.insert(len(self.plan.outputs), torch.zeros(1, dtype=torch.uint8, device="cpu"))
                 return results
         finally:
             set_frame_callback(callback)

@@ -106,16 +106,19 @@ def call_operator(
     reads = [tensor for tensor, entry in zip(tensors, inputs) if not entry.is_written]
     writes = [tensor for tensor, entry in zip(tensors, inputs) if entry.is_written]
     reads += [] if operands.ticket is None else [operands.ticket]
-    writes += [] if operands.world is None else [operands.world]
+    reads += [] if operands.world is None else [operands.world]
     if tensors and all(map(old_releases.is_traced_as_constant, tensors)):
         reads.append(torch.empty(0, device=tensors[0].device))  # Or the function would run while compiling.
     name, capturable = declaration.name, declaration.capturable
     if not capturable and any(tensor.is_cuda for tensor in (*tensors, *empties)):
         reads.append(host_operand())
-    operator = _operator_for(f"{name}_backward" if is_backward else name, len(writes), len(outputs), capturable)
+    operator = _operator_for(
+        f"{name}_backward" if is_backward else name, len(writes), len(outputs) + plan.has_world, capturable
+    )
     returned = operator(key, integers, reads, *writes)
     results = [returned] if isinstance(returned, Tensor) else list(returned or ())
-    for tensor, new in zip(writes, results[len(outputs) :]):
+    # An operator that itself wrote to the world would keep the graph out of Inductor's cache on some releases.
+    for tensor, new in zip([*([] if operands.world is None else [operands.world]), *writes], results[len(outputs) :]):
         tensor.copy_(new)
     if operands.written and not is_trial_run():
         for index in operands.written:
@@ -159,10 +162,12 @@ def _run(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) ->
 
 
 def _run_fake(key: str, integers: list[int], reads: list[Tensor], *writes: Tensor) -> object:
+    plan = _executions[key].plan
     results = [
         torch.empty_strided(integers[output.size], integers[output.stride], dtype=output.dtype, device=output.device)
-        for output in _executions[key].plan.outputs
+        for output in plan.outputs
     ]
+    results += [torch.empty(1, dtype=torch.uint8, device="cpu")] if plan.has_world else []
     if not COMPILES_MUTATING_OPERATORS:
         results += [tensor.new_empty(tensor.shape) for tensor in writes]
     return _as_returned(results)

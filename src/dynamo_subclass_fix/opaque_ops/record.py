@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from dynamo_subclass_fix.opaque_ops.attributes import DEEPEST_ATTRIBUTE, mentioned_names, reachable
-from dynamo_subclass_fix.opaque_ops.declaration import Declaration, declaration_of, token_for
+from dynamo_subclass_fix.opaque_ops.declaration import declaration_of, token_for
 from dynamo_subclass_fix.opaque_ops.graph_call import call_opaque
 from dynamo_subclass_fix.opaque_ops.old_releases import KNOWS_PENDING_WRITES, has_deferred_assignment
 from dynamo_subclass_fix.opaque_ops.tickets import bypass_cache, new_ticket
@@ -27,7 +27,7 @@ from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
 # A call claims to write to this, so that compilers neither drop it nor move it past another.
 with torch.inference_mode(False):
-    _OUTSIDE_WORLD = torch.zeros(1, device="cpu")
+    _OUTSIDE_WORLD = torch.zeros(1, dtype=torch.uint8, device="cpu")
 _LEAVES = (
     *(type(None), bool, int, float, complex, str, bytes),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymBool, torch.SymInt, torch.SymFloat),
@@ -36,8 +36,8 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @never_a_root_frame
-def record(declaration: Declaration, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    name = declaration.name
+def record(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    declaration = ask(_kept_declaration, None, (name,))
     site = ask(_check_call, None, (name, len(args), tuple(kwargs.keys())))
     is_ordered, ticket = ask(_means_of_order, None, (name, site))
     world = _OUTSIDE_WORLD if is_ordered else None
@@ -92,6 +92,10 @@ def _assemble(template: Any, tensors: list[torch.Tensor], name: str, label: str)
     return template
 
 
+def _kept_declaration(asked: Asked, name: str) -> Any:
+    return asked.kept(declaration_of(name))
+
+
 def _check_call(asked: Asked, name: str, count: int, keywords: tuple[str, ...]) -> int:
     """Returns a number for this call, which keeps compilers from merging it with an equal one."""
     declaration = declaration_of(name)
@@ -101,7 +105,6 @@ def _check_call(asked: Asked, name: str, count: int, keywords: tuple[str, ...]) 
         raise TypeError(declaration.says(str(error))) from None
     if declaration.like is None and not declaration.mutates and declaration.may_return_a_value():
         raise declaration.missing_like()
-    asked.keep_alive(declaration)
     site = asked.serial_number()
     if not declaration.pure and asked.translator is not None and KNOWS_PENDING_WRITES:
         from dynamo_subclass_fix.opaque_ops.surroundings import check_surroundings  # It needs torch 2.4.

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from torch._dynamo import guards, variables
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.exc import Unsupported
-from torch._dynamo.source import Source, is_constant_source
+from torch._dynamo.source import GlobalSource, Source, is_constant_source
 from torch._dynamo.variables import VariableTracker
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import frames_of, is_dynamo_tracing, recorded_so_far
@@ -22,7 +22,6 @@ from dynamo_subclass_fix.torch_api.trackers import Translator, const, new_tuple,
 Answer = TypeVar("Answer")
 #: What `Asked.value` gives for an object that the compiled code itself makes.
 NOT_YET_MADE = object()
-_KEPT_FOR_GOOD: list[object] = []
 _SERIAL_NUMBERS = Note("serial numbers", lambda: itertools.count(1))
 
 
@@ -48,8 +47,9 @@ class Asked:
         """A number that no earlier question in this graph was given."""
         return -recorded_so_far()
 
-    def keep_alive(self, value: object) -> None:
-        """For as long as the compiled code lives."""
+    def kept(self, value: object) -> object:
+        """An answer that is this very object, which then lives as long as the compiled code."""
+        return value
 
     def enclosures(self) -> list[str] | None:
         """The higher-order operators that the traced code is in, and "backward". None unless Dynamo is tracing."""
@@ -87,11 +87,12 @@ class _TracedAsked(Asked):
     def serial_number(self) -> int:
         return next(_SERIAL_NUMBERS.of(self._output))
 
-    def keep_alive(self, value: object) -> None:
-        if self.translator is not None and hasattr(self._output, "install_global_by_id"):
-            pin(self.translator, value)
-        else:
-            _KEPT_FOR_GOOD.append(value)
+    def kept(self, value: object) -> object:
+        if hasattr(self._output, "install_global_by_id"):
+            return VariableBuilder(self.translator, pin(self.translator, value))(value)  # type: ignore[arg-type]
+        name = f"__dynamo_subclass_fix_{id(value)}"
+        self._output.global_scope[name] = value  # Older releases cannot take it away again.
+        return VariableBuilder(self.translator, GlobalSource(name))(value)
 
     def enclosures(self) -> list[str]:
         tracer = self._output.current_tracer

@@ -32,6 +32,7 @@ def test_write_shows_in_an_input_that_shares_the_memory(same_as_eager, share, or
     same_as_eager(case, graphs=None)
 
 
+@needs_torch(2, 5, "a wrapper that starts within its storage runs eagerly")
 def test_parts_of_one_buffer_that_do_not_overlap_are_one_graph(same_as_eager):
     def case(compile):
         buffer = torch.randn(6)

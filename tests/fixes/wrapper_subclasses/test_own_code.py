@@ -21,7 +21,7 @@ from subclass_zoo import plain
 from wrapper_zoo import Boxed, with_factor
 
 from dynamo_subclass_fix import TraceableTensor
-from harness import Compiler
+from harness import Compiler, needs_torch
 
 GAIN = 1.0
 log = logging.getLogger("tests.own_code")
@@ -272,6 +272,7 @@ def test_another_tracer_sees_the_handler_and_stays_on(factor):
     assert events["line"] > events["call"] == events["return"] > 0
 
 
+@needs_torch(2, 5, "torch itself keeps it")
 def test_guard_keeps_no_wrapper_alive():
     run, x = Compiler()(lambda x: x.sin()), Boxed(plain())
     run(x)

@@ -25,9 +25,9 @@ def size_buffers(quantiser: FakeQuantize, input_shape: Sequence[int]) -> None:
             buffer.resize_(channels).fill_(value)
 
 
-def is_off(switch: torch.Tensor) -> bool:
+def is_not_observing(quantiser: FakeQuantize) -> bool:
     with _disable_current_modes():
-        return not switch[0].item()
+        return not quantiser.observer_enabled[0].item()
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

@@ -77,10 +77,10 @@ def inline(
         code is _UNFUSED
         and module.source
         and buffers.unsized_buffers(quantiser)
-        and buffers.is_off(quantiser.observer_enabled)
+        and buffers.is_not_observing(quantiser)
     ):
         # Eager leaves them empty, and could not resume from a checkpoint with sized ones.
-        guard_with(AttrSource(module.source, "observer_enabled"), buffers.is_off, lambda place: f"{place} is off")
+        guard_with(module.source, buffers.is_not_observing, lambda place: f"{place} is not observing")
     else:
         buffers.size_buffers(quantiser, x.as_proxy().node.meta["example_value"].shape)
     if code is _FUSED:

@@ -14,7 +14,7 @@ PATCHES = (
     ),
     Patch(
         name="wrapper-subclasses",
-        cures="A wrapper subclass cannot have ordinary objects as metadata, or change it, or override `is_contiguous`.",
+        cures="What a wrapper subclass's code reads is guarded, and it may have any metadata, gradient and alias.",
         symptom="call_function args: TensorVariable() UserDefinedObjectVariable(Recipe)\n"
         "call_function UserDefinedClassVariable\n"
         "Failed to convert args/kwargs to proxy",

@@ -75,7 +75,11 @@ def _hooks_would_miss(tx: Translator, instance: Instance) -> bool:
     if not SavedTensors.of(tx.output).holds(fake_of(instance)):
         return False
     if not (is_hooked := has_saved_tensor_hooks()):
-        guard_with(instance.source, lambda _: not has_saved_tensor_hooks(), lambda _: "saved tensors have no hooks")
+        guard_with(
+            tx.import_source("builtins"),
+            lambda _: not has_saved_tensor_hooks(),
+            lambda _: "saved tensors have no hooks",
+        )
     return is_hooked
 
 

@@ -28,6 +28,7 @@ from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.gradient_classes import WRONG_GUESSES
 from dynamo_subclass_fix.tracing.wrappers.inputs import guard_inputs
 from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
+from dynamo_subclass_fix.tracing.wrappers.old_releases import sparing_buffers
 from dynamo_subclass_fix.tracing.wrappers.overlap import writes_to_shared_memory
 from dynamo_subclass_fix.tracing.wrappers.own_code import guarding
 from dynamo_subclass_fix.tracing.wrappers.results import renew_attributes
@@ -101,7 +102,9 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
     if writes_to_shared_memory(output, graph, recorder.written):
         refusals.break_graph(Cause.WRAPPER_OVERLAP, "the graph writes to an input that shares memory with another")
     with_attributes = renew_attributes(graph, guarding.existing_objects(output))
-    recomputation = _recomputation_for(output, module)
+    memory, inputs = written_memory(graph, recorder.written), (node for node in graph.nodes if node.op == "placeholder")
+    written = [at for at, node in enumerate(inputs) if any(storages_of(fake) & memory for fake in tensors_of(node))]
+    recomputation = _recomputation_for(output, module, written)
     output.tracing_context.fake_mode.allow_non_fake_inputs = True  # The recorder has each real tensor guarded.
     try:
         # A hit in this cache would skip the wrapper's code, which its key does not cover.
@@ -116,20 +119,14 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
         raise
     if (backward := guarding.BACKWARD.peek(output)) is not None:
         _check_when_backward_starts(functions, backward.footprint.guard())
+    compiled = sparing_buffers(written, compiled) if functions else compiled
     return with_attributes(recomputation.around(compiled, functions) if recomputation else compiled)
 
 
-def _recomputation_for(output: OutputGraph, module: GraphModule) -> tangents.Recomputation | None:
+def _recomputation_for(output: OutputGraph, module: GraphModule, written: list[int]) -> tangents.Recomputation | None:
     recorder, nodes = guarding.FORWARD.of(output), list(module.graph.nodes)
     if not any(is_users_wrapper(type(each)) and each.requires_grad for each in tensors_of(*nodes[-1].all_input_nodes)):
         return None
-    memory, inputs = (
-        written_memory(module.graph, recorder.written),
-        (node for node in nodes if node.op == "placeholder"),
-    )
-    written = [
-        place for place, node in enumerate(inputs) if any(storages_of(fake) & memory for fake in tensors_of(node))
-    ]
     _LazyGraphModule.force_recompile(module)  # A backend may edit the graph.
     return tangents.Recomputation(module.graph, module.forward, written, recorder.footprint.guard())
 

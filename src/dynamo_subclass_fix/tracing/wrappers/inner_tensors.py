@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.variables import VariableTracker
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
 from dynamo_subclass_fix.torch_api.tensors import inner_names, times_written
@@ -36,7 +38,16 @@ def check_for_writes(
     state = existing_state(output)
     reads = {} if state is None else state.inner_inputs
     written = written_inputs(output) if reads else set()
-    stale = [key for key, node in reads.items() if node.users and (node in written or times_written(node))]
+    stale = [
+        key
+        for key, node in reads.items()
+        if node.users and (node in written or times_written(node) or _input_of(output, AttrSource(*key)) in written)
+    ]
     if stale:
         restart(tx, stale, "a wrapper subclass is written to, and its inner tensor is read")
     return original(output, tx, *args, **kwargs)
+
+
+def _input_of(output: OutputGraph, source: Source) -> Node | None:
+    tracker = output.input_source_to_var.get(source)
+    return None if tracker is None else tracker.as_proxy().node

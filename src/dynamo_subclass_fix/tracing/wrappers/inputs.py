@@ -27,6 +27,7 @@ from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 from dynamo_subclass_fix.tracing.wrappers import metadata
 from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
+from dynamo_subclass_fix.tracing.wrappers.old_releases import FAKES_ANY_OFFSET
 from dynamo_subclass_fix.tracing.wrappers.snapshots import (
     LITERALS,
     defeats_comparison,
@@ -68,7 +69,7 @@ def describe_for_faking(original: Callable[..., Any], describer: object, tensor:
     description = original(describer, tensor, **options)
     if torch._guards.TracingContext.try_get() is None:
         return description
-    if description.is_view and is_users_wrapper(type(tensor)):
+    if description.is_view and is_users_wrapper(type(tensor)) and (FAKES_ANY_OFFSET or not description.storage_offset):
         # Torch would repeat the view on a fake of its base, which fixes or confuses dynamic sizes.
         description = dataclasses.replace(description, is_view=False, base=None, creation_meta=None)
     grad = description.grad

@@ -9,6 +9,7 @@ from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.wrappers.old_releases import drop_references_of_guards
 
 
 def note_wrapper(output: OutputGraph, cls: type) -> None:
@@ -20,6 +21,7 @@ def note_wrapper(output: OutputGraph, cls: type) -> None:
 
 def _drop_weak_references(output: OutputGraph, first_mode: Any) -> None:
     """`swap_tensors`, and so `Module.to`, refuses a tensor that has any. The backend has a fake mode of its own."""
+    drop_references_of_guards(output)
     context: Any = output.tracing_context
     modes = filter(None, (first_mode, context.fake_mode))
     tables = [mode.fake_tensor_converter.meta_converter.describer.lookup_tensor for mode in modes]

@@ -26,6 +26,28 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
+#: Whether torch can fake a wrapper that starts within its storage and is no view.
+FAKES_ANY_OFFSET = RELEASE >= (2, 5)
+
+
+def sparing_buffers(written: Sequence[int], run: Callable[..., Any]) -> Callable[..., Any]:
+    """In a graph with a wrapper, 2.4 gives a history to each input that it writes to. Let an alias have that."""
+
+    def on_aliases(*inputs: Any) -> object:
+        given = list(inputs)
+        for place in written:
+            given[place] = inputs[place] if inputs[place].requires_grad else inputs[place].detach()
+        return run(*given)
+
+    return on_aliases if written and RELEASE < (2, 5) else run
+
+
+def drop_references_of_guards(output: OutputGraph) -> None:
+    """2.4 keeps the description of each guard, with a weak reference to its tensor, after the guard is built."""
+    for guard in output.guards if RELEASE < (2, 5) else ():
+        guard.obj_weakref = None
+        getattr(guard.create_fn, "keywords", {}).pop("value", None)
+
 
 def guard_metadata(seams: Seams, own_check: Callable[[OutputGraph, Tensor], Check | None]) -> None:
     """Guard a wrapper's metadata with `own_check(output_graph, wrapper)`, or else as torch does from 2.5."""
