@@ -17,8 +17,8 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.wrappers.metadata import origin_of
-from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, objects_within, snapshot
+from dynamo_subclass_fix.tracing.wrappers.metadata import origin_of, tracked_within
+from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, snapshot
 
 _COMPUTES_NOTHING = frozenset(("__new__", "__init__", "__repr__", "__tensor_flatten__", "__tensor_unflatten__"))
 
@@ -63,11 +63,7 @@ def assume_metadata_stays(
                     continue
                 seen.add(id(value))
                 # Dynamo may replay the graph's own changes after the journal has taken its picture.
-                is_rewritten = any(
-                    is_changed(tx, output.side_effects[part])
-                    for part in objects_within(value)
-                    if part in output.side_effects
-                )
+                is_rewritten = any(is_changed(tx, tracker) for tracker in tracked_within(tx, value))
                 if not is_rewritten and name in (names := _names_read_by(type(wrapper))):
                     assume(tx, _MetadataStays(f"`{name}` of a {type(wrapper).__name__}", names), origin.source)
     return original(output, *args, **kwargs)

@@ -108,9 +108,13 @@ def guard_inputs(output: OutputGraph, names: frozenset[str]) -> None:
         context, is_left_to_author = metadata_of(real), hasattr(type(real), "__metadata_guard__")
         if is_left_to_author or not is_in_frame(source):
             continue
-        rebuilt, within = stored_attributes(fake), set(map(id, objects_within(context)))
+        rebuilt = stored_attributes(fake)
         read = {name: value for name, value in _attributes(real, names).items() if not isinstance(value, Tensor)}
-        read = {name: value for name, value in read.items() if not _has_symbols(rebuilt.get(name))}
+        read = {
+            name: value
+            for name, value in read.items()
+            if rebuilt.get(name) is value or not _has_symbols(rebuilt.get(name))
+        }
         literals = {name: value for name, value in read.items() if type(value) in LITERALS}
         _guard_entries(source, literals, names - vars(real).keys() - {"_is_param"})
         if defeats_comparison(context):
@@ -118,20 +122,25 @@ def guard_inputs(output: OutputGraph, names: frozenset[str]) -> None:
             whole.append((source, real))
         elif has_partial_eq(context):
             named.append((source, real))
-        if others := [name for name, value in read.items() if name not in literals and id(value) not in within]:
+        if others := [name for name, value in read.items() if name not in literals and not _is_within(value, context)]:
             _guard_alike([(source, real)], lambda wrapper, others=others: _attributes(wrapper, others), None)  # type: ignore[misc]
     _guard_alike(whole, metadata_of, None)
     _guard_alike(named, metadata_of, names)
 
 
+def _is_within(value: object, context: object) -> bool:
+    return any(part is value for part in objects_within(context))
+
+
 def _guard_entries(source: Source, literals: dict[str, object], absent: frozenset[str]) -> None:
     """Torch's guard covers the flattened form. The class's code may read more, or find a default on the class."""
 
+    names, values = list(literals), list(literals.values())
+
     def check(wrapper: Tensor) -> bool:
-        entries = getattr(wrapper, "__dict__", {})
-        return absent.isdisjoint(entries) and all(
-            getattr(wrapper, name, MISSING) == literals[name] for name in literals
-        )
+        if not absent.isdisjoint(wrapper.__dict__):
+            return False
+        return not names or [getattr(wrapper, name, MISSING) for name in names] == values
 
     guard_with(source, check, lambda place: f"{place} has the attributes that its code has read")
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import guard_same_object
 from dynamo_subclass_fix.torch_api.introspection import store_attribute
@@ -143,16 +144,27 @@ def relabelled(tx: Translator, tracer: SubgraphTracer, wrapper: Proxy, changes: 
     return wrap_fx_proxy(tx, tracer.create_proxy("call_function", with_metadata, (wrapper,), {}))
 
 
+#: By the id of a metadata object, itself and the ids of all that it holds. Many wrappers may share one.
+_CONTENTS: Note[dict[int, tuple[object, set[int]]]] = Note("contents of metadata", dict)
+
+
+def tracked_within(tx: Translator, value: object) -> list[VariableTracker]:
+    """The trackers of those parts of a metadata object that the traced code has met."""
+    contents, trackers = _CONTENTS.of(tx.output), tx.output.side_effects.id_to_variable
+    if id(value) not in contents:
+        contents[id(value)] = value, set(map(id, objects_within(value)))
+        state_of(tx.output).last_steps.append(contents.clear)
+    return [trackers[key] for key in trackers.keys() & contents[id(value)][1]]
+
+
 def _changes_to(tx: Translator, fake: Tensor) -> _Changes:
-    effects, changes = tx.output.side_effects, {}
+    changes = {}
     for name, value in vars(fake).items():
         origin = origin_of(tx, value)
         if origin is None:
             continue
-        is_copy = not any(part in effects for part in objects_within(value))
-        if (origin.is_realized() and is_copy) or any(
-            part in effects and is_changed(tx, effects[part]) for part in objects_within(value)
-        ):
+        tracked = tracked_within(tx, value)
+        if (origin.is_realized() and not tracked) or any(is_changed(tx, tracker) for tracker in tracked):
             current = materialise(tx, origin)
             if snapshot(current) != snapshot(value):
                 changes[name] = current

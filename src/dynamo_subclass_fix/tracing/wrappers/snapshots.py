@@ -79,10 +79,12 @@ def is_mutable(value: object) -> bool:
 
 def defeats_comparison(metadata: object) -> bool:
     """Whether torch's guard, which compares it with its own deep copy, would fail or take long."""
-    parts = list(objects_within(metadata))
-    has_no_eq = any(is_record(part) and type(part).__eq__ is object.__eq__ for part in parts)
-    is_large = sum(len(parts_of(part) or ()) for part in parts) > _MOST_PARTS_FOR_TORCH
-    return has_no_eq or is_large or not equals_its_copy(metadata)
+    size = 0
+    for part in objects_within(metadata):
+        size += len(parts_of(part) or ())
+        if size > _MOST_PARTS_FOR_TORCH or (is_record(part) and type(part).__eq__ is object.__eq__):
+            return True
+    return not equals_its_copy(metadata)
 
 
 def has_partial_eq(metadata: object) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from dynamo_subclass_fix.torch_api.introspection import slots_of, store_attribute, stored_attributes
 from dynamo_subclass_fix.tracing.classes import MISSING
+from dynamo_subclass_fix.tracing.wrappers.own_code.lines import is_library
 from dynamo_subclass_fix.tracing.wrappers.snapshots import LITERALS
 
 CONTAINERS = (dict, list, set, collections.deque)
@@ -71,17 +71,25 @@ def _refill(container: Any, held: list[object]) -> None:
         (container.update if isinstance(container, set) else container.extend)(held)
 
 
+class Absence(Place):
+    """That a mapping has none of some keys. While its length is the same, it is taken to have gained none."""
+
+    def __init__(self, label: str, mapping: Mapping[str, object], keys: frozenset[str]) -> None:
+        self.mapping = mapping
+        super().__init__(label, functools.partial(mapping.keys().isdisjoint, keys))
+
+
 def unless_changed(places: Collection[Place]) -> Callable[[], bool]:
-    """A test for each call of a graph. While every object is the same, it runs no Python for each place."""
-    contents = [place for place in places if isinstance(place, Content)]
-    reads = [place.read for place in places if not isinstance(place, Content)]
-    views = [view for place in contents for view in place.views]
-    known: list[object] = [None, None]
+    """A test for each call of a graph. While every object is the same, it runs little Python for each place."""
+    reads = [place.read for place in places if not isinstance(place, (Content, Absence))]
+    views = [view for place in places if isinstance(place, Content) for view in place.views]
+    sized = [*views, *(place.mapping for place in places if isinstance(place, Absence))]
+    known: list[Any] = [None, None]
 
     def is_unchanged() -> bool:
-        now, lengths = [read() for read in reads], list(map(len, views))
+        now, lengths = [read() for read in reads], list(map(len, sized))
         now.extend(itertools.chain(*views))
-        if lengths == known[1] and all(map(operator.is_, now, known[0])):  # type: ignore[call-overload]
+        if lengths == known[1] and all(map(operator.is_, now, known[0])):
             return True
         if any(place.is_changed() for place in places):
             return False
@@ -122,7 +130,7 @@ class Namespace(NamedTuple):
     def absence_of(self, names: frozenset[str]) -> Place:
         if self.live is None:
             return Place(self.label, lambda: names.isdisjoint(self.fetch()))
-        return Place(self.label, functools.partial(self.live.keys().isdisjoint, names))
+        return Absence(self.label, self.live, names)
 
     def size(self) -> Place:
         return Place(self.label, lambda: len(self.fetch()))
@@ -150,7 +158,7 @@ def attributes_of(owner: Any) -> Namespace | None:
         return Namespace(
             kind.__name__, owner, lambda: vars(owner), None, lambda *item: entries_of("", vars(owner)).store(*item)
         )
-    if slots_of(kind):
+    if slots_of(kind) and not is_library(kind.__module__):
         return Namespace(kind.__name__, owner, lambda: stored_attributes(owner), None, functools.partial(_store, owner))
     if not kind.__dictoffset__:
         return None
@@ -174,9 +182,10 @@ def _store(owner: object, name: str, value: object) -> None:
 
 def cell_place(name: str, cell: types.CellType) -> Place:
     def read() -> object:
-        with contextlib.suppress(ValueError):  # The variable is not bound yet.
+        try:
             return cell.cell_contents
-        return MISSING
+        except ValueError:  # The variable is not bound yet.
+            return MISSING
 
     def write(value: object) -> None:
         if value is MISSING:
