@@ -231,3 +231,63 @@ def test_function_lives_until_the_backward_pass():
     gc.collect()
     loss.backward()
     assert x.grad.tolist() == [2, 2]
+
+
+def test_write_to_the_weight_of_a_module_in_the_closure():
+    def case(compile):
+        layer = torch.nn.Linear(2, 2).requires_grad_(False)
+        apply = opaque(lambda x: layer(x), like=like)
+        return compile(lambda x: [layer.weight.mul_(2), apply(x)][1])(torch.ones(2))
+
+    compare(case, fullgraph=False)
+
+
+def test_write_to_a_tensor_whose_memory_the_function_reads_as_an_array():
+    def case(compile):
+        array = numpy.zeros(2, numpy.float32)
+        tensor, shifted = torch.from_numpy(array), opaque(lambda x: x + array.sum(), like=like)
+        return compile(lambda x: [tensor.add_(1), shifted(x)][1])(torch.ones(2))
+
+    compare(case, fullgraph=False)
+
+
+def test_state_that_the_graph_does_not_read_may_change():
+    def case(compile):
+        class Settings:
+            def __init__(self):
+                self.count = 3
+
+        counted, other, table = Settings(), Settings(), {"calls": 0, "gain": 2}
+
+        @opaque(like=like)
+        def count(x):
+            counted.count += 1
+            table["calls"] += 1
+            return x + 1
+
+        return compile(lambda x: count(x) * other.count * table["gain"])(torch.ones(2)), counted.count, table
+
+    compare(case)
+
+
+def test_function_has_the_callers_grad_mode_and_may_use_autograd():
+    @opaque(like=like)
+    def force(x):
+        position = x.detach().requires_grad_()
+        return torch.autograd.grad(position.square().sum(), position)[0]
+
+    compare(lambda compile: compile(lambda x: force(x) + 1)(torch.randn(2)))
+
+
+def test_error_is_caught_by_the_program():
+    @opaque(like=like)
+    def refuse(x):
+        raise ValueError
+
+    def program(x):
+        try:
+            return refuse(x)
+        except ValueError:
+            return x * 0
+
+    compare(lambda compile: compile(program)(torch.ones(2)), fullgraph=False)

@@ -7,7 +7,7 @@ import torch
 from wrapper_classes import Cooked, Doubled, Int8, Recipe, Rounding, int8
 
 from dynamo_subclass_fix.protocol import checkpoints
-from harness import assert_same
+from harness import assert_same, needs_torch
 
 
 def stored_tensors():
@@ -97,3 +97,10 @@ def test_a_shape_that_contradicts_the_fields_is_refused():
     _, (cls, state) = int8().__reduce_ex__(2)
     with pytest.raises(ValueError, match=r"shape \(300, 4\), which its fields contradict"):
         reloaded(Calling(checkpoints.rebuild, cls, {**state, "shape": (300, 4)}))
+
+
+@needs_torch(2, 6, "an entry cannot have a name of its own")
+def test_a_class_stays_loadable_after_the_user_has_allowed_it_for_a_while():
+    with torch.serialization.safe_globals([Int8]):
+        reloaded(int8())
+    assert type(reloaded(int8())) is Int8

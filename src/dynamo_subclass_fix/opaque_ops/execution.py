@@ -22,6 +22,7 @@ from dynamo_subclass_fix.torch_api.tensors import leaves_of, storages_of
 
 #: A pure function's inputs are compared before and after this many runs, and then on runs 16, 32, 64...
 _CHECKED_RUNS = 8
+_AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradFunctionality, torch._C.DispatchKey.ADInplaceOrView)
 _OTHER_STRIDES = (
     "it returned strides {} where `like` gives {}. The result is copied, so later code sees another layout than in "
     "eager. Correct `like`: `x.new_empty(x.shape)` is contiguous, whereas `torch.empty_like(x)` follows `x`."
@@ -73,6 +74,8 @@ class Plan(NamedTuple):
     #: Whether the call ends its results with a new world, and whether a ticket follows the inputs that it reads.
     has_world: bool
     has_ticket: bool
+    #: Whether the function runs with gradients enabled. None leaves autograd as it is below an operator.
+    grad_mode: bool | None
     #: Whether the graph goes on to write to a result or an argument, which makes it matter what they share.
     is_written_after: bool = False
 
@@ -107,6 +110,10 @@ class Execution:
         with contextlib.ExitStack() as stack:
             for device_type, dtype in plan.autocasts:  # Compiled graphs run with autocast off.
                 stack.enter_context(torch.autocast(device_type, dtype))
+            if plan.grad_mode is not None and not torch.is_inference_mode_enabled():
+                stack.enter_context(torch.set_grad_enabled(plan.grad_mode))
+                for key in _AUTOGRAD_KEYS:  # They are off where a dispatch mode has passed the operator on.
+                    stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
             returned = plan.body([pack(packing, arguments, integers) for packing in plan.packings], integers)
         for index, before in snapshots.items():
             if not torch.equal(layout.bits_of(tensors[index]), before):

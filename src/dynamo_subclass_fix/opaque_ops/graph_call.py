@@ -155,6 +155,7 @@ def call_opaque(
         backward = _Backward(forward, len(inputs.tensors), direct, wanted, _direct(results))
         outputs = list(_Differentiable.apply((backward, operands, templates), *inputs.tensors))
     else:
+        operands = operands._replace(has_grad=is_autograd_recording() and not tracked)
         with torch.no_grad():
             outputs = call_operator(declaration, forward, operands, templates)  # type: ignore[arg-type]
     tensors = [tensor if index in returned else outputs.pop(0) for index, tensor in enumerate(results.tensors)]

@@ -15,7 +15,7 @@ from torch import Tensor
 from dynamo_subclass_fix.opaque_ops import old_releases
 from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.opaque_ops.execution import Body, Execution, Input, Output, Plan, View
-from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS
+from dynamo_subclass_fix.opaque_ops.old_releases import COMPILES_MUTATING_OPERATORS, KNOWS_PENDING_WRITES
 from dynamo_subclass_fix.opaque_ops.wrappers import pack, unpack
 from dynamo_subclass_fix.torch_api.frames import is_dispatch_tracing, is_trial_run
 from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, active_autocasts, define_operator, host_operand
@@ -38,6 +38,8 @@ class Operands(NamedTuple):
     ticket: Tensor | None = None
     #: The number of the call in Dynamo's graph.
     site: int = 0
+    #: Whether eager would run the function with gradients enabled.
+    has_grad: bool = False
 
 
 def call_operator(
@@ -87,6 +89,7 @@ def call_operator(
         autocasts,
         operands.world is not None,
         operands.ticket is not None,
+        None if declaration.pure or not KNOWS_PENDING_WRITES else operands.has_grad,
     )
     surroundings = (
         declaration.surroundings() if operands.site > 0 and is_dispatch_tracing() and not is_trial_run() else None

@@ -14,7 +14,7 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 #: A property of the class: all that the flatten context holds, as one string.
 METADATA_TEXT = "_metadata_as_text"
 
-_loadable: dict[str, Callable[..., object]] = {}
+_loadable: dict[str, Any] = {}
 
 
 def flattened_names(names: list[str]) -> list[str]:
@@ -72,9 +72,10 @@ def _nothing_inside() -> tuple[list[str], None]:
 def allow_loading(target: Callable[..., object]) -> None:
     """Let `torch.load(weights_only=True)` use a class or function, in place of an earlier one of the same name."""
     name = f"{target.__module__}.{target.__qualname__}"
-    earlier = _loadable.get(name)
+    # With its name, the entry is not the one that `safe_globals([target])` takes away when it ends.
+    earlier, entry = _loadable.get(name), target if RELEASE < (2, 6) else (target, name)
     # On 2.4 the last one added wins. Later releases keep a set, where any may.
     if earlier is not None and RELEASE >= (2, 5):
         torch._weights_only_unpickler._remove_safe_globals([earlier])
-    _loadable[name] = target
-    torch.serialization.add_safe_globals([target])
+    _loadable[name] = entry
+    torch.serialization.add_safe_globals([entry])

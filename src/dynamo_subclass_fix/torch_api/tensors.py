@@ -43,7 +43,14 @@ def leaves_of(tensor: Tensor) -> Iterator[Tensor]:
 def storages_of(tensor: Tensor) -> set[int]:
     """Numbers that tensors have in common if they share memory. Unlike addresses, fake tensors have them too."""
     with torch._C.DisableTorchFunctionSubclass():
-        return {leaf.untyped_storage()._cdata for leaf in leaves_of(tensor) if leaf.layout is torch.strided}
+        leaves = (leaf for leaf in map(_beneath_transforms, leaves_of(tensor)) if leaf.layout is torch.strided)
+        return {leaf.untyped_storage()._cdata for leaf in leaves}
+
+
+def _beneath_transforms(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_no_grad_view(tensor: Tensor) -> bool:

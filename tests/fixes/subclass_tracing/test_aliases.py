@@ -1,6 +1,7 @@
 """The graph works on plain aliases, but whoever meets or keeps an input must get the object."""
 
 import itertools
+import types
 
 import pytest
 import torch
@@ -187,3 +188,48 @@ def test_idle_dropout_returns_its_argument(same_result):
         return F.dropout(w, training=False) is w, F.dropout(x, 0.0) is x, w + x
 
     same_result(program, of(Inert), lambda: torch.randn(3, 3))
+
+
+def counting(w):
+    w.calls += 1
+    return w.detach() * 2
+
+
+def with_scale_doubled(operator, w):
+    w.scale.mul_(2)
+    return operator(w)
+
+
+def with_nested_gain(operator, w):
+    w.state.gain = 5
+    return operator(w)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "program"),
+    [
+        (lambda w: w.detach() * w.scale, with_scale_doubled),
+        (lambda w: w.detach() * w.state.gain, with_nested_gain),
+        (counting, lambda operator, w: operator(w) * w.calls),
+    ],
+    ids=["tensor", "nested", "operator writes"],
+)
+def test_operator_and_graph_see_each_others_work_on_what_an_instance_holds(same_result, kernel, program):
+    operator = custom_op(kernel)
+    make = of(Inert, scale=lambda: torch.ones(3), state=lambda: types.SimpleNamespace(gain=1), calls=0)
+    same_result(lambda w: program(operator, w), make, graphs=None, calls=2)
+
+
+def test_operators_backward_sees_the_attributes(same_as_eager):
+    operator = custom_op(lambda w: w.detach() * 2)
+    operator.register_autograd(
+        lambda ctx, grad: grad * ctx.factor,
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "factor", getattr(inputs[0], "gain", 1)),
+    )
+
+    def case(compile):
+        w = of(Inert, gain=3.0)().requires_grad_()
+        compile(lambda w: operator(w).sum())(w).backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)

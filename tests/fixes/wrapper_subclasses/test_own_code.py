@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dataclasses
 import functools
 import gc
 import itertools
@@ -16,6 +17,7 @@ import weakref
 import numpy
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from subclass_zoo import plain
 from wrapper_zoo import Boxed, with_factor
@@ -59,6 +61,11 @@ def in_item(make):
     return lambda self: float(table[0]), lambda value: table.__setitem__(0, value)
 
 
+def in_constant_key():
+    table = {}
+    return lambda self: table.get("gain", 2.0), lambda value: value == 2 or table.update(gain=value)
+
+
 def in_absent_attribute():
     owner = types.SimpleNamespace()
     return lambda self: getattr(owner, "gain", 2.0), lambda value: value == 2 or setattr(owner, "gain", value)
@@ -87,7 +94,31 @@ def in_log_level():
     return lambda self: 2.0 + log.isEnabledFor(logging.INFO), lambda value: log.setLevel(30 if value == 2 else 10)
 
 
+@dataclasses.dataclass
+class Record:
+    gain: float = 0.0
+
+
+def in_record_as_a_dict():
+    record = Record()
+    return lambda self: sum(dataclasses.asdict(record).values()), lambda value: setattr(record, "gain", value)
+
+
+def in_event():
+    event = threading.Event()
+    return lambda self: 2.0 + event.is_set(), lambda value: value == 2 or event.set()
+
+
+def in_cache():
+    record = Record()
+    gain = functools.cache(lambda: record.gain)
+    return lambda self: gain(), lambda value: (setattr(record, "gain", value), gain.cache_clear(), gain())
+
+
 SETTINGS = {
+    "record as a dict": in_record_as_a_dict,
+    "event": in_event,
+    "cleared cache": in_cache,
     "global": in_global,
     "closure": in_closure,
     "class attribute": functools.partial(in_attribute, lambda: type("Settings", (), {})),
@@ -95,6 +126,7 @@ SETTINGS = {
     "layer's attribute": functools.partial(in_attribute, torch.nn.Module),
     "slot": functools.partial(in_attribute, Slotted),
     "thread local": functools.partial(in_attribute, threading.local),
+    "constant key": in_constant_key,
     "dict": functools.partial(in_item, dict),
     "list": functools.partial(in_item, lambda: [0]),
     "user dict": functools.partial(in_item, collections.UserDict),
@@ -122,7 +154,7 @@ def test_change_of_what_the_handler_reads_costs_one_more_graph(same_as_eager, se
     same_as_eager(case, graphs=2)
 
 
-@pytest.mark.parametrize("name", ["global", "closure", "class attribute", "dict", "tensor"])
+@pytest.mark.parametrize("name", ["global", "closure", "class attribute", "constant key", "dict", "tensor"])
 def test_setting_that_the_compiled_code_changes_is_seen(same_as_eager, name):
     def case(compile):
         factor, change = SETTINGS[name]()
@@ -149,6 +181,32 @@ def test_setting_on_a_line_that_does_not_run_costs_no_graph(same_as_eager):
 
         run, x = compile(lambda x: x.sin()), with_factor(factor)(plain())
         return [run(x) for settings.calls in range(3)]
+
+    same_as_eager(case)
+
+
+def test_setting_of_torchs_own_is_guarded(same_as_eager):
+    def case(compile):
+        run, seen = compile(lambda x: x.sin()), []
+        x = with_factor(lambda self: 2.0 + torch._inductor.config.coordinate_descent_tuning)(plain())
+        for flag in (False, True):
+            with torch._inductor.config.patch(coordinate_descent_tuning=flag):
+                seen.append(run(x))
+        return seen
+
+    same_as_eager(case, graphs=2)
+
+
+def test_other_keys_attributes_and_branches_cost_no_graph(same_as_eager):
+    def case(compile):
+        options, arguments = {"gain": 2.0, "step": 0}, types.SimpleNamespace(step=0, is_random=False)
+
+        def factor(self):
+            noise = random.random() if arguments.is_random else 0.5
+            return options["gain"] + options.get("bias", 0) + getattr(arguments, "shift", 1) + noise
+
+        run, x = compile(lambda x: x.sin()), with_factor(factor)(plain())
+        return [run(x) for options["step"], arguments.step in enumerate(range(3))]
 
     same_as_eager(case)
 

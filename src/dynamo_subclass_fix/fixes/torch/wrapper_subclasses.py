@@ -5,6 +5,7 @@ This is every place where the package `tracing.wrappers` steps into Dynamo.
 
 from __future__ import annotations
 
+import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
@@ -24,6 +25,7 @@ from dynamo_subclass_fix.tracing.boundary.arguments import attach_assumptions
 from dynamo_subclass_fix.tracing.wrappers import attributes, calls, compiling, inner_tensors, inputs, metadata
 from dynamo_subclass_fix.tracing.wrappers.control_flow import pass_inner_tensors
 from dynamo_subclass_fix.tracing.wrappers.frames import is_worth_compiling
+from dynamo_subclass_fix.tracing.wrappers.meeting import swap_tensors
 from dynamo_subclass_fix.tracing.wrappers.old_releases import guard_metadata, mend_old_releases
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -34,6 +36,7 @@ def install(seams: Seams) -> None:
     seams.wrap(MetaTensorDescriber, "describe_tensor", inputs.describe_for_faking, ("self", "t"))
     guard_metadata(seams, inputs.metadata_check)
     seams.wrap(convert_frame, "has_tensor_in_frame", is_worth_compiling, ("frame",))
+    seams.wrap(torch.utils, "swap_tensors", swap_tensors, ("t1", "t2"))
     mend_old_releases(seams)
     seams.wrap(UserDefinedClassVariable, "call_function", calls.construct, _CALL)
     for tracker in native_callable_trackers():

@@ -8,7 +8,7 @@ from dynamo_subclass_fix.testing.law import Broken, NotApplicable, law
 from dynamo_subclass_fix.testing.observing import difference, is_wrapper, only_data, picture
 from dynamo_subclass_fix.testing.programs import EVERY_READ, Program
 from dynamo_subclass_fix.testing.subject import Case
-from dynamo_subclass_fix.tracing.wrappers.own_code.recording import Recorder, Unrepeatable
+from dynamo_subclass_fix.tracing.wrappers.own_code.recording import CodeRecorder, Unrepeatable
 
 
 @law(
@@ -35,7 +35,7 @@ def no_hidden_state(case: Case, program: Program) -> None:
     programs=[EVERY_READ],
 )
 def no_side_effects(case: Case, program: Program) -> None:
-    x, recorder = case.make(), Recorder()
+    x, recorder = case.make(), CodeRecorder()
     if not is_wrapper(x):
         raise NotApplicable("it is no wrapper, so its effects are traced")
     with torch.no_grad():

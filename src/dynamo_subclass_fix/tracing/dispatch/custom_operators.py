@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import sys
 import types
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch._dynamo.source import AttrSource
 from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import chain_of
 from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
@@ -38,7 +43,8 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     name = name_of(operator)
     if name.startswith(("aten::", "prims::")):
         return
-    names = _names_in_kernels(name)
+    kernels = kernels_of(name)
+    names = None if kernels is None else _names_in(kernels)
     schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
@@ -48,7 +54,7 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
             fake_of(instance).requires_grad
             and proved_wrong(tx, (note_operands, instance.source), functools.partial(_is_written_at_all, tx, instance))
         )
-        if _would_miss(tx, instance, name, names, is_copied):
+        if _would_miss(tx, instance, name, names, is_copied) or _runs_apart(tx, instance, name, names):
             happened = f"`{name}` would be given only the values of a {instance.class_type.__name__}"
             break_graph(Cause.OPERATOR_SEES_OBJECT, happened)
 
@@ -74,25 +80,68 @@ def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[st
     held = [] if real is None else list(storage.real_entries(real))
     if names is None:
         return bool(written or held) and not _is_written_in_cpp(operator)
-    bases = (base.__name__ for base in cls.__mro__ if base not in torch.Tensor.__mro__)
-    return not names.isdisjoint((*written, *held, *own_names(cls), *bases, *_ASKS_FOR_ANYTHING))
+    return not names.isdisjoint((*written, *held, *_names_of_class(instance)))
+
+
+def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[str] | None) -> bool:
+    """Whether the operator's code and the graph would miss each other's work on what the instance holds."""
+    held = set() if instance.real is None else set(storage.real_entries(instance.real))
+    if (definition := _definition_of(operator)) is not None:
+        # These run while compiling, on plain fakes.
+        traced = _functions([definition._setup_context_fn, definition._backward_fn])
+        if torch.is_grad_enabled() and not _names_in(traced).isdisjoint((*held, *_names_of_class(instance))):
+            return True
+        steps = (
+            step
+            for kernel in kernels_of(operator) or ()
+            if kernel not in traced
+            for step in dis.get_instructions(kernel)
+        )
+        if any(step.opname == "STORE_ATTR" and step.argval in held for step in steps):
+            return True
+    read = held if names is None else held & names
+    if not read or (names is None and _is_written_in_cpp(operator)):
+        return False
+    places = {AttrSource(instance.source, name) for name in read if name.isidentifier()}
+    return proved_wrong(tx, (_runs_apart, instance.source), lambda: _is_any_changed(tx, places))
+
+
+def _is_any_changed(tx: Translator, places: set[AttrSource]) -> bool:
+    """Whether the graph writes to a tensor or an object that lies at or under one of these."""
+    sources = [node.meta["grapharg"].source for node in written_inputs(tx.output)]
+    sources += [tracker.source for tracker in tx.output.side_effects.id_to_variable.values() if is_changed(tx, tracker)]
+    return any(not places.isdisjoint(chain_of(source)) for source in sources)
+
+
+def _names_of_class(instance: Instance) -> set[str]:
+    cls = instance.class_type
+    return {
+        *own_names(cls),
+        *(base.__name__ for base in cls.__mro__ if base not in torch.Tensor.__mro__),
+        *_ASKS_FOR_ANYTHING,
+    }
+
+
+def _definition_of(name: str) -> Any:
+    return sys.modules["torch._library.custom_ops"].OPDEFS.get(name.partition(".")[0])
+
+
+def _functions(candidates: Iterable[Any]) -> list[types.FunctionType]:
+    return [function for function in map(inspect.unwrap, candidates) if isinstance(function, types.FunctionType)]
 
 
 def kernels_of(name: str) -> list[types.FunctionType] | None:
     """None unless it was made by `torch.library.custom_op`, as torch shows no other operator's kernels."""
-    definition = sys.modules["torch._library.custom_ops"].OPDEFS.get(name.partition(".")[0])
-    if definition is None:
+    if (definition := _definition_of(name)) is None:
         return None
     functions = [definition._init_fn, definition._setup_context_fn, definition._backward_fn]
     functions += [
         cell.cell_contents for kernel in definition._backend_fns.values() for cell in kernel.__closure__ or ()
     ]
-    return [kernel for kernel in map(inspect.unwrap, functions) if isinstance(kernel, types.FunctionType)]
+    return _functions(functions)
 
 
-def _names_in_kernels(name: str) -> set[str] | None:
-    if (kernels := kernels_of(name)) is None:
-        return None
+def _names_in(kernels: list[types.FunctionType]) -> set[str]:
     constants = (text for kernel in kernels for code in code_objects(kernel.__code__) for text in code.co_consts)
     return {text for text in constants if isinstance(text, str)}.union(*map(names_used, kernels))
 

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import functools
+import gc
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.wrappers.old_releases import drop_references_of_guards
@@ -28,3 +34,17 @@ def _drop_weak_references(output: OutputGraph, first_mode: Any) -> None:
     for table in (*tables, context.tensor_to_context, getattr(output, "tensor_weakref_to_sizes_strides", {})):
         for tensor in [tensor for tensor in table if is_users_wrapper(type(tensor))]:
             del table[tensor]
+
+
+@never_a_root_frame
+def swap_tensors(original: Callable[..., None], t1: Tensor, t2: Tensor) -> None:
+    """The last of the compiler's references lie in garbage that has cycles."""
+    if weakref.getweakrefcount(t1) or weakref.getweakrefcount(t2):
+        _collect_for(type(t1), type(t2))
+    original(t1, t2)
+
+
+@torch._dynamo.disable
+def _collect_for(*classes: type) -> None:
+    if any(map(is_users_wrapper, classes)):
+        gc.collect()

@@ -146,6 +146,7 @@ def mend_old_releases(seams: Seams) -> None:
         capturing = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
         seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))
         seams.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+        seams.change(lambda: never_a_root_frame(torch.autograd._engine_run_backward), lambda: None)
     if (2, 6) <= RELEASE < (2, 12):
         seams.wrap(SubclassCreationMeta, "compute_outer_size_and_stride", _compute_geometry, ("self", "all_args"))
     if RELEASE < (2, 5):

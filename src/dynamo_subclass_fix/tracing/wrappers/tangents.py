@@ -202,9 +202,9 @@ def _place_of(edge: tuple[Any, int], inputs: Sequence[Any]) -> int | None:
 
 def _give_up(cls: type, reason: str) -> NoReturn:
     raise RuntimeError(
-        f"dynamo_subclass_fix: a compiled graph returned a {cls.__name__}, and is given a gradient of another class "
-        f"or with other metadata. It cannot take that, as {reason}. Later calls run eagerly, so repeat the step, or "
-        "compute the loss within the compiled code."
+        f"dynamo_subclass_fix: a compiled graph returned a {cls.__name__}. The loss does not use it, or its gradient "
+        f"has another class or other metadata. The graph cannot take that, as {reason}. Later calls run eagerly, so "
+        "repeat the step, or compute the loss within the compiled code."
     )
 
 

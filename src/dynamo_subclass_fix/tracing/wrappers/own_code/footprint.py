@@ -10,12 +10,14 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import dis
 import functools
 import gc
 import importlib
+import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ from dynamo_subclass_fix.tracing.wrappers.own_code.lines import (
     is_volatile_module,
     lines_of,
 )
-from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS, Content, Namespace, Place
+from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS, Content, Namespace, StatePlace
 from dynamo_subclass_fix.tracing.wrappers.snapshots import LITERALS, content_of, has_buffer, is_compared_by_content
 
 #: Torch and Python call the first of these unnamed. The standard library's own containers keep their items in the rest.
@@ -56,8 +58,15 @@ class Footprint:
 
     def __init__(self) -> None:
         self.names: set[str] = set(_ALWAYS_USED)
-        #: The first thing that was reached and cannot be guarded.
-        self.volatile: str | None = None
+        #: What was reached and cannot be guarded, by the last name on the way to it.
+        self.volatile: dict[str, str] = {}
+        #: By id, the dicts that were only read under constant keys. Their other items are free to change.
+        self.keyed: dict[int, object] = {}
+        #: Torch's own settings are guarded too, except where the backend has changed them for a while.
+        self.guards_settings = True
+        self._whole: set[str] = set(_ALWAYS_USED)
+        self._keyed_by_name: dict[str, list[tuple[object, bool, str]]] = collections.defaultdict(list)
+        self._caches: list[dict[object, object]] = []
         #: The code of each function whose results a cache keeps.
         self.memoised: set[types.CodeType] = set()
         #: By id, each object that was reached, and whether it is guarded.
@@ -68,7 +77,7 @@ class Footprint:
         self.open: set[int] = set()
         #: The variables of modules and of closures that were used.
         self.variables: set[str] = set()
-        self._places: dict[Hashable, Place] = {}
+        self._places: dict[Hashable, StatePlace] = {}
         self._guarded: set[Hashable] = set()
         self._namespaces: list[tuple[Namespace, bool, set[str]]] = []
         self._library_modules: list[types.ModuleType] = []
@@ -100,6 +109,7 @@ class Footprint:
 
     def use_line(self, line: Line, scope: dict[str, Any]) -> None:
         self.variables |= line.globals
+        self._use_whole(line.whole)
         for name in line.globals:
             self._bind(places.entries_of("", scope), name, is_guarded=True)
             if name not in scope:
@@ -108,22 +118,44 @@ class Footprint:
         for name in line.imports:
             with contextlib.suppress(ImportError):  # The line is about to raise the same.
                 self._waiting.append((importlib.import_module(name, scope.get("__package__")), True, name))
-        self.use_names(line.names)
+        self.use_names(line.names, whole=())
+
+    def _use_whole(self, names: Iterable[str]) -> None:
+        for name in set(names) - self._whole:
+            self._whole.add(name)
+            self._waiting += self._keyed_by_name.pop(name, ())
+
+    def _follow(self, name: str, value: object, is_guarded: bool, label: str) -> None:
+        if type(value) is not dict or name in self._whole:
+            self._waiting.append((value, is_guarded, label))
+            return
+        self._keyed_by_name[name].append((value, is_guarded, label))
+        if id(value) not in self.keyed:
+            self.keyed[id(value)] = value
+            self._watch(places.entries_of(label, value), is_guarded)
 
     def read_ahead(self, function: object) -> None:
-        """For code that is not run while compiling: take every line of it, and of what it calls in its own package."""
+        """For code that is not run while compiling: take every line of it, and of the user's code that it names."""
         self.reach(function)
         package = str(getattr(function, "__module__", "")).partition(".")[0]
-        while waiting := [
-            each[0] for each in self._not_yet_run.values() if str(_module_of(each[0])).partition(".")[0] == package
-        ]:
+
+        def is_followed(reached: types.FunctionType) -> bool:
+            is_installed = "-packages" in reached.__code__.co_filename
+            return not is_installed or str(_module_of(reached)).partition(".")[0] == package
+
+        while waiting := [each[0] for each in self._not_yet_run.values() if is_followed(each[0])]:
             for reached in waiting:
                 self.enter(reached.__code__)
                 for code in code_objects(reached.__code__):
                     for line in lines_of(code, code.co_filename).values():
                         self.use_line(dataclasses.replace(line, imports=[]), reached.__globals__)
+        for module in [value for value, _ in self.reached.values() if isinstance(value, torch.nn.Module)]:
+            self.reach((*module.parameters(), *module.buffers()))  # Torch's own code reads these when it is called.
 
-    def all_places(self) -> Iterable[tuple[Hashable, Place]]:
+    def has_raise(self) -> bool:
+        return any(step.opname == "RAISE_VARARGS" for code in self._run.values() for step in dis.get_instructions(code))
+
+    def all_places(self) -> Iterable[tuple[Hashable, StatePlace]]:
         """A container's and a cell's key is its id."""
         return self._places.items()
 
@@ -144,7 +176,8 @@ class Footprint:
         namespace = None if is_foreign or _is_plain_fake(owner) else places.attributes_of(owner)
         return {} if namespace is None else namespace.fetch()
 
-    def use_names(self, names: Iterable[str]) -> None:
+    def use_names(self, names: Collection[str], whole: Iterable[str] | None = None) -> None:
+        self._use_whole(names if whole is None else whole)
         if new := set(names) - self.names:
             self.names |= new
             for namespace, is_guarded, _ in self._namespaces:
@@ -159,7 +192,7 @@ class Footprint:
         self._waiting.append((value, is_guarded, type(value).__name__))
         self._settle()
 
-    def add(self, key: Hashable, make: Callable[[], Place], is_guarded: bool = True) -> Place:
+    def add(self, key: Hashable, make: Callable[[], StatePlace], is_guarded: bool = True) -> StatePlace:
         if key not in self._places:
             self._places[key] = make()
         if is_guarded:
@@ -170,7 +203,7 @@ class Footprint:
         self.tensors[id(tensor)] = tensor
         self.add(id(tensor), lambda: places.digest("a tensor", functools.partial(places.tensor_state, tensor)))
 
-    def changes(self) -> list[Place]:
+    def changes(self) -> list[StatePlace]:
         for namespace, is_guarded, first_names in self._namespaces:
             for name in (namespace.fetch().keys() - first_names) & self.names:
                 first_names.add(name)
@@ -193,26 +226,39 @@ class Footprint:
             for namespace, is_guarded, _ in self._namespaces
             if is_guarded
         ]
-        return places.unless_changed([*(self._places[key] for key in self._guarded), *absences])
+        kept = map(places.entries_stay, self._caches)  # A cache may gain entries, but not be cleared.
+        return places.unless_changed([*(self._places[key] for key in self._guarded), *absences, *kept])
 
     def _bind(self, namespace: Namespace, name: str, is_guarded: bool) -> None:
         place = self.add((id(namespace.owner), name), functools.partial(namespace.place, name), is_guarded)
-        self._waiting.append((place.held, is_guarded, place.label))
+        self._follow(name, place.held, is_guarded, place.label)
 
     def _look_up(self, namespace: Namespace, names: set[str], is_guarded: bool) -> None:
         for name in namespace.fetch().keys() & names:
             self._bind(namespace, name, is_guarded)
 
     def _look_through(self, module: types.ModuleType, names: set[str]) -> None:
+        title = module.__name__
+        has_settings = title.startswith("torch.backends.") or (title.startswith("torch.") and title.endswith(".config"))
         for name in names:
-            label = f"{module.__name__}.{name}"
-            self.volatile = self.volatile or (label if is_volatile_module(label) else None)
-            if module.__name__ in ("sys", "os") and not isinstance(vars(module).get(name), types.ModuleType):
-                self._check(vars(module).get(name), label)
+            label, member = f"{title}.{name}", vars(module).get(name)
+            if is_volatile_module(label) and not is_volatile_module(title):
+                self.volatile[name] = label
+            elif isinstance(member, types.ModuleType):
+                self._waiting += [(member, True, label)] if label.startswith("torch.") else []
+            elif title in ("sys", "os"):
+                self._check(member, label)
+            elif (
+                has_settings
+                and self.guards_settings
+                and name[:1] != "_"
+                and type(getattr(module, name, ())) in LITERALS
+            ):
+                self.add(label, functools.partial(StatePlace, label, functools.partial(getattr, module, name)))
 
     def _check(self, value: object, label: str) -> None:
-        if self.volatile is None and is_volatile(value):
-            self.volatile = label
+        if is_volatile(value):
+            self.volatile[label.rpartition(".")[2]] = label
 
     def _open(self, function: types.FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -225,9 +271,7 @@ class Footprint:
         self.variables.add(name)
         for cell in self._cells.pop(name):
             self.reached[id(cell)] = cell, True
-            self._waiting.append(
-                (self.add(id(cell), functools.partial(places.cell_place, name, cell)).held, True, name)
-            )
+            self._follow(name, self.add(id(cell), functools.partial(places.cell_place, name, cell)).held, True, name)
 
     def _settle(self) -> None:
         while self._waiting:
@@ -248,12 +292,17 @@ class Footprint:
         if kind in _HOLDERS:
             if kind is _MEMOISED and hasattr(value.__wrapped__, "__code__"):
                 self.memoised.add(value.__wrapped__.__code__)
+                self._caches += [
+                    part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value)
+                ]
             return [getattr(value, name) for name in _HOLDERS[kind]]
         if issubclass(kind, (type, types.ModuleType, types.FunctionType)) and is_library(_module_of(value)):
             if issubclass(kind, types.ModuleType):
                 self._library_modules.append(value)
                 self._look_through(value, self.names)
-            return [vars(value).get("__wrapped__")]
+            return [vars(value).get("__wrapped__"), vars(value).get("registry")]  # as of `singledispatch`
+        if kind is operator.attrgetter:
+            self.use_names([step for path in value.__reduce__()[1] for step in path.split(".")])
         is_torchs = str(kind.__module__).partition(".")[0] in ("torch", "sympy")
         if is_torchs and not issubclass(kind, (type, Tensor, torch.nn.Module, *CONTAINERS)):
             return ()
@@ -284,7 +333,7 @@ class Footprint:
             for table in ("_parameters", "_buffers", "_modules"):
                 self._watch(places.entries_of(kind.__name__, vars(value)[table]), True)
         elif issubclass(kind, contextvars.ContextVar):
-            return [self.add(id(value), lambda: Place(label, functools.partial(value.get, MISSING))).held]
+            return [self.add(id(value), lambda: StatePlace(label, functools.partial(value.get, MISSING))).held]
         elif issubclass(kind, (weakref.ref, types.MappingProxyType)):
             return [value()] if callable(value) else gc.get_referents(value)
         elif has_buffer(value):

@@ -33,12 +33,12 @@ from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.inputs import attributes_lost
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
 from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS
-from dynamo_subclass_fix.tracing.wrappers.own_code.recording import Recorder, Unrepeatable
+from dynamo_subclass_fix.tracing.wrappers.own_code.recording import CodeRecorder, Unrepeatable
 from dynamo_subclass_fix.tracing.wrappers.snapshots import objects_within
 
 Result = TypeVar("Result")
-FORWARD: Note[Recorder] = Note("forward code of wrappers", Recorder)
-BACKWARD: Note[Recorder] = Note("backward code of wrappers", Recorder)
+FORWARD: Note[CodeRecorder] = Note("forward code of wrappers", CodeRecorder)
+BACKWARD: Note[CodeRecorder] = Note("backward code of wrappers", CodeRecorder)
 #: Marks a node whose handlers have been recorded.
 RUN = "dynamo_subclass_fix: run"
 #: The key under which a pass over a frame asks for a careful one.
@@ -76,7 +76,7 @@ def real_tensors_allowed(mode: Any) -> Iterator[None]:
         mode.allow_non_fake_inputs = before
 
 
-def _objections(output: OutputGraph, recorder: Recorder) -> Iterator[tuple[Cause, str]]:
+def _objections(output: OutputGraph, recorder: CodeRecorder) -> Iterator[tuple[Cause, str]]:
     footprint = recorder.footprint
     for place in footprint.changes():
         yield Cause.WRAPPER_EFFECT, f"changes `{place.label}`"
@@ -98,7 +98,9 @@ def unseen_writes(output: OutputGraph, footprint: Footprint) -> Iterator[str]:
     state = existing_state(output)
     wrappers = {id(real): fake for real, fake in state.wrapper_inputs.values()} if state else {}
     for key, tracker in effects.id_to_variable.items():
-        value, is_guarded = footprint.reached.get(key, (None, False))
+        value, is_guarded = (
+            (footprint.keyed[key], True) if key in footprint.keyed else footprint.reached.get(key, (None, False))
+        )
         if is_guarded and isinstance(value, CONTAINERS):
             yield from [f"a {type(value).__name__}"] if is_changed(tx, tracker) else []
         elif is_guarded or value is None:
@@ -142,10 +144,10 @@ def undo(output: OutputGraph) -> None:
 def _forget(output: OutputGraph) -> None:
     """Dynamo's graph object lives until the next collection, and must not keep the user's objects that long."""
     for note in (FORWARD, BACKWARD):
-        note.set(output, Recorder())
+        note.set(output, CodeRecorder())
 
 
-def recorder_of(output: OutputGraph) -> Recorder:
+def recorder_of(output: OutputGraph) -> CodeRecorder:
     if FORWARD.peek(output) is None:
         output.add_cleanup_hook(lambda: undo(output))  # A restart would find the writes of this pass.
         state_of(output).last_steps.append(lambda: _forget(output))
@@ -163,7 +165,11 @@ def existing_objects(output: OutputGraph) -> set[int]:
     state, reached = state_of(output), FORWARD.of(output).footprint.reached
     held = [stored_attributes(real) for real, _ in state.wrapper_inputs.values()]
     given = objects_within([held, [value for value, _ in state.metadata_origins.values()]])
-    return {*map(id, given), *(key for key, (_, is_guarded) in reached.items() if is_guarded)}
+    return {
+        *map(id, given),
+        *FORWARD.of(output).footprint.keyed,
+        *(key for key, (_, is_guarded) in reached.items() if is_guarded),
+    }
 
 
 def recording_backward(output: OutputGraph, compile: Callable[[], Result]) -> Result:
@@ -176,6 +182,7 @@ def recording_backward(output: OutputGraph, compile: Callable[[], Result]) -> Re
             return original(*args, **kwargs)
         recorder, cls = BACKWARD.of(output), next(filter(is_users_wrapper, state_of(output).classes), torch.Tensor)
         undo(output)
+        recorder.footprint.guards_settings = False
         for fake in tensors_of(*output.root_tracer.graph.nodes):
             recorder.footprint.reach(fake)
         is_recording = True

@@ -25,7 +25,7 @@ CONTAINERS = (dict, list, set, collections.deque)
 _MOST_COMPARED_BYTES = 1 << 16
 
 
-class Place:
+class StatePlace:
     """One value that can change."""
 
     def __init__(self, label: str, read: Callable[[], Any], write: Callable[[Any], object] | None = None) -> None:
@@ -40,7 +40,7 @@ class Place:
             self._write(self.held)
 
 
-class Content(Place):
+class Content(StatePlace):
     """All that a container holds, in order."""
 
     def __init__(self, label: str, container: Any) -> None:
@@ -71,7 +71,7 @@ def _refill(container: Any, held: list[object]) -> None:
         (container.update if isinstance(container, set) else container.extend)(held)
 
 
-class Absence(Place):
+class Absence(StatePlace):
     """That a mapping has none of some keys. While its length is the same, it is taken to have gained none."""
 
     def __init__(self, label: str, mapping: Mapping[str, object], keys: frozenset[str]) -> None:
@@ -79,7 +79,7 @@ class Absence(Place):
         super().__init__(label, functools.partial(mapping.keys().isdisjoint, keys))
 
 
-def unless_changed(places: Collection[Place]) -> Callable[[], bool]:
+def unless_changed(places: Collection[StatePlace]) -> Callable[[], bool]:
     """A test for each call of a graph. While every object is the same, it runs little Python for each place."""
     reads = [place.read for place in places if not isinstance(place, (Content, Absence))]
     views = [view for place in places if isinstance(place, Content) for view in place.views]
@@ -99,10 +99,10 @@ def unless_changed(places: Collection[Place]) -> Callable[[], bool]:
     return is_unchanged
 
 
-def digest(label: str, describe: Callable[[], object]) -> Place:
+def digest(label: str, describe: Callable[[], object]) -> StatePlace:
     """For state that is known by a description of it, which is made anew at each reading."""
     first = describe()
-    return Place(label, lambda: describe() == first)
+    return StatePlace(label, lambda: describe() == first)
 
 
 def tensor_state(tensor: Tensor) -> object:
@@ -123,17 +123,17 @@ class Namespace(NamedTuple):
     live: Mapping[str, Any] | None
     store: Callable[[str, Any], object]
 
-    def place(self, name: str) -> Place:
+    def place(self, name: str) -> StatePlace:
         read = functools.partial(self._get if self.live is None else self.live.get, name, MISSING)
-        return Place(f"{self.label}.{name}".lstrip("."), read, functools.partial(self.store, name))
+        return StatePlace(f"{self.label}.{name}".lstrip("."), read, functools.partial(self.store, name))
 
-    def absence_of(self, names: frozenset[str]) -> Place:
+    def absence_of(self, names: frozenset[str]) -> StatePlace:
         if self.live is None:
-            return Place(self.label, lambda: names.isdisjoint(self.fetch()))
+            return StatePlace(self.label, lambda: names.isdisjoint(self.fetch()))
         return Absence(self.label, self.live, names)
 
-    def size(self) -> Place:
-        return Place(self.label, lambda: len(self.fetch()))
+    def size(self) -> StatePlace:
+        return StatePlace(self.label, lambda: len(self.fetch()))
 
     def _get(self, name: str, default: object) -> object:
         return self.fetch().get(name, default)
@@ -180,7 +180,7 @@ def _store(owner: object, name: str, value: object) -> None:
         store_attribute(owner, name, value)
 
 
-def cell_place(name: str, cell: types.CellType) -> Place:
+def cell_place(name: str, cell: types.CellType) -> StatePlace:
     def read() -> object:
         try:
             return cell.cell_contents
@@ -193,4 +193,9 @@ def cell_place(name: str, cell: types.CellType) -> Place:
         else:
             cell.cell_contents = value
 
-    return Place(name, read, write)
+    return StatePlace(name, read, write)
+
+
+def entries_stay(cache: dict[object, object]) -> StatePlace:
+    keys, values = list(cache), list(cache.values())
+    return StatePlace("a cache", lambda: all(map(operator.is_, map(cache.get, keys), values)))

@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_leaves
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
-from dynamo_subclass_fix.tracing.wrappers.own_code.lines import is_library, is_standard, lines_of
-from dynamo_subclass_fix.tracing.wrappers.own_code.places import Place
+from dynamo_subclass_fix.tracing.wrappers.own_code.lines import Line, is_library, is_standard, lines_of
+from dynamo_subclass_fix.tracing.wrappers.own_code.places import StatePlace
 from dynamo_subclass_fix.tracing.wrappers.snapshots import objects_within
 
 Result = TypeVar("Result")
@@ -41,22 +41,24 @@ class _Stop(BaseException):
     """It passes the `except Exception` of the wrapper's code and of torch's."""
 
 
-class Recorder:
+class CodeRecorder:
     def __init__(self) -> None:
         self.footprint = Footprint()
         #: The fake memory that operators have written to, as `storages_of` counts it.
         self.written: set[int] = set()
         self._lines_seen: set[tuple[int, int]] = set()
+        self._on_a_line: set[str] = set()
         self._views_of_real: dict[int, Tensor] = {}
         self._objection: str | None = None
         self._muted_by: FrameType | None = None
+        self._awaits_instructions: FrameType | None = None
         self._previous: Any = None
         self._own: Tracer | None = None
 
     def run(self, function: Callable[[], Result]) -> Result:
         """A debugger or a coverage tool that is active goes on getting its events."""
         collects, self._previous, self._own = gc.isenabled(), sys.gettrace(), self._on_call
-        self._objection = self._muted_by = None
+        self._objection = self._muted_by = self._awaits_instructions = None
         gc.disable()  # A collection would run other people's finalisers in the midst of it.
         sys.settrace(self._own)
         try:
@@ -87,14 +89,27 @@ class Recorder:
         if self._muted_by is not None:
             return theirs
         if code.co_name in _WATCHED_NAMES and (
-            watch := _WATCHED.get(code, code.co_name == "<module>" and Recorder._mute)
+            watch := _WATCHED.get(code, code.co_name == "<module>" and CodeRecorder._mute)
         ):
             on_return = watch(self, frame)
             return theirs if on_return is None else self._follow(theirs, on_return, None)
-        if is_library(frame.f_globals.get("__name__")) or not self._is_wrappers_own(frame):
+        if is_library(module := frame.f_globals.get("__name__")):
+            is_followed = is_standard(module) and self._works_on_the_users_object(frame)
+            return self._follow(theirs, self._on_return, self._on_standard_line) if is_followed else theirs
+        if not self._is_wrappers_own(frame):
             return theirs
         self.footprint.enter(code)
         return self._follow(theirs, self._on_return, self._on_line)
+
+    def _works_on_the_users_object(self, frame: FrameType) -> bool:
+        """As a queue's `put` or `dataclasses.asdict` does."""
+        code = frame.f_code
+        if not code.co_argcount or not self._is_called_by_wrapper(frame):
+            return False
+        subject = frame.f_locals.get(code.co_varnames[0])
+        return id(subject) in self.footprint.reached and not isinstance(
+            subject, (type, Tensor, logging.Logger, _Environment)
+        )
 
     def _is_wrappers_own(self, frame: FrameType) -> bool:
         """Torch calls other people's code too, such as tqdm's, and runs graphs that it has written."""
@@ -109,6 +124,11 @@ class Recorder:
     ) -> Tracer:
         def on_event(frame: FrameType, event: str, argument: object) -> Tracer:
             nonlocal theirs
+            if event == "opcode":
+                self._on_instruction(frame)
+                return on_event
+            if self._awaits_instructions is frame:  # This Python has sent none, so the line may have had its effect.
+                self._stop(frame, f"uses `{next(iter(self.footprint.volatile.values()))}`")
             if event == "line" and on_line is not None:
                 on_line(frame)
             elif event == "return":
@@ -120,26 +140,47 @@ class Recorder:
 
     def _on_line(self, frame: FrameType) -> None:
         code, footprint = frame.f_code, self.footprint
-        if (key := (id(code), frame.f_lineno)) in self._lines_seen and footprint.volatile is None:
+        if (key := (id(code), frame.f_lineno)) in self._lines_seen and not footprint.volatile:
             return
         line = lines_of(code, code.co_filename)[frame.f_lineno]
         footprint.use_line(line, frame.f_globals)
-        if line.looks_up_any_name or not _READS_BEHIND_TORCHS_BACK.isdisjoint(line.names):
-            scope = frame.f_locals
-            values = [*map(scope.get, line.locals), *map(frame.f_globals.get, line.globals)]
-            footprint.use_any_name_of(values, line.names)
-            if not line.looks_up_any_name:
-                for value, _ in footprint.reached.values():
-                    if isinstance(value, Tensor) and _is_real(value):
-                        footprint.use_tensor(value)
-            elif "globals" in line.globals:
-                self._stop(frame, "uses `globals`")
-        else:
+        reads_memory = not _READS_BEHIND_TORCHS_BACK.isdisjoint(line.names)
+        if line.looks_up_any_name:
+            self._use_any_name(frame, line)
+        for value, _ in footprint.reached.values() if reads_memory else ():
+            if isinstance(value, Tensor) and _is_real(value):
+                footprint.use_tensor(value)
+        if not (line.looks_up_any_name or reads_memory):
             self._lines_seen.add(key)
-        if footprint.volatile is not None:
-            self._stop(
-                frame, f"uses `{footprint.volatile}` in `{code.co_name}` of {os.path.basename(code.co_filename)}"
-            )
+        on_the_line = footprint.volatile.keys() & line.by_offset.values()
+        self._on_a_line |= on_the_line
+        for name in footprint.volatile.keys() - self._on_a_line:  # No line names it, so its use could not be seen.
+            self._stop_at(frame, footprint.volatile[name])
+        if on_the_line:  # It may lie in a branch of the line that is not taken.
+            frame.f_trace_opcodes, self._awaits_instructions = True, frame
+            sys.settrace(self._own)  # Python 3.12 looks at that flag only here.
+
+    def _on_instruction(self, frame: FrameType) -> None:
+        self._awaits_instructions = None
+        name = lines_of(frame.f_code, frame.f_code.co_filename)[frame.f_lineno].by_offset.get(frame.f_lasti)
+        if name in self.footprint.volatile:
+            self._stop_at(frame, self.footprint.volatile[name])
+
+    def _on_standard_line(self, frame: FrameType) -> None:
+        """The standard library's own globals are not the program's state."""
+        line = lines_of(frame.f_code, frame.f_code.co_filename)[frame.f_lineno]
+        self.footprint.use_names(line.names)
+        if line.looks_up_any_name:
+            self.footprint.use_any_name_of(list(map(frame.f_locals.get, line.locals)), line.names)
+
+    def _use_any_name(self, frame: FrameType, line: Line) -> None:
+        if "globals" in line.globals:
+            self._stop(frame, "uses `globals`")
+        values = [*map(frame.f_locals.get, line.locals), *map(frame.f_globals.get, line.globals)]
+        self.footprint.use_any_name_of(values, line.names)
+
+    def _stop_at(self, frame: FrameType, label: str) -> NoReturn:
+        self._stop(frame, f"uses `{label}` in `{frame.f_code.co_name}` of {os.path.basename(frame.f_code.co_filename)}")
 
     def _on_return(self, frame: FrameType, result: object) -> None:
         if frame.f_code in self.footprint.memoised and any(map(is_fake, objects_within(result))):
@@ -150,7 +191,7 @@ class Recorder:
         self._objection = objection
         if self._previous is not None:
             stack = (caller for caller, _ in traceback.walk_stack(frame))
-            for ended in itertools.takewhile(lambda caller: caller.f_code is not Recorder.run.__code__, stack):
+            for ended in itertools.takewhile(lambda caller: caller.f_code is not CodeRecorder.run.__code__, stack):
                 self._previous(ended, "return", None)
         raise _Stop
 
@@ -170,11 +211,11 @@ class Recorder:
     def _on_level_test(self, frame: FrameType) -> None:
         if self._is_called_by_wrapper(frame):
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
-            self.footprint.add((id(logger), level), lambda: Place(logger.name, lambda: logger.isEnabledFor(level)))
+            self.footprint.add((id(logger), level), lambda: StatePlace(logger.name, lambda: logger.isEnabledFor(level)))
 
     def _on_environment_read(self, frame: FrameType) -> None:
         if self._is_called_by_wrapper(frame) and isinstance(name := frame.f_locals["key"], str):
-            self.footprint.add((os, name), lambda: Place(f"os.environ[{name!r}]", lambda: os.environ.get(name)))
+            self.footprint.add((os, name), lambda: StatePlace(f"os.environ[{name!r}]", lambda: os.environ.get(name)))
 
     def _on_environment_use(self, frame: FrameType) -> None:
         if self._is_called_by_wrapper(frame):
@@ -220,13 +261,13 @@ def _caller_of(frame: FrameType) -> FrameType:
 _WATCHED: dict[object, Any] = {
     inspect.unwrap(function).__code__: watch  # type: ignore[arg-type]
     for function, watch in (
-        (FakeTensorMode.dispatch, Recorder._on_operator),
-        (logging.Logger._log, Recorder._on_log),
-        (logging.Logger.isEnabledFor, Recorder._on_level_test),
-        (vars(warnings)["_showwarnmsg"], Recorder._mute),
-        (_Environment.__getitem__, Recorder._on_environment_read),
+        (FakeTensorMode.dispatch, CodeRecorder._on_operator),
+        (logging.Logger._log, CodeRecorder._on_log),
+        (logging.Logger.isEnabledFor, CodeRecorder._on_level_test),
+        (vars(warnings)["_showwarnmsg"], CodeRecorder._mute),
+        (_Environment.__getitem__, CodeRecorder._on_environment_read),
         *(
-            (vars(_Environment)[name], Recorder._on_environment_use)
+            (vars(_Environment)[name], CodeRecorder._on_environment_use)
             for name in ("__setitem__", "__delitem__", "__iter__")
         ),
     )
