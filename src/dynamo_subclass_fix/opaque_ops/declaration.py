@@ -68,7 +68,7 @@ class Declaration:
         return self.name
 
     def says(self, problem: str) -> str:
-        return f"opaque function `{self.title}`: {problem}"
+        return f"dynamo_subclass_fix: opaque function `{self.title}`: {problem}"
 
     def parameter_at(self, place: int | str) -> str:
         """The parameter that receives the argument at this position, or with this keyword."""

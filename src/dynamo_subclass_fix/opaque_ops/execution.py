@@ -146,7 +146,7 @@ class Execution:
             problem = (
                 "it returned an argument or a tensor that it keeps, and the compiled code goes on to write to that."
             )
-            raise RuntimeError(f"dynamo_subclass_fix: {self._declaration.says(problem)} Return a clone.")
+            raise RuntimeError(self._declaration.says(f"{problem} Return a clone."))
 
     def _lay_out(self, given: list[Tensor], integers: list[int]) -> list[Tensor]:
         strides = [integers[entry.stride] for entry in self.plan.inputs]
@@ -182,7 +182,7 @@ class Execution:
             problem = f"`backward` wrote to `{label}`. Write to a clone."
         else:
             problem = f"it wrote to `{label}`. Add {label.partition('.')[0]!r} to `mutates`, or write to a clone."
-        return RuntimeError(f"dynamo_subclass_fix: {self._declaration.says(problem)}")
+        return RuntimeError(self._declaration.says(problem))
 
     def _conform(self, returned: list[Tensor], inputs: list[Tensor], integers: list[int]) -> list[Tensor]:
         """The results as the compiler assumes them to be: shaped as promised, and each with memory of its own."""
