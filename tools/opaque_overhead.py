@@ -41,7 +41,7 @@ def main():
     print(f"torch {torch.__version__}")
     print(f"eager function: {added(decorated, kernel, 10_000):.2f} µs")
     print(f"eager method:   {added(layer.opaque_kernel, layer.kernel, 10_000):.2f} µs")
-    add = opaque(lambda x, y: x + y, like=lambda x, y: torch.empty_like(x))
+    add = opaque(lambda x, y: x + y, like=lambda x, y: torch.empty_like(x), pure=True)
     compiled = torch.compile(lambda x, out, factor: add(x, out), backend="aot_eager", fullgraph=True)
     builtin = torch.compile(lambda x, out, factor: x + out, backend="aot_eager", fullgraph=True)
     print(f"compiled, beyond a built-in operator: {added(compiled, builtin, 200):.0f} µs")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo import guards, trace_rules
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import LocalSource
 from torch._dynamo.variables import (
     DeletedVariable,
@@ -20,10 +22,19 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
-from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a, is_unrealised, pending_writes
+from dynamo_subclass_fix.torch_api.trackers import (
+    Original,
+    Translator,
+    const,
+    is_a,
+    is_unrealised,
+    modules_that_run_fakes,
+    pending_writes,
+)
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
@@ -86,6 +97,23 @@ def _wrap_module(original: Original, builder: VariableBuilder, module: torch.nn.
     )
 
 
+def _without_hooks(output: OutputGraph) -> contextlib.AbstractContextManager[object]:
+    """The user's hooks on saved tensors would be given the compiler's fakes too."""
+    if not (has_met_a_subclass(output) and has_saved_tensor_hooks()):
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+
+
+def _fake_result(original: Callable[..., object], node: object, tx: Translator, *args: Any, **kwargs: Any) -> object:
+    with _without_hooks(tx.output):
+        return original(node, tx, *args, **kwargs)
+
+
+def _call_backend(original: Callable[..., object], output: OutputGraph, *args: Any) -> object:
+    with _without_hooks(output):
+        return original(output, *args)
+
+
 def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
@@ -96,4 +124,7 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_shape_guard, expected)
     if RELEASE < (2, 5):
         seams.wrap(TensorVariable, "call_hasattr", _call_hasattr, ("self", "tx", "name"))
+        for module in modules_that_run_fakes():
+            seams.wrap(module, "get_fake_value", _fake_result, ("node", "tx"))
+        seams.wrap(OutputGraph, "call_user_compiler", _call_backend, ("self", "gm"))
         seams.wrap(VariableBuilder, "wrap_module", _wrap_module, ("self", "value"))

@@ -183,3 +183,28 @@ def test_direct_write_still_invalidates_a_pending_backward_pass(same_as_eager):
         return outcome_of_backward(loss, x)
 
     same_as_eager(case)
+
+
+@every_kind
+def test_view_of_a_weight_whose_data_was_transposed_keeps_its_history(same_as_eager, make):
+    def program(w):
+        w.data = w.data.t()
+        return w.T
+
+    def case(compile):
+        w = make(torch.randn(3, 3))
+        (compile(program)(w) * torch.arange(3.0)).mean().backward()
+        return w, w.grad
+
+    same_as_eager(case, graphs=None)
+
+
+@every_kind
+def test_item_of_a_leaf_that_requires_grad_cannot_be_assigned(make):
+    def program(w):
+        w[0] = 2
+
+    w = make(torch.zeros(3))
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        Compiler(fullgraph=False)(program)(w)
+    assert w.tolist() == [0, 0, 0]

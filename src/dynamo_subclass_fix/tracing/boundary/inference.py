@@ -13,10 +13,14 @@ from torch.fx import Graph, GraphModule, Node
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 
 
+def switches_inference_mode(graph: Graph) -> bool:
+    return any(node.target is _enter_inference_mode for node in graph.nodes)
+
+
 def inference_results(graph: Graph) -> list[int]:
     """The positions of the results whose memory is first used while the graph itself has that mode on."""
     nodes, modes, made_in = list(graph.nodes), [False], dict[int, bool]()
-    if not any(node.target is _enter_inference_mode for node in nodes):
+    if not switches_inference_mode(graph):
         return []
     for node in nodes:
         if node.target is _enter_inference_mode:

@@ -27,9 +27,13 @@ Counts = list[tuple[int, list[int]]]
 
 
 def _uncounted(graph: Graph) -> set[int]:
-    """Older releases put `tensor[index] = value` into the graph without running it on the fake."""
+    """Older releases do not run `tensor[index] = value` on the fake. Dynamo itself sees to a plain `.data =`."""
+    replaced = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is Tensor.set_))
     targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
-    return {id(base_of(fake)) for fake in targets if not fake.is_inference() and not fake._version}
+    return {
+        id(base_of(fake))
+        for fake in (*replaced, *(each for each in targets if not each.is_inference() and not each._version))
+    }
 
 
 def eagers_counts(output: OutputGraph) -> Counts:
@@ -45,7 +49,11 @@ def eagers_counts(output: OutputGraph) -> Counts:
             if not fakes or any(fake.is_inference() or id(base_of(fake)) in uncounted for fake in fakes):
                 continue
             versions = [fake._version for fake in fakes]
-            is_ours = bool(storages_of(fakes[0]) & memory) or not any(versions)
+            is_ours = (
+                bool(storages_of(fakes[0]) & memory)
+                or not any(versions)
+                or "_version" in output.root_tx.f_code.co_names
+            )
             # The compiled backward pass may have saved the input under the version that the graph has given it.
             if (
                 (node in written or any(versions))

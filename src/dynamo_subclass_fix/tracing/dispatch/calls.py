@@ -17,7 +17,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.tensors import counting_the_write
+from dynamo_subclass_fix.torch_api.tensors import base_of, counting_the_write, has_history
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -39,8 +39,8 @@ from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, is_tensor, look_at
+from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, fake_of, instances_in, is_class, is_tensor, look_at
 from dynamo_subclass_fix.tracing.wrappers.attributes import is_wrapper_lazily
 
 _BUILTIN_MODULES = ("builtins", "_operator", "math")
@@ -69,7 +69,7 @@ def intercept(
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
         refuse_losing_old_data(tx, seen[0].realize())
         note_assignment(tx, is_to_instance=False)
-    if has_met_a_subclass(tx.output):
+    if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result
@@ -150,6 +150,8 @@ def call_plain_method(
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
     if name == "__setitem__" and has_met_a_subclass(tx.output):
+        if torch.is_grad_enabled() and (base := base_of(fake_of(tensor))).requires_grad and not has_history(base):
+            break_graph(Cause.FAILS_IN_EAGER, "an item of a leaf that requires grad is assigned")  # Old releases would.
         with counting_the_write(tensor.as_proxy().node):
             return original(tensor, tx, name, args, kwargs)
     return original(tensor, tx, name, args, kwargs)

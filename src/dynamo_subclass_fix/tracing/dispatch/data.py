@@ -56,7 +56,14 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
         break_graph(Cause.TENSOR_PROPERTY, f"`data` of a {name} is set to another kind of tensor")
 
     def is_saved() -> bool:
-        saved = SavedTensors.of(tx.output)
+        saved, graph = SavedTensors.of(tx.output), tx.output.root_tracer.graph
+        # AOTAutograd would remake a view of the new data from the input that it lies in, and lose its history.
+        if (
+            old.requires_grad
+            and is_in_an_input(graph, new)
+            and any(fake._base is assigned for fake in tensors_of(*graph.nodes))
+        ):
+            return True
         if not is_fullgraph(tx):
             return saved.holds(old) or saved.holds(assigned)
         if saved.holds(assigned) and instance.real is not None:

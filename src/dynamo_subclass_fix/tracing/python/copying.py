@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unpack,
     unrealised_value,
 )
+from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call
 from dynamo_subclass_fix.tracing.python import storage
@@ -101,6 +102,9 @@ class _Copier:
         if not is_ordinary or fake_of(original).requires_grad or not (kind is torch.Tensor or is_shallow_instance):
             _refuse(kind)
         if not is_a(original, Instance) and not self._is_only_values(original):
+            _refuse(kind)
+        # Eager's copy is an inference tensor if it is made in that mode, and a view is one if its base is.
+        if not self.deep and switches_inference_mode(self.tx.output.root_tracer.graph):
             _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
