@@ -78,7 +78,7 @@ class Cause(enum.Enum):
     )
     DATA_ORDER = (
         Topic.SUBCLASS,
-        "assigning `.data` of a plain tensor beside that of an instance, or while its old `.data` is held, as in a swap",
+        "assigning `.data` of a plain tensor beside an instance's, or while its old `.data` is held, as in a swap",
         "Do that outside the compiled code",
     )
     SHARED_DICT = (
@@ -93,7 +93,7 @@ class Cause(enum.Enum):
     )
     OPERATOR_SEES_OBJECT = (
         Topic.SUBCLASS,
-        "a custom operator that may look at an instance which compiled code makes or changes, or whose backward looks at one",
+        "a custom operator that may look at an instance which compiled code makes or changes, or does so in backward",
         "Pass the operator what it reads, as arguments of their own",
     )
     BACKWARD_READS_CHANGE = (
