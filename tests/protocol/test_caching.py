@@ -24,9 +24,9 @@ class Scaled(TraceableTensor):
         return self.held * Settings.levels[0]
 
 double = opaque(lambda x: x * 2, like=lambda x: torch.empty_like(x), backward=lambda grads, outputs, x: grads[0] * 2)
-product = opaque(lambda x, y: x @ y, like=lambda x, y: x.new_empty(len(x), y.shape[1]))
+product = opaque(lambda x, y: x @ y * Settings.levels[0], like=lambda x, y: x.new_empty(len(x), y.shape[1]))
 Scaled.apply_to_inner(torch.ops.aten.t)
-Scaled.implements(torch.ops.aten.mm)(lambda x, w: product(x, w.held))
+Scaled.implements(torch.ops.aten.mm)(lambda *both: product(*(getattr(each, "held", each) for each in both)))
 Boxed, x = with_factor(lambda self: Settings.levels[0]), torch.ones(1, 1, requires_grad=True)
 CASES = {
     "base class": (lambda w: w + 1, Scaled(torch.ones(1))),

@@ -41,7 +41,7 @@ def test_the_laws_that_need_no_compiler(project):
 @pytest.mark.slow
 def test_the_test_file_under_pytest(project):
     run = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", cwd=project)
-    assert "17 passed in" in run.stdout or "17 passed, " in run.stdout, run.stdout
+    assert "19 passed in" in run.stdout or "19 passed, " in run.stdout, run.stdout
 
 
 @pytest.mark.parametrize("name", ["packed_int4.py", "trainable_split.py"])

@@ -35,6 +35,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     modules_that_run_fakes,
     pending_writes,
 )
+from dynamo_subclass_fix.tracing.backward.saved import PACKED
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
@@ -101,7 +102,9 @@ def _without_hooks(output: OutputGraph) -> contextlib.AbstractContextManager[obj
     """The user's hooks on saved tensors would be given the compiler's fakes too."""
     if not (has_met_a_subclass(output) and has_saved_tensor_hooks()):
         return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda fake: PACKED.of(output).setdefault(id(fake), fake), lambda fake: fake
+    )
 
 
 def _fake_result(original: Callable[..., object], node: object, tx: Translator, *args: Any, **kwargs: Any) -> object:

@@ -22,7 +22,7 @@ class SavedTensors:
 
     def __init__(self, output: OutputGraph) -> None:
         self.positions = {node: position for position, node in enumerate(output.root_tracer.graph.nodes)}
-        self._objects: dict[int, Tensor] = {}
+        self._objects = dict(PACKED.peek(output) or {})
         self._storages: dict[int, int] = {}
         self._objects_in: dict[int, set[int]] = defaultdict(set)
         seen: set[object] = {None}
@@ -57,6 +57,8 @@ class SavedTensors:
         )
 
 
+#: By id, the fakes that were saved under hooks. Autograd gives each back as another object.
+PACKED: Note[dict[int, Tensor]] = Note("packed", dict)
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
 
 

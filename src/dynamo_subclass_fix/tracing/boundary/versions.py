@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.tensors import base_of, counters_of, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
@@ -27,13 +28,15 @@ Counts = list[tuple[int, list[int]]]
 
 
 def _uncounted(graph: Graph) -> set[int]:
-    """Older releases do not run `tensor[index] = value` on the fake. Dynamo itself sees to a plain `.data =`."""
-    replaced = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is Tensor.set_))
+    """Older releases put `tensor[index] = value` into the graph without running it on the fake."""
     targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
-    return {
-        id(base_of(fake))
-        for fake in (*replaced, *(each for each in targets if not each.is_inference() and not each._version))
-    }
+    return {id(base_of(fake)) for fake in targets if not fake.is_inference() and not fake._version}
+
+
+def _is_only_replaced(node: Node, graph: Graph) -> bool:
+    """Dynamo assigns a plain tensor's `.data` with `set_`, which counts where eager's assignment does not."""
+    is_replaced = any(user.target is Tensor.set_ and user.args[0] is node for user in node.users)
+    return is_replaced and all(each.target is Tensor.set_ for each in graph.nodes if is_writing(each))
 
 
 def eagers_counts(output: OutputGraph) -> Counts:
@@ -48,7 +51,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
             fakes = counters_of(node.meta["example_value"]) if is_known and tensors_of(node) else []
             if not fakes or any(fake.is_inference() or id(base_of(fake)) in uncounted for fake in fakes):
                 continue
-            versions = [fake._version for fake in fakes]
+            versions = [0] if _is_only_replaced(node, graph) else [fake._version for fake in fakes]
             is_ours = (
                 bool(storages_of(fakes[0]) & memory)
                 or not any(versions)
