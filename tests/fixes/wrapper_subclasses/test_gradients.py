@@ -125,3 +125,14 @@ def test_plain_weight_whose_grad_is_a_wrapper(same_as_eager):
         return w.grad
 
     same_as_eager(case)
+
+
+def test_gradient_that_is_only_passed_on_accumulates_apart(same_as_eager):
+    def case(compile):
+        a, b, gradient = boxed(requires_grad=True), boxed(requires_grad=True), boxed()
+        run = compile(lambda a, b: a + b)
+        for _ in range(2):
+            run(a, b).backward(gradient)
+        return a.grad, b.grad, gradient
+
+    same_as_eager(case)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from subclass_zoo import plain
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from wrapper_zoo import Boxed, boxed
 
 from harness import Compiler, needs_torch
@@ -67,7 +68,11 @@ def test_view_keeps_its_dynamic_size(same_as_eager):
     same_as_eager(case)
 
 
-@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: x * 2], ids=["input", "intermediate"])
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x: x, lambda x: x * 2, lambda x: checkpoint(torch.cos, x, use_reentrant=False)],
+    ids=["input", "intermediate", "checkpoint"],
+)
 def test_results_that_are_views_need_no_as_strided(same_as_eager, prepare):
     def program(x):
         x = prepare(x)

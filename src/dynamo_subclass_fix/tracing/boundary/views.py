@@ -42,6 +42,8 @@ def _steps_to(node: Node) -> list[Node]:
     steps = [node]
     while _is_viewing(steps[-1]):
         steps.append(steps[-1].all_input_nodes[0])
+    while len(steps) > 1 and not isinstance(steps[-1].meta.get("example_value"), torch.Tensor):
+        steps.pop()  # A graph cannot return the tuple that an operator gives.
     return steps
 
 

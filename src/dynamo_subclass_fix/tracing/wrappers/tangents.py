@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     is_flattenable,
     leaves_of,
     metadata_of,
+    storages_of,
     tensor_property,
     unflatten_wrapper,
 )
@@ -118,7 +119,7 @@ class Recomputation:
                 _is_unexpected(gradients[number], result) for number, result in call.results.items() if number >= 0
             ):
                 try:
-                    return backward(ctx, *given)
+                    return _with_own_memory(backward(ctx, *given), gradients)
                 except (RuntimeError, AssertionError) as error:
                     if not is_about_a_gradient(error):
                         raise
@@ -183,6 +184,24 @@ def _is_unexpected(gradient: object, result: _Result) -> bool:
         return True
     context = metadata_of(gradient)
     return context is not result.context and snapshot(context) != snapshot(result.context)
+
+
+def _with_own_memory(results: Any, given: Sequence[object]) -> tuple[object, ...]:
+    """AOTAutograd makes a new wrapper for a gradient that it only passes on. Autograd would take that for its own."""
+    taken = {storage for gradient in given if isinstance(gradient, Tensor) for storage in storages_of(gradient)}
+    owned = []
+    for result in results:
+        memory = storages_of(result) if isinstance(result, Tensor) else set()
+        owned.append(_copied(result) if is_users_wrapper(type(result)) and memory & taken else result)
+        taken |= memory
+    return tuple(owned)
+
+
+def _copied(tensor: Any) -> Any:
+    if not is_flattenable(tensor):
+        return tensor.clone() if isinstance(tensor, Tensor) else tensor
+    inner = {name: _copied(getattr(tensor, name)) for name in inner_names(tensor)}
+    return unflatten_wrapper(type(tensor), inner, metadata_of(tensor), tensor.size(), tensor.stride())
 
 
 def _own_copy(value: Any) -> Any:
