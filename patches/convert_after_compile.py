@@ -1,5 +1,7 @@
 """A model is converted or moved after it has run compiled."""
 
+import weakref
+
 import torch
 
 from dynamo_subclass_fix import TraceableTensor
@@ -18,7 +20,9 @@ def main():
     layer.weight = torch.nn.Parameter(Int8Weight(torch.ones(2, 2, dtype=torch.int8), torch.tensor([0.5])))
     compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
     compiled(torch.ones(2))
+    reference = weakref.ref(layer.weight)  # `wrapper-subclasses` drops Dynamo's own, but not a backend's or a hook's.
     layer.double()
+    assert reference() is layer.weight
     assert layer.weight.scale.dtype == torch.float64
     assert compiled(torch.ones(2, dtype=torch.float64)).tolist() == [1, 1]
 

@@ -52,10 +52,18 @@ class Surroundings:
             key for each in reached if isinstance(each, Tensor) and not is_fake(each) for key in storages_of(each)
         }
         addresses = [each.ctypes.data for each in reached if type(each).__name__ == "ndarray" and has_buffer(each)]  # type: ignore[attr-defined]
-        nodes = (node for node in self._output.root_tracer.graph.nodes if node.op == "placeholder" and node.users)
-        inputs = {node: node.meta["grapharg"].example for node in nodes} if memory or addresses else {}
+        nodes = (
+            node
+            for node in self._output.root_tracer.graph.nodes
+            if node.op in ("placeholder", "get_attr") and node.users
+        )
+        inputs = {node: self._value_of(node) for node in nodes} if memory or addresses else {}
         tensors = {node: real for node, real in inputs.items() if isinstance(real, Tensor)}
         return {node: real for node, real in tensors.items() if storages_of(real) & memory or _holds(real, addresses)}
+
+    def _value_of(self, node: Node) -> object:
+        """Older releases make a module's weights attributes of the graph."""
+        return node.meta["grapharg"].example if node.op == "placeholder" else self._output.get_submodule(node.target)
 
     def is_written_by_the_graph(self) -> bool:
         fakes = tensors_of(*self._inputs_reached())

@@ -12,6 +12,8 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 
 Result = TypeVar("Result")
 _autograd: Any = torch._C._autograd
+#: Whether a graph with a backward pass is given detached aliases of the inputs that do not require grad.
+DETACHES_FROZEN_INPUTS = RELEASE < (2, 5)
 
 
 def is_autograd_compiled() -> bool:

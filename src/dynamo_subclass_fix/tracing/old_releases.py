@@ -12,6 +12,7 @@ from torch._dynamo import guards, trace_rules
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import LocalSource
 from torch._dynamo.variables import (
+    ConstDictVariable,
     DeletedVariable,
     LazyVariableTracker,
     TensorVariable,
@@ -23,6 +24,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
@@ -98,6 +100,15 @@ def _wrap_module(original: Original, builder: VariableBuilder, module: torch.nn.
     )
 
 
+def _clone_dict(
+    original: Callable[..., VariableTracker], tracker: VariableTracker, **changes: object
+) -> VariableTracker:
+    """A copy would keep the source, and so come out of the graph as the dictionary that it was copied from."""
+    if "mutable_local" in changes and is_under_an_instance(Translator.current_tx().output, tracker.source):
+        changes["source"] = None
+    return original(tracker, **changes)
+
+
 def _without_hooks(output: OutputGraph) -> contextlib.AbstractContextManager[object]:
     """The user's hooks on saved tensors would be given the compiler's fakes too."""
     if not (has_met_a_subclass(output) and has_saved_tensor_hooks()):
@@ -117,12 +128,23 @@ def _call_backend(original: Callable[..., object], output: OutputGraph, *args: A
         return original(output, *args)
 
 
+def _leave_kernels_alone(original: Callable[..., None], output: OutputGraph) -> None:
+    """After a break, Dynamo would compile the kernel of a custom operator as a frame. Later releases never do."""
+    if has_met_a_subclass(output):
+        for definition in list(torch._library.custom_ops.OPDEFS.values()):
+            for kernel in definition._backend_fns.values():
+                if isinstance(kernel, types.FunctionType):
+                    never_a_root_frame(kernel)
+    original(output)
+
+
 def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
     if RELEASE < (2, 7):
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):
+        seams.wrap(ConstDictVariable, "clone", _clone_dict, ("self",))
         expected = ("self", "code_parts", "verbose_code_parts", "closure_vars")
         seams.wrap(guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_shape_guard, expected)
     if RELEASE < (2, 5):
@@ -131,3 +153,4 @@ def mend_old_releases(seams: Seams) -> None:
             seams.wrap(module, "get_fake_value", _fake_result, ("node", "tx"))
         seams.wrap(OutputGraph, "call_user_compiler", _call_backend, ("self", "gm"))
         seams.wrap(VariableBuilder, "wrap_module", _wrap_module, ("self", "value"))
+        seams.wrap(OutputGraph, "call_cleanup_hooks", _leave_kernels_alone, ("self",))

@@ -110,7 +110,7 @@ def test_dynamic_size_formatted_beforehand_is_right_or_refused(same_output):
         return x * 2
 
     if RELEASE < (2, 5):
-        with pytest.raises(torch._dynamo.exc.Unsupported, match="write the f-string in the call"):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="Write the f-string in the call"):
             Compiler()(program, dynamic=True)(torch.ones(3))
     else:
         same_output(program, lambda: [(torch.ones(size),) for size in (3, 4)], dynamic=True)

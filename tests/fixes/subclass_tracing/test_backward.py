@@ -42,7 +42,7 @@ def tuned():
 READS = {
     "number": (lambda w: w.scale, lambda w: setattr(w, "scale", 8.0)),
     "tensor": (lambda w: w.mask, lambda w: setattr(w, "mask", torch.zeros(3))),
-    "item": (lambda w: w.recipe["gain"], lambda w: w.recipe.update(gain=5.0)),
+    "item": (lambda w: w.recipe["gain"], lambda w: w.recipe.update({"gain": 5.0})),
     "absent": (lambda w: getattr(w, "extra", 1.0), lambda w: setattr(w, "extra", 5.0)),
     "of the class": (lambda w: w.shared, lambda w: setattr(w, "shared", 5.0)),
 }

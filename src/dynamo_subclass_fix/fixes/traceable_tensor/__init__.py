@@ -13,7 +13,7 @@ PATCHES = (
     ),
     Patch(
         name="convert-after-compile",
-        cures="A module that holds a TraceableTensor can be moved or converted after it has run compiled.",
+        cures="A module that holds a TraceableTensor can be moved or converted, whoever has a weak reference to it.",
         symptom="_apply(): Couldn't swap Linear.weight\nCannot swap t1 because it has weakref associated with it",
         targets=("torch.utils", "dynamo_subclass_fix.protocol"),
         needed={"torch": ">=2.4,<2.11"},

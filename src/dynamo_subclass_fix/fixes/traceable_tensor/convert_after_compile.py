@@ -1,6 +1,6 @@
 """`Module.to` converts a wrapper parameter with `swap_tensors`, which refuses a tensor that has weak references.
 
-Dynamo keeps some to every input that it has seen. Setting `.data`, as `Module.to` does for a plain parameter, leaves
+Compilers keep some to the inputs they have seen. Setting `.data`, as `Module.to` does for a plain parameter, leaves
 them valid.
 """
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
@@ -32,6 +33,12 @@ class Likeness(torch.nn.Parameter):
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_instance"), name)
 
+    def detach(self) -> Tensor:
+        """AOTAutograd detaches an input that gets no gradient, before the operator is given it."""
+        if not sys._getframe(1).f_globals["__name__"].startswith("torch._functorch."):
+            return Tensor.detach(self)
+        return _like(self._instance, Tensor._make_subclass(Likeness, self))
+
 
 def is_noticed(instance: Tensor) -> bool:
     """Whether torch would tell it from a plain parameter. AOTAutograd detaches a view before it saves it."""
@@ -42,7 +49,10 @@ def is_noticed(instance: Tensor) -> bool:
 def alias_of(instance: Tensor, is_likeness: bool) -> Tensor:
     if not is_likeness:
         return _as_subclass(instance, Tensor)
-    likeness = _as_subclass(instance, Likeness)
+    return _like(instance, _as_subclass(instance, Likeness))
+
+
+def _like(instance: Tensor, likeness: Likeness) -> Likeness:
     likeness._instance, likeness.__dict__ = instance, object.__getattribute__(instance, "__dict__")
     return likeness
 

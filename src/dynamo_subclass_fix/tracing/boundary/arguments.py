@@ -15,7 +15,7 @@ from torch._dynamo.source import AttrSource, Source, TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.autograd import compile_finding_functions
+from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS, compile_finding_functions
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
@@ -129,9 +129,14 @@ def _compile_for(
     reassigned = {place for place, real in reals.items() if id(real) in state.reassigned}
     always = reassigned | {place for place, real in reals.items() if type(real) in overriding}
     noticed = always | {place for place, real in reals.items() if is_noticed(real)}
+    has_backward = _records_history(graph)
+    noticed |= {
+        place
+        for place, real in reals.items()
+        if has_backward and DETACHES_FROZEN_INPUTS and id(real) in state.given_to_operators
+    }
     likenesses = {place for place in noticed if id(reals[place]) in state.given_to_operators}
     detached = overlapping_to_detach(output, examples)
-    has_backward = _records_history(graph)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
     keeping = Keeping(output, graph.graph, reals, likenesses, reassigned) if has_backward else None
     has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)

@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.tensors import base_of, counters_of, is_flattenable, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
@@ -39,6 +40,13 @@ def _is_only_replaced(node: Node, graph: Graph) -> bool:
     return is_replaced and all(each.target is Tensor.set_ for each in graph.nodes if is_writing(each))
 
 
+def _is_written_as_a_wrapper(fake: Tensor, graph: Graph) -> bool:
+    targets = tensors_of(
+        *(node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and node.all_input_nodes)
+    )
+    return any(is_flattenable(target) and storages_of(target) & storages_of(fake) for target in targets)
+
+
 def eagers_counts(output: OutputGraph) -> Counts:
     graph, stand_ins, written, counts = output.root_tracer.graph, state_of(output).stand_ins, written_inputs(output), []
     inputs = [(node, node.meta["grapharg"].example) for node in graph.nodes if node.op == "placeholder"]
@@ -52,18 +60,20 @@ def eagers_counts(output: OutputGraph) -> Counts:
             if not fakes or any(fake.is_inference() or id(base_of(fake)) in uncounted for fake in fakes):
                 continue
             versions = [0] if _is_only_replaced(node, graph) else [fake._version for fake in fakes]
+            if not DATA_HAS_OWN_VERSION and is_flattenable(fakes[0]) and _is_written_as_a_wrapper(fakes[0], graph):
+                versions[0] = versions[0] or 1  # There, the fake of a wrapper's view counts apart from its base.
             is_ours = (
                 bool(storages_of(fakes[0]) & memory)
                 or not any(versions)
                 or "_version" in output.root_tx.f_code.co_names
             )
+            if not is_ours or not (node in written or any(versions)):
+                continue
             # The compiled backward pass may have saved the input under the version that the graph has given it.
-            if (
-                (node in written or any(versions))
-                and is_ours
-                and SavedTensors.of(output).first_to_save(fakes[0]) is None
-            ):
+            if SavedTensors.of(output).first_to_save(fakes[0]) is None:
                 counts.append((place, versions))
+            elif not DATA_HAS_OWN_VERSION and is_flattenable(fakes[0]):
+                counts.append((place, versions[:1]))  # It saves only the inner tensors, and counts nothing here.
     return counts
 
 

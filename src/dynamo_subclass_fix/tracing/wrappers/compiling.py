@@ -31,7 +31,7 @@ from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
 from dynamo_subclass_fix.tracing.wrappers.old_releases import sparing_buffers
 from dynamo_subclass_fix.tracing.wrappers.overlap import writes_to_shared_memory
 from dynamo_subclass_fix.tracing.wrappers.own_code import guarding
-from dynamo_subclass_fix.tracing.wrappers.results import renew_attributes
+from dynamo_subclass_fix.tracing.wrappers.results import keep_results_apart, renew_attributes
 
 Run = Callable[..., Any]
 
@@ -101,6 +101,7 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
     recorder, graph = guarding.recorder_of(output), module.graph
     if writes_to_shared_memory(output, graph, recorder.written):
         refusals.break_graph(Cause.WRAPPER_OVERLAP, "the graph writes to an input that shares memory with another")
+    apart = keep_results_apart(graph)
     with_attributes = renew_attributes(graph, guarding.existing_objects(output))
     memory, inputs = written_memory(graph, recorder.written), (node for node in graph.nodes if node.op == "placeholder")
     written = [at for at, node in enumerate(inputs) if any(storages_of(fake) & memory for fake in tensors_of(node))]
@@ -119,7 +120,7 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
         raise
     if (backward := guarding.BACKWARD.peek(output)) is not None:
         _check_when_backward_starts(functions, backward.footprint.guard())
-    compiled = sparing_buffers(written, compiled) if functions else compiled
+    compiled = apart(sparing_buffers(written, compiled) if functions else compiled)
     return with_attributes(recomputation.around(compiled, functions) if recomputation else compiled)
 
 

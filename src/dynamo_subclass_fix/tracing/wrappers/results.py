@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS, store_attribute, stored_attributes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, unflatten_wrapper
+from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, storages_of, unflatten_wrapper
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper
 from dynamo_subclass_fix.tracing.wrappers.snapshots import is_compared_by_content, is_mutable, objects_within, snapshot
 
@@ -70,12 +71,33 @@ def renew_attributes(graph: Graph, existing: Container[int]) -> Callable[[Run], 
         def renewing(*inputs: object) -> Sequence[Any]:
             results = run(*inputs)
             for (position, path, name), value in zip(addresses, copy.deepcopy(values, dict(shared))):
-                wrapper = results[position]
-                for step in path:
-                    wrapper = getattr(wrapper, step)
-                store_attribute(wrapper, name, value)
+                store_attribute(functools.reduce(getattr, path, results[position]), name, value)
             return results
 
         return renewing if addresses else run
+
+    return around
+
+
+def keep_results_apart(graph: Graph) -> Callable[[Run], Run]:
+    """A compiler may merge equal computations, and so give two wrappers the same inner tensor."""
+    inner = []
+    for position, node in enumerate(list(graph.nodes)[-1].args[0]):
+        for path, wrapper in _wrappers_in(node.meta.get("example_value") if isinstance(node, Node) else None):
+            plain = {name: getattr(wrapper, name) for name in inner_names(wrapper)}
+            inner += [
+                (position, path, name, storages_of(fake)) for name, fake in plain.items() if type(fake) is FakeTensor
+            ]
+
+    def around(run: Run) -> Run:
+        def separating(*inputs: object) -> Sequence[Any]:
+            results, owners = run(*inputs), dict[frozenset[int], set[int]]()
+            for position, path, name, traced in inner:
+                wrapper = functools.reduce(getattr, path, results[position])
+                if owners.setdefault(frozenset(storages_of(getattr(wrapper, name))), traced) != traced:
+                    store_attribute(wrapper, name, getattr(wrapper, name).clone())
+            return results
+
+        return separating if len({position for position, *_ in inner}) > 1 else run
 
     return around
