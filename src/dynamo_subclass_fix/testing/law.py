@@ -95,6 +95,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, Broken):
         return str(error)
     error = getattr(error, "inner_exception", error)
+    if (refusal := getattr(error, "refusal", None)) is not None:
+        return f"{type(error).__name__}: {refusal.happened}"  # New releases start the text with the bare cause.
     advice = ("from user code", "Set TORCH", "You can suppress", "While executing", "Developer debug")
     lines = [line for line in str(error).splitlines() if line.strip()]
     end = next((index for index, line in enumerate(lines) if line.strip().startswith(advice)), len(lines))
