@@ -150,7 +150,7 @@ def _take(step, names):
     with torch._C.DisableTorchFunction():
         picture.update(_picture({name: names.get(name) for name in "abpqr"}))
         if "program(" in step:
-            picture.update({f"{name}:version_moved": now != before[name] for name, now in _versions(names).items()})
+            picture.update({f"{name}:version_moved": now != before.get(name) for name, now in _versions(names).items()})
     log = [repr(entry) for entry in names["LOG"]]
     names["LOG"].clear()
     picture["log"] = sorted(log) if is_backward(step) else log

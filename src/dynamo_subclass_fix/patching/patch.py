@@ -10,6 +10,28 @@ from typing import NamedTuple
 from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
 
+class LibraryCode(NamedTuple):
+    """A function or a class of a library, as it is in the newest release that we have tested."""
+
+    module: str
+    name: str
+    #: `python tasks.py newest` prints this for code that has changed.
+    fingerprint: str
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+
+class Audience(NamedTuple):
+    """Who is warned when a library's patch is off: only a program that compiles a method of this class."""
+
+    module: str
+    name: str
+    #: What that program meets, to follow "expect".
+    meets: str
+
+
 class Patch(NamedTuple):
     """Plain data, so that listing the patches imports nothing that they patch."""
 
@@ -23,6 +45,10 @@ class Patch(NamedTuple):
     supported: Mapping[str, str] = MappingProxyType({"torch": TRACEABLE_TORCH})
     #: Package to specifier: where the fault exists. Elsewhere the patch is quietly not needed.
     needed: Mapping[str, str] = MappingProxyType({})
+    #: What the patch assumes of a library. Where this code is unchanged, it goes on past that library's ceiling.
+    relies_on: tuple[LibraryCode, ...] = ()
+    #: None if every program that imports the targets is warned.
+    audience: Audience | None = None
     #: Earlier patches without which this one stays off.
     requires: tuple[str, ...] = ()
     #: Modules that the patch's module imports and that may themselves import a target. It waits for them to finish.

@@ -11,11 +11,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from dynamo_subclass_fix.patching.import_hook import ImportHook
-from dynamo_subclass_fix.patching.patch import Obstacle, Patch, PatchStatus, State
+from dynamo_subclass_fix.patching.patch import Audience, Obstacle, Patch, PatchStatus, State
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE, Settings, no_such_patches, read_settings
 
 if TYPE_CHECKING:
     from dynamo_subclass_fix.patching.seams import Seams
+
+_SEE_STATUS = "`python -m dynamo_subclass_fix status` lists every patch."
 
 
 class PatchWarning(UserWarning):
@@ -31,6 +33,7 @@ class Registry:
         self._applied: dict[str, Seams] = {}
         self._obstacles: dict[str, Obstacle] = {}
         self._warned: set[str] = set()
+        self._audience_watch: Seams | None = None
         self._hook = ImportHook({m for p in patches for m in (*p.targets, *p.waits_for)}, self._apply_ready)
         self._renew_lock()
         if hasattr(os, "register_at_fork"):
@@ -52,6 +55,9 @@ class Registry:
             before = set(self._applied)
             self.switched_on, self._settings = names, read_settings(self.patches)
             self._obstacles.clear()
+            if self._audience_watch is not None:
+                self._audience_watch.revert()
+                self._audience_watch = None
             self._revert_switched_off()
             if names and self._settings.mode != "off":
                 self._hook.install()
@@ -143,14 +149,30 @@ class Registry:
         return gate(patch, force=self._settings.mode == "force")
 
     def _warn_of_obstacles(self) -> None:
-        fresh = {name: o for name, o in list(self._obstacles.items()) if o.topic and o.topic not in self._warned}
+        held_back = self._held_back()
+        obstacles = {name: o for name, o in list(self._obstacles.items()) if name not in held_back}
+        fresh = {name: o for name, o in obstacles.items() if o.topic and o.topic not in self._warned}
         names_by_reason: dict[str, list[str]] = {}
         for name, obstacle in fresh.items():
             names_by_reason.setdefault(obstacle.reason, []).append(name)
         if fresh:
             missing = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in names_by_reason.items())
-            message = f"running without {missing}. `python -m dynamo_subclass_fix status` lists every patch."
-            self._warn_once(message, *(str(obstacle.topic) for obstacle in fresh.values()))
+            self._warn_once(f"running without {missing}. {_SEE_STATUS}", *(str(o.topic) for o in fresh.values()))
+        if held_back:
+            from dynamo_subclass_fix.patching.audiences import watch_for
+
+            with self._lock:
+                self._audience_watch = self._audience_watch or watch_for(lambda: self._held_back().values(), self._tell)
+
+    def _held_back(self) -> dict[str, Audience]:
+        """The patches that their library keeps off. Those are named only to a program that turns out to need them."""
+        off = [name for name, o in list(self._obstacles.items()) if o.topic and o.topic != "torch"]
+        return {name: audience for name in off if (audience := self.patches[name].audience)}
+
+    def _tell(self, met: set[Audience]) -> None:
+        fresh = {name: a for name, a in self._held_back().items() if a in met and name not in self._warned}
+        lines = [f"- {name}, as {self._obstacles[name].reason}: expect {a.meets}." for name, a in fresh.items()]
+        self._warn_once("\n".join(["this program is compiled without", *lines, _SEE_STATUS]), *fresh)
 
     def _warn_once(self, message: str, *topics: str) -> None:
         if self._warned.issuperset(topics):

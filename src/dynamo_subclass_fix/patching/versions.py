@@ -9,6 +9,7 @@ import sys
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from dynamo_subclass_fix.patching.fingerprints import has_changed
 from dynamo_subclass_fix.patching.patch import Obstacle, Patch, State
 from dynamo_subclass_fix.patching.settings import MODE_VARIABLE
 
@@ -43,16 +44,16 @@ def gate(patch: Patch, force: bool) -> Obstacle | None:
         release = release_of(version or "")
         if release is not None and release not in SpecifierSet(specifier):
             return Obstacle(State.NOT_NEEDED, f"only {package}{specifier} has the fault; this is {version}")
-    for package, specifier in patch.supported.items():
+    for package in patch.supported:
         version = installed_version(package)
-        problem = None if version is None else _unsupported(package, version, SpecifierSet(specifier), force)
+        problem = None if version is None else _unsupported(patch, package, version, force)
         if problem is not None:
             return Obstacle(State.SKIPPED, problem, package)
     return None
 
 
-def _unsupported(package: str, version: str, supported: SpecifierSet, force: bool) -> str | None:
-    release = release_of(version)
+def _unsupported(patch: Patch, package: str, version: str, force: bool) -> str | None:
+    release, supported = release_of(version), SpecifierSet(patch.supported[package])
     broken = [clause for clause in supported if release is None or not clause.contains(release)]
     if not broken:
         return None
@@ -60,5 +61,8 @@ def _unsupported(package: str, version: str, supported: SpecifierSet, force: boo
         return f"not available on {package} {version}: needs {package}{','.join(map(str, broken))}"
     if force:
         return None
+    if relied_on := [code for code in patch.relies_on if code.package == package]:
+        changed = [code.name for code in relied_on if has_changed(code)]
+        return f"{package} {version} has changed {' and '.join(changed)}" if changed else None
     tested = ",".join(sorted(map(str, supported), reverse=True))
     return f"{package} {version} is beyond the tested releases ({tested}); {MODE_VARIABLE}=force tries it anyway"

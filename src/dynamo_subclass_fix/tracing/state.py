@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -112,13 +114,20 @@ def has_met_a_subclass(output: OutputGraph) -> bool:
     return existing_state(output) is not None
 
 
-#: The functions, as they are written, in which a graph has met an instance.
+#: The functions, as they are written, in which a graph has met an instance, each with weak references to the classes.
 _WITH_INSTANCES = ExactWeakKeyDictionary()
 
 
-def _as_written(output: OutputGraph) -> object:
-    resumed = ContinueExecutionCache.generated_code_metadata.get(output.root_tx.f_code)
-    return output.root_tx.f_code if resumed is None else resumed.code
+def _as_written(code: CodeType) -> CodeType:
+    resumed = ContinueExecutionCache.generated_code_metadata.get(code)
+    return code if resumed is None else resumed.code
+
+
+def classes_met_before(code: CodeType) -> list[type]:
+    """For code that continues a function after a break, the subclasses that an earlier graph of it has met."""
+    written = _as_written(code)
+    references = () if written is code else _WITH_INSTANCES.get(written, ())
+    return [cls for reference in references if (cls := reference()) is not None]
 
 
 def follows_an_instance(output: OutputGraph) -> bool:
@@ -126,14 +135,15 @@ def follows_an_instance(output: OutputGraph) -> bool:
     state = existing_state(output)
     if state is not None and (state.inputs or state.instances_made):
         return True
-    return (code := _as_written(output)) is not output.root_tx.f_code and code in _WITH_INSTANCES
+    return (code := _as_written(output.root_tx.f_code)) is not output.root_tx.f_code and code in _WITH_INSTANCES
 
 
 def clean_up(original: Callable[..., None], output: OutputGraph) -> None:
     """Dynamo's graph object lives until the next collection, so drop the user's tensors. Guards are built later."""
     if (state := existing_state(output)) is not None:
         if follows_an_instance(output):
-            _WITH_INSTANCES[_as_written(output)] = True
+            code = output.root_tx.f_code
+            _WITH_INSTANCES[_as_written(code)] = [weakref.ref(cls) for cls in state.classes or classes_met_before(code)]
         _STATE.set(output, GraphState()).returns_trainable_wrapper = state.returns_trainable_wrapper
     original(output)
 

@@ -43,3 +43,31 @@ def test_fullgraph_raises(instance):
 def test_graph_without_a_subclass_fails_as_on_stock():
     with torch.enable_grad(), pytest.raises(BackendCompilerFailed, match="no kernel for that"):
         torch.compile(program, backend=failing)(plain())
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+def test_write_to_an_inference_tensor_after_a_break_in_that_mode(instance):
+    def write_after_a_break(x):
+        with torch.inference_mode():
+            doubled = x * 2
+            torch._dynamo.graph_break()
+            return doubled.add_(1)
+
+    x = instance.detach()
+    assert_same(torch.compile(write_after_a_break, backend="aot_eager")(x), write_after_a_break(x))
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+def test_crash_of_dynamo_after_a_break_and_before_the_instance_is_met_again():
+    class Weight(torch.nn.Parameter):
+        pass
+
+    def copy_attributes(weight, x):
+        tripled = weight * 3
+        tripled.__dict__ = dict(vars(weight))
+        x.__dict__.update(weight.__dict__)
+
+    weight, x = Weight(plain(), requires_grad=False), plain()
+    weight.scale = 2
+    torch.compile(copy_attributes, backend="aot_eager")(weight, x)
+    assert x.scale == 2

@@ -2,21 +2,30 @@
 
 import functools
 
-from dynamo_subclass_fix.patching.patch import Patch
-from dynamo_subclass_fix.patching.releases import BITSANDBYTES_RELEASES, TRACEABLE_TORCH
+from dynamo_subclass_fix.patching.patch import Audience, LibraryCode, Patch
+from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
-_patch = functools.partial(Patch, targets=("torch._dynamo", "bitsandbytes"), supported=BITSANDBYTES_RELEASES)
+_LAYERS, _FUNCTIONAL = "bitsandbytes.nn.modules", "bitsandbytes.functional"
+_AUTOGRAD = "bitsandbytes.autograd._functions"
+_FORWARD = LibraryCode(_LAYERS, "Linear4bit.forward", "757bc263ad06")
+_four_bit_users = functools.partial(Audience, _LAYERS, "Linear4bit")
+_RELEASES = {"torch": TRACEABLE_TORCH, "bitsandbytes": ">=0.43,<=0.51.0"}
+_patch = functools.partial(Patch, targets=("torch._dynamo", "bitsandbytes"), supported=_RELEASES)
 PATCHES = (
     _patch(
         name="bitsandbytes-compute-dtype",
         cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
         symptom="Recompiling function ... compute_type_is_set\nMutating a variable ... set_compute_type",
+        relies_on=(_FORWARD, LibraryCode(_LAYERS, "Linear4bit.set_compute_type", "db3e6d50ef91")),
+        audience=_four_bit_users("a second compilation, and graph breaks under checkpointing"),
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1184",
     ),
     _patch(
         name="bitsandbytes-bias-cast",
         cures="A 4-bit layer whose bias has another dtype than its input is traced.",
         symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype",
+        relies_on=(_FORWARD,),
+        audience=_four_bit_users("a graph break or an error where a bias has another dtype than the input"),
         upstream="https://github.com/pytorch/pytorch/issues/152162",
     ),
     _patch(
@@ -25,12 +34,20 @@ PATCHES = (
         symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1\n"
         "`bitsandbytes::gemv_4bit` would be given only the values of a Params4bit",
         needed={"bitsandbytes": ">=0.49"},
+        relies_on=(
+            _FORWARD,
+            LibraryCode(_FUNCTIONAL, "_convert_weight_packed_for_cpu", "8729ec36e655"),
+            LibraryCode(_FUNCTIONAL, "gemv_4bit", "3292b0a7de54"),
+        ),
+        audience=_four_bit_users("graph breaks when evaluating on a CPU with AVX512-BF16"),
     ),
     _patch(
         name="bitsandbytes-state-attributes",
         cures="A 4-bit layer that asks its `QuantState` for an optional attribute is traced.",
         symptom="Unsupported: hasattr with custom __getattr__",
         needed={"torch": "==2.4.*", "bitsandbytes": ">=0.50"},
+        relies_on=(LibraryCode(_FUNCTIONAL, "QuantState.__getattr__", "cc18cd7f180d"),),
+        audience=_four_bit_users("a graph break in each 4-bit layer"),
     ),
     _patch(
         name="bitsandbytes-weight-marks",
@@ -67,7 +84,13 @@ PATCHES = (
         symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant\n"
         "Dynamic shape operator ... bitsandbytes.int8_vectorwise_quant\nan int8 layer is compiled again\n"
         "`data` of a Int8Params is assigned, and the backward pass needs that tensor",
-        supported={"torch": TRACEABLE_TORCH, "bitsandbytes": "<0.51"},
         needed={"bitsandbytes": ">=0.45"},
+        relies_on=(
+            LibraryCode(_LAYERS, "Linear8bitLt.forward", "dccfe8e94a1a"),
+            LibraryCode(_LAYERS, "Linear8bitLt.init_8bit_state", "2afe9bc31d08"),
+            LibraryCode(_AUTOGRAD, "matmul", "b61211c5bf4e"),
+            LibraryCode(_AUTOGRAD, "MatMul8bitLt.backward", "149d411b609b"),
+        ),
+        audience=Audience(_LAYERS, "Linear8bitLt", "graph breaks in each int8 layer"),
     ),
 )

@@ -9,15 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kernels._internals.layer.layer import CompileableContextVar
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as with_side_effects  # type: ignore[attr-defined]
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.trackers import is_a
 
 
 def install(seams: Seams) -> None:
-    seams.wrap(CompileableContextVar, "set", _write, expects=("self", "value"))
-    seams.wrap(CompileableContextVar, "reset", _write, expects=("self", "token"))
+    seams.wrap(SideEffects, "check_allowed_side_effect", _check, expects=("self", "item"))
 
 
-def _write(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-    return with_side_effects(original, *args, **kwargs)
+def _check(original: Callable[..., object], effects: SideEffects, item: VariableTracker, *args: object) -> object:
+    if is_a(item, UserDefinedObjectVariable) and type(item.value) is CompileableContextVar:
+        return True
+    return original(effects, item, *args)

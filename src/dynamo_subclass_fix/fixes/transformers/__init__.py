@@ -19,6 +19,25 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/170487",
     ),
     Patch(
+        name="transformers-idioms",
+        cures="The Python that newer releases of transformers use is traced on older releases of torch.",
+        symptom="has no attribute 'is_exporting'\nco_varnames\nskip function findall",
+        targets=("torch._dynamo", "transformers"),
+        needed={"torch": "<2.7"},
+    ),
+    Patch(
+        name="transformers-layer-drop",
+        cures="A model with layer drop, such as OPT, BART or Whisper, is one graph where that probability is 0.",
+        symptom="Dynamic control flow ... dropout_probability\nData-dependent ... dropout_probability",
+        targets=("torch._dynamo", "transformers"),
+    ),
+    Patch(
+        name="transformers-problem-type",
+        cures="A classifier chooses its `problem_type` while it is traced, so the second step is not compiled again.",
+        symptom="builtin: setattr ... problem_type\nRecompiling function ... problem_type",
+        targets=("torch._dynamo", "transformers"),
+    ),
+    Patch(
         name="transformers-model-output",
         cures="A transformers model's result is built inside the graph.",
         symptom="Unsupported: call_function UserDefinedClassVariable(<class '...BaseModelOutput...'>)",

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Callable, Hashable
 
 import torch
+from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 from torch.fx import Node
@@ -19,6 +20,8 @@ from torch.fx import Node
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
+from dynamo_subclass_fix.torch_api.libraries import package_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
 
 # The hooks are closures that a model may have held since before this patch, so they are known by name.
@@ -30,6 +33,7 @@ _TIED: Note[dict[Node, Hashable]] = Note("tied", dict)
 def install(seams: Seams) -> None:
     seams.wrap(TensorVariable, "call_method", _call_method, expects=("self", "tx", "name", "args", "kwargs"))
     seams.wrap(OutputGraph, "compile_and_call_fx_graph", _check_results, expects=("self", "tx", "rv"))
+    precede_instruction(seams, "STORE_ATTR", _set_attribute)
 
 
 def _call_method(
@@ -43,11 +47,27 @@ def _call_method(
     is_hook = name == "requires_grad_" and tx.output.current_tx.f_code.co_name in _HOOK_NAMES
     if not (is_hook and _switches_gradient_on(tensor, [*args, *kwargs.values()])):
         return original(tensor, tx, name, args, kwargs)
+    return tensor if _make_leaf(tx, tensor) else original(tensor, tx, name, args, kwargs)
+
+
+def _set_attribute(tx: Translator, instruction: Instruction) -> bool:
+    """T5 and its kin write `position_bias.requires_grad = True` to the same end."""
+    if instruction.argval != "requires_grad" or package_of(tx) != "transformers":
+        return False
+    flag, tensor = (tracker.realize() for tracker in tx.stack[-2:])
+    if not (type(tensor) is TensorVariable and _switches_gradient_on(tensor, [flag]) and _make_leaf(tx, tensor)):
+        return False
+    tx.popn(2)
+    return True
+
+
+def _make_leaf(tx: Translator, tensor: TensorVariable) -> bool:
+    """Returns False where that must be left to Dynamo."""
     example, site = tensor.as_proxy().node.meta["example_value"], (_TIED, site_of(tx))
     if has_failed(tx, site):
         is_static = all(isinstance(size, int) for size in example.shape)
         if not (is_static or is_fullgraph(tx)) or tx.output.current_tracer is not tx.output.root_tracer:
-            return original(tensor, tx, name, args, kwargs)
+            return False
         leaf = tx.output.synthetic_graph_input(
             _new_leaf, [tuple(map(int, example.shape)), example.dtype, example.device]
         )
@@ -61,7 +81,7 @@ def _call_method(
     # The call works in place, so everything that holds this tracker must see the change.
     tensor.proxy = result.as_proxy()
     _TIED.of(tx.output)[tensor.proxy.node] = site
-    return tensor
+    return True
 
 
 def _check_results(

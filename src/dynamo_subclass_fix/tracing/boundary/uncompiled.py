@@ -6,10 +6,11 @@ import contextlib
 import gc
 import traceback
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed, RestartAnalysis, Unsupported
+from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, RestartAnalysis, Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -18,9 +19,10 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
-from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler
+from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
+from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
-from dynamo_subclass_fix.tracing.state import PASSES, Pass, existing_state
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
 Compiled = Callable[..., Any]
 
@@ -43,8 +45,7 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
         return original(output, graph, *args, **kwargs)
     _LazyGraphModule.force_recompile(graph)
     as_it_is, backend = graph.forward, output.compiler_fn  # A backend may edit the graph before it fails.
-    reason = "the graph writes to inputs that share memory and are not views of one tensor"
-    if not overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
+    if (reason := _known_obstacle(output, graph)) is None:
         with _modes_restored():
             try:
                 return original(output, graph, *args, **kwargs)
@@ -61,18 +62,32 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
         output.compiler_fn = backend
 
 
-def compile_or_skip(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
+    """What a backend would accept, and then get wrong or fail on during the call."""
+    if overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
+        return "the graph writes to inputs that share memory and are not views of one tensor"
+    if switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled():
+        written = (node.meta["grapharg"].example for node in written_inputs(output))
+        if any(torch.Tensor.is_inference(value) for value in written):
+            return "the graph enters inference mode and writes to an inference tensor from outside"
+    return None
+
+
+def compile_or_skip(original: Callable[..., object], code: CodeType, *args: object, **kwargs: object) -> object:
     """Wraps Dynamo's `_compile`, whose caller skips the frame on `Unsupported` if breaks are allowed."""
     passes: list[Pass] = []
     token = PASSES.set(passes)
     try:
-        return original(*args, **kwargs)
+        return original(code, *args, **kwargs)
     except Exception as error:
         classes = [cls for each in passes for cls in each.state.classes]
-        if not classes or isinstance(error, Unsupported) or passes[-1].output.export or is_autograd_compiled():
+        if not classes and isinstance(error, InternalTorchDynamoError):
+            classes = classes_met_before(code)  # Torch alone would not have come this far.
+        is_export = any(each.output.export for each in passes)
+        if not classes or isinstance(error, Unsupported) or is_export or is_autograd_compiled():
             raise
         cls = next(filter(is_users_wrapper, classes), classes[0])
-        if not passes[-1].is_fullgraph:
+        if not any(each.is_fullgraph for each in passes):
             refusals.warn_of_eager_run(cls, describe(error, cls))
         elif not is_users_wrapper(cls):
             raise

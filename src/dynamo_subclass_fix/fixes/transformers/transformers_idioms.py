@@ -1,0 +1,130 @@
+"""Trace the Python that newer releases of transformers are written in, as newer releases of torch do.
+
+Each ability applies only in code that transformers or peft has called.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from typing import Any
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.variables import PythonModuleVariable, SuperVariable, UserMethodVariable, dicts, UserFunctionVariable, VariableTracker
+
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.libraries import is_called_by
+from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Arguments, Keywords, lazy, pinned, Original, Translator, build, const
+from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
+
+_LIBRARIES = ("transformers", "peft")
+_READ = ("self", "tx", "name")
+
+
+def install(seams: Seams) -> None:
+    seams.wrap(PythonModuleVariable, GETATTR_HOOK, _read_module, _READ)
+    seams.wrap(UserFunctionVariable, GETATTR_HOOK, _read_function, _READ)
+    seams.wrap(SuperVariable, "call_method", _call_inherited, ("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(dicts.HFPretrainedConfigVariable, GETATTR_HOOK, _read_configuration, _READ)
+    seams.wrap(dicts.CustomizedDictVariable, "call_method", _call_output_method, ("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(dicts.CustomizedDictVariable, GETATTR_HOOK, _read_output, _READ)
+
+
+def _read_module(original: Original, module: PythonModuleVariable, tx: Translator, name: str) -> VariableTracker:
+    """The library asks for a function of a newer torch inside a `try`, and Dynamo crashes on the missing name."""
+    is_written = tx.output.side_effects.has_pending_mutation_of_attr(module, name)
+    if is_called_by(tx, *_LIBRARIES) and not is_written and not hasattr(module.value, name):
+        _guard_presence(module, name)
+        raise_traced(tx, AttributeError, f"module {module.value.__name__!r} has no attribute {name!r}")
+    return original(module, tx, name)
+
+
+def _guard_presence(owner: VariableTracker, name: str) -> None:
+    if owner.source is not None:
+        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
+
+
+def _read_function(original: Original, function: UserFunctionVariable, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo gives the descriptor of `__code__` in place of the code."""
+    if name == "__func__" and isinstance(function, UserMethodVariable) and is_called_by(tx, *_LIBRARIES):
+        return pinned(tx, function.fn)
+    if name != "__code__" or function.source is None or not is_called_by(tx, *_LIBRARIES):
+        return original(function, tx, name)
+    source = AttrSource(function.source, name)
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+    return _Code(function.fn.__code__, source=source)
+
+
+class _Code(VariableTracker):
+    def __init__(self, code: types.CodeType, **options: Any) -> None:
+        super().__init__(**options)
+        self.code = code
+
+    def python_type(self) -> type:
+        return types.CodeType
+
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        value = getattr(self.code, name, None)
+        return const(value) if isinstance(value, (int, str)) or name == "co_varnames" else super().var_getattr(tx, name)
+
+
+def _read_configuration(original: Original, config: Any, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo runs a property for real, and guards on an object that the next call makes anew."""
+    found = inspect.getattr_static(type(config.obj), name, None)
+    if not is_called_by(tx, *_LIBRARIES):
+        return original(config, tx, name)
+    if isinstance(found, property) and hasattr(getattr(config.obj, name, None), "__dict__"):
+        return pinned(tx, found.fget).call_function(tx, [config], {})
+    if not hasattr(config.obj, name):
+        _guard_presence(config, name)
+        raise_traced(tx, AttributeError, f"{type(config.obj).__name__!r} object has no attribute {name!r}")
+    return original(config, tx, name)
+
+
+def _call_inherited(
+    original: Original, parent: SuperVariable, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """`super().get(key)` in a subclass of `dict`."""
+    owner = parent.objvar and parent.objvar.realize()
+    if isinstance(owner, dicts.CustomizedDictVariable) and name in ("get", "__contains__") and _is_model_output(owner):
+        return dicts.ConstDictVariable.call_method(owner, tx, name, args, kwargs)
+    is_plain_call = name == "get" and len(args) in (1, 2) and not kwargs and args[0].is_python_constant()
+    mapping = getattr(owner, "value", None)
+    if not (is_plain_call and isinstance(mapping, dict) and owner.source and is_called_by(tx, *_LIBRARIES)):
+        return original(parent, tx, name, args, kwargs)
+    inherited = super(parent.typevar.as_python_constant(), type(mapping)).get
+    if inherited is not dict.get or type(mapping).__getitem__ is not dict.__getitem__:
+        return original(parent, tx, name, args, kwargs)
+    key = args[0].as_python_constant()
+    is_present = dict.__contains__(mapping, key)
+    install_guard(owner.source.make_guard(functools.partial(GuardBuilder.DICT_CONTAINS, key=key, invert=not is_present)))
+    if is_present:
+        return lazy(mapping[key], GetItemSource(owner.source, key))
+    return args[1] if args[1:] else const(None)
+
+
+def _call_output_method(
+    original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Dynamo knows the methods that a `ModelOutput` once had by name, and refuses the others."""
+    method = inspect.getattr_static(output.user_cls, name, None)
+    if not _is_model_output(output) or (name.startswith("__") and name != "__contains__"):
+        return original(output, tx, name, args, kwargs)
+    if isinstance(method, staticmethod):
+        return pinned(tx, method.__func__).call_function(tx, list(args), kwargs)
+    if isinstance(method, types.FunctionType):
+        return pinned(tx, method).call_function(tx, [output, *args], kwargs)
+    return original(output, tx, name, args, kwargs)
+
+
+def _read_output(original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str) -> VariableTracker:
+    found = inspect.getattr_static(output.user_cls, name, None)
+    if _is_model_output(output) and isinstance(found, property):
+        return pinned(tx, found.fget).call_function(tx, [output], {})
+    return original(output, tx, name)
+
+
+def _is_model_output(output: dicts.CustomizedDictVariable) -> bool:
+    return any(cls.__module__ == "transformers.utils.generic" for cls in output.user_cls.__mro__)
