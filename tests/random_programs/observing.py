@@ -109,7 +109,14 @@ def _picture(roots):
 
 def _versions(names):
     tensors = {name: names[name] for name in "abp" if isinstance(names.get(name), torch.Tensor)}
-    return {name: tensor._version for name, tensor in tensors.items() if not tensor.is_inference()}
+    return {name: version for name, tensor in tensors.items() if (version := _version_of(tensor)) is not None}
+
+
+def _version_of(tensor):
+    try:
+        return None if tensor.is_inference() else tensor._version
+    except RuntimeError:  # An inference tensor that has been given other data still has no counter.
+        return None
 
 
 def is_backward(step):

@@ -122,8 +122,12 @@ def ask(question: Callable[..., Answer], asked: object, details: tuple[object, .
     return answer
 
 
+def translator_of(context: ComptimeContext) -> Translator:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
 def _answer(context: ComptimeContext) -> None:
-    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tx = translator_of(context)
     names = tx.symbolic_locals
     asked = _TracedAsked(tx, names["asked"])
     names["answer"] = _constant(names["question"].get_function()(asked, *names["details"].as_python_constant()))

@@ -1,10 +1,10 @@
 """The patches for peft."""
 
 from dynamo_subclass_fix.patching.patch import Audience, LibraryCode, Patch
-from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
+from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH, UP_TO_NEWEST_TORCH
 
 _RELEASES = {"torch": TRACEABLE_TORCH, "peft": "<=0.22.0"}
-_DORA = "peft.tuners.lora.dora"
+_DORA, _LORA = "peft.tuners.lora.dora", "peft.tuners.lora.layer"
 PATCHES = (
     Patch(
         name="peft-forward-hooks",
@@ -32,5 +32,19 @@ PATCHES = (
             LibraryCode(_DORA, "DoraLinearLayer._cache_clear", "a2b2b21f29f0"),
         ),
         audience=Audience(_DORA, "DoraLinearLayer", "graph breaks in each DoRA layer under checkpointing"),
+    ),
+    Patch(
+        name="peft-target-parameters",
+        cures="An adapter on a bare parameter, such as the fused experts of transformers 5, is traced.",
+        symptom="register_parametrization\nParamWrapper._activate_lora",
+        targets=("torch._dynamo", "peft"),
+        supported={"torch": f">=2.5,{UP_TO_NEWEST_TORCH}", "peft": ">=0.22,<=0.22.0"},
+        needed={"torch": ">=2.5", "peft": ">=0.17"},
+        relies_on=(
+            LibraryCode(_LORA, "ParamWrapper.forward", "163e27175aa6"),
+            LibraryCode(_LORA, "ParamWrapper._activate_lora", "d5b584b49c13"),
+            LibraryCode(_LORA, "ParamWrapper._check_forward_args", "acffa11da0c9"),
+        ),
+        audience=Audience(_LORA, "ParamWrapper", "graph breaks in each layer that `target_parameters` names"),
     ),
 )
