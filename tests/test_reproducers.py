@@ -2,13 +2,13 @@
 
 import importlib
 import importlib.util
-import re
 import runpy
 
 import pytest
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix.fixes import PATCHES
+from dynamo_subclass_fix.patching.patch import Patch
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import ROOT, packages_of
 
@@ -34,9 +34,7 @@ def messages_of(error):
 
 
 def shows(error, symptom):
-    """Whether a line of the symptom occurs in one of the messages. In a line, `...` stands for any text."""
-    patterns = [".*".join(map(re.escape, re.split(r" ?\.\.\. ?", line))) for line in symptom.splitlines()]
-    return any(re.search(pattern, message, re.DOTALL) for pattern in patterns for message in messages_of(error))
+    return any(map(Patch("", "", symptom).is_symptom, messages_of(error)))
 
 
 def assert_fails_with(main, *symptoms):

@@ -100,6 +100,7 @@ def _run_watched(supervisor: Supervisor, command: Sequence[str], comparing: bool
         status = supervisor.run(command, {**environment_for(recordings, comparing), **variables}, **streams)
         report = read_recordings(recordings)
     report.torch_version = report.torch_version or installed_version("torch")
+    report.program_failed = bool(status)
     return _Run(report, status)
 
 

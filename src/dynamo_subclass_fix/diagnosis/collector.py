@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import linecache
 from collections import Counter
 
@@ -9,6 +10,7 @@ import torch
 
 from dynamo_subclass_fix.diagnosis import advice, fallbacks, places, recompiles
 from dynamo_subclass_fix.diagnosis.compile_events import Fate, Frame, GraphBreak, Outcome
+from dynamo_subclass_fix.diagnosis.cures import CURE_OPENING, cures_for, switch_on
 from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Report
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.switches import registry
@@ -16,6 +18,9 @@ from dynamo_subclass_fix.switches import registry
 _EFFECT_OF = {Fate.SPLIT: "split", Fate.CUT_SHORT: "eager", Fate.ABANDONED: "eager", Fate.RAISED: "error"}
 # Dynamo turns these away unread, so most of those in libraries have nothing to compile.
 _UNREAD = (Fate.GENERATOR, Fate.UNDER_DISPATCH_MODE, Fate.DISABLED)
+_FOUNDATIONS = ("torch", places.STANDARD_LIBRARY, places.OWN_PACKAGE)
+#: What Dynamo meets in library code that it compiles out of its context, and traces when it is inlined.
+_OUT_OF_CONTEXT = ("other", "skipped-function", "native-function", "context-manager", "patch-limit", "requires-grad")
 
 
 class Collector:
@@ -23,6 +28,8 @@ class Collector:
         self.report = report
         self._breaks: dict[object, Break] = {}
         self._last_sighting: dict[object, tuple[GraphBreak, Break]] = {}
+        #: For each function that a break has interrupted, the first cause of that.
+        self._interrupted: dict[tuple[str, str], Break] = {}
         self._fates: set[Fate] = set()
         self._traced_modules: set[str] = set()
         self._uses_before = Counter({} if count_earlier_uses else usage.uses)
@@ -46,7 +53,9 @@ class Collector:
         elif (fallback := fallbacks.fallback_without_break(outcome)) is not None:
             self._add_fallback(fallback)
         if outcome.failed_guard is not None and outcome.fate is not Fate.OVER_LIMIT:
-            report.recompiles.append(recompiles.recompile_of(outcome))
+            recompile = recompiles.recompile_of(outcome)
+            cures = cures_for(f"Recompiling function\n{outcome.failed_guard}", outcome.modules)
+            report.recompiles.append(dataclasses.replace(recompile, advice=switch_on(cures)) if cures else recompile)
         if outcome.buckets is not None and outcome.graphs:
             report.ddp_splits.append(DdpSplit(*outcome.frame, *outcome.buckets))
         self._traced_modules |= outcome.modules
@@ -79,10 +88,23 @@ class Collector:
             fresh = _describe(outcome, graph_break)
             found = self._breaks.setdefault((fresh.file, fresh.line, instruction, fresh.cause), fresh)
             found.count += 1
+            if found is fresh:
+                found.follows = self._first_cause(outcome, fresh)
+        if found.follows is None:
+            for frame in graph_break.stack:
+                self._interrupted.setdefault((frame.file, frame.function), found)
         self._last_sighting[instruction] = (graph_break, found)
         found.effect = min(found.effect, _EFFECT_OF[outcome.fate], key=EFFECTS.index)
         self.report.breaks = sorted(self._breaks.values(), key=Break.severity, reverse=True)
         return found
+
+    def _first_cause(self, outcome: Outcome, found: Break) -> str | None:
+        """The place of the break that sent this library code to the compiler alone, if this one may be its effect."""
+        if found.library is None or found.cause not in _OUT_OF_CONTEXT or found.advice.startswith(CURE_OPENING):
+            return None
+        frames = (outcome.frame, *reversed(outcome.callers))
+        causes = (self._interrupted.get((frame.file, frame.function)) for frame in frames)
+        return next((cause.place for cause in causes if cause is not None), None)
 
 
 def _is_echo(graph_break: GraphBreak, earlier: GraphBreak) -> bool:
@@ -96,8 +118,9 @@ def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
     innermost = (written or graph_break.stack)[-1]
     stack = (*outcome.callers, *graph_break.stack)
     own = places.innermost_users_frame(stack) or innermost
-    # Advice about the standard library's insides is for the function that called it.
-    holder = own if places.library_of(innermost.file) == places.STANDARD_LIBRARY else innermost
+    # Advice about the insides of torch or Python is for the function that called them.
+    callers = [frame for frame in stack if places.library_of(frame.file) not in _FOUNDATIONS]
+    holder = callers[-1] if callers else innermost
     if holder.function.endswith(("comp>", "<genexpr>")):  # Nothing can decorate a comprehension.
         named = [frame for frame in stack if frame.file == holder.file and not frame.function.startswith("<")]
         holder = named[-1] if named else holder
@@ -110,7 +133,7 @@ def _describe(outcome: Outcome, graph_break: GraphBreak) -> Break:
         effect=EFFECTS[-1],
         message=graph_break.message,
         refusal=graph_break.refusal.cause.label if graph_break.refusal else None,
-        **advice.explain(graph_break, holder.function)._asdict(),
+        **advice.explain(graph_break, holder, outcome.modules)._asdict(),
     )
 
 

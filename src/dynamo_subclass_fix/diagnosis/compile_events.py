@@ -74,6 +74,8 @@ class Outcome:
     enclosure: Enclosure | None = None
     #: The error, the reason for a skip, or the name of the limit that was hit.
     detail: str = ""
+    #: The traced code's frames at that error.
+    error_stack: tuple[Frame, ...] = ()
     #: Why a patch lets it run eagerly after the compiler has failed on a subclass.
     rescue: str = ""
     #: Set if this was a recompilation.

@@ -79,6 +79,7 @@ class _Compilation:
 
     def end_attempt(self, tx: Translator, error: BaseException | None) -> None:
         self._root = None
+        self.outcome.error_stack = _frames(getattr(error, "real_stack", None) or ())
         if error is None:
             self._finished(tx)
         elif isinstance(error, exc.SpeculationRestartAnalysis):

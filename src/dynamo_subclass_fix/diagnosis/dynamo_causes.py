@@ -12,15 +12,17 @@ class DynamoCause(NamedTuple):
     pattern: str
     #: `{what}` is the first of the pattern's groups that matched.
     reason: str
-    #: `{function}` is the function that holds the break; the other fields are those of `advice._phrases`.
+    #: For a line that the user can edit. Its fields are those of `advice._phrases`.
     advice: str
+    #: What a user can do if the line is in a library, beyond avoiding it.
+    from_outside: str = ""
 
 
 _GUARD = "put the call under `if not torch.compiler.is_compiling():`"
 _OUTPUT = f"{{defer}} Or {_GUARD}, which drops the output."
 _DECORATOR = "`@dynamo_subclass_fix.opaque(like=...)`"
 _OPAQUE = (
-    f"Put {_DECORATOR} on `{{function}}` to make it one operator in the graph. "
+    f"Put {_DECORATOR} on {{function}} to make it one operator in the graph. "
     "`like` takes the same arguments and returns empty tensors shaped like the results."
 )
 _SCALARS = "`torch._dynamo.config.capture_scalar_outputs = True`"
@@ -57,17 +59,25 @@ DYNAMO_CAUSES = (
         r"builtin:? print\b|\b(?:TextIOWrapper|EncodedFile|OutStream|StringIO)\)+ (?:write|flush)\b",
         "printing cannot be part of a graph",
         _OUTPUT,
+        "{defer}",
     ),
     DynamoCause(
-        "logging", r"Logger\b.* not supported|/logging/__init__\.py", "logging cannot be part of a graph", _OUTPUT
+        "logging",
+        r"Logger\b.* not supported|/logging/__init__\.py",
+        "logging cannot be part of a graph",
+        _OUTPUT,
+        "{defer}",
     ),
-    DynamoCause("warning", r"builtin `?_warnings\.warn\b", "`warnings.warn` cannot be part of a graph", _OUTPUT),
+    DynamoCause(
+        "warning", r"builtin `?_warnings\.warn\b", "`warnings.warn` cannot be part of a graph", _OUTPUT, "{defer}"
+    ),
     DynamoCause(
         "progress-bar",
         r"\btqdm\.(?:std|auto|asyncio|notebook|__\w+__)|/tqdm/\w+\.py",
         "Dynamo skips tqdm's code",
         "{defer} Or leave the bar out when `torch.compiler.is_compiling()`, or keep its loop outside the compiled "
         "function.",
+        "{defer}",
     ),
     DynamoCause(
         "failed-assertion",
@@ -104,6 +114,7 @@ DYNAMO_CAUSES = (
         r"Tensor\.item\b|aten\._local_scalar_dense",
         "`item()`, `float()` or `int()` copies a tensor's value into Python",
         f"Keep the value as a tensor, or set {_SCALARS}.",
+        f"Try {_SCALARS}.",
     ),
     DynamoCause(
         "tensor-comparison",
@@ -143,12 +154,13 @@ DYNAMO_CAUSES = (
         r"RNN, GRU",
         "Dynamo does not trace `nn.RNN`, `nn.GRU` and `nn.LSTM` by default",
         "Set `torch._dynamo.config.allow_rnn = True`, or loop over `nn.LSTMCell` or `nn.GRUCell`.",
+        "Set `torch._dynamo.config.allow_rnn = True`.",
     ),
     DynamoCause(
         "numpy",
         r"numpy function <(?:function|built-in function) (\w+)",
         "NumPy's `{what}` has no counterpart that Dynamo can trace",
-        f"Use torch's operators instead, or put {_DECORATOR} on `{{function}}`.",
+        f"Use torch's operators instead, or put {_DECORATOR} on {{function}}.",
     ),
     DynamoCause(
         "sparse-tensor",
@@ -216,7 +228,27 @@ DYNAMO_CAUSES = (
     ),
 )
 
-UNKNOWN_ADVICE = (
-    "Move this out of the compiled function, or write it with tensor operators. If it takes and returns tensors, "
-    f"{_DECORATOR} on `{{function}}` makes it one operator in the graph."
+#: Causes in transformers' models, which are known by the source of the lines that lead to the break.
+MODEL_CAUSES = (
+    DynamoCause(
+        "expert-routing",
+        r"/transformers/models/.*: .*(?:expert_mask|expert_hit|top_x|expert_size|expert_idx)",
+        "which tokens go to which expert depends on data, and so do the sizes of the experts' inputs",
+        "The results are eager's. transformers 5 routes tokens inside the graph; on transformers 4 the break stays.",
+    ),
+    DynamoCause(
+        "layer-drop",
+        r"/transformers/models/.*: .*(?:layerdrop|skip_the_layer)",
+        "layer drop skips layers at random",
+        "The results are eager's. For one graph, set each `layerdrop` in the model's configuration to 0.",
+    ),
+)
+
+UNKNOWN_ADVICE = "Move this out of the compiled function, or write it with tensor operators."
+UNKNOWN_AS_OPERATOR = (
+    f" If it takes and returns tensors, {_DECORATOR} on {{function}} makes it one operator in the graph."
+)
+IN_A_LIBRARY = (
+    "The line is in {library}. Avoid the option or the call that leads to it, or compile only the modules that do not "
+    "contain it. Another release of {library} or of torch may not have this break."
 )

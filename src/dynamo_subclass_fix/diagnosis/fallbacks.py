@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 
 from dynamo_subclass_fix.diagnosis.compile_events import Enclosure, Fate, Outcome
+from dynamo_subclass_fix.diagnosis.cures import cures_for, describe_stack, switch_on
+from dynamo_subclass_fix.diagnosis.places import is_users
 from dynamo_subclass_fix.diagnosis.recompiles import tidy_guard
 from dynamo_subclass_fix.diagnosis.report import Break, Fallback
 from dynamo_subclass_fix.diagnosis.text import first_line
@@ -52,6 +54,7 @@ def fallback_after(found: Break, outcome: Outcome, line: int) -> Fallback:
     cause, where, remedy = _AFTER_BREAK[outcome.enclosure]
     place = found.library or found
     reason = f"the break at {os.path.basename(place.file)}:{place.line} {where}"
+    remedy = remedy if is_users(outcome.frame) else ""  # Nobody can move a library's code.
     return Fallback(outcome.frame.file, line, outcome.frame.function, cause, reason, f"Remove that break{remedy}.")
 
 
@@ -61,6 +64,8 @@ def fallback_without_break(outcome: Outcome) -> Fallback | None:
     cause, reason, advice = _WITHOUT_BREAK[outcome.fate]
     detail = outcome.detail.replace("\n  Explanation:", ":")  # Later releases put only a title on the first line.
     reason = reason.format(detail=first_line(detail).rstrip(".: "))
+    if cures := cures_for(f"{outcome.detail}\n{describe_stack(outcome.error_stack)}", outcome.modules):
+        advice = switch_on(cures)
     if outcome.fate is Fate.OVER_LIMIT and outcome.failed_guard:
         reason += f"; the guard that failed last is `{tidy_guard(outcome.failed_guard)}`"
     return Fallback(*outcome.frame, cause, reason, advice)
@@ -68,4 +73,6 @@ def fallback_without_break(outcome: Outcome) -> Fallback | None:
 
 def fallback_for_rescue(outcome: Outcome) -> Fallback:
     advice = "Compile it with `fullgraph=True` to get the traceback, or put it under `torch.compiler.disable`."
+    if cures := cures_for(f"{outcome.rescue}\n{describe_stack(outcome.error_stack)}", outcome.modules):
+        advice = switch_on(cures)
     return Fallback(*outcome.frame, "subclass-error", outcome.rescue, advice)

@@ -45,9 +45,16 @@ class Break:
     message: str
     #: Where a patch asked for the break, the label of its cause. The first reports of version 1 lack this key.
     refusal: str | None = None
+    #: The `place` of an earlier break, if this one may only be its consequence. The first reports lack this key too.
+    follows: str | None = None
 
-    def severity(self) -> tuple[int, int]:
-        return -EFFECTS.index(self.effect), self.count
+    @property
+    def place(self) -> str:
+        """The file and line of the refused instruction."""
+        return f"{(self.library or self).file}:{(self.library or self).line}"
+
+    def severity(self) -> tuple[bool, int, int]:
+        return self.follows is None, -EFFECTS.index(self.effect), self.count
 
 
 @dataclass(frozen=True)
@@ -107,11 +114,15 @@ class Report:
     frames_left_out: int = 0
     #: Why the compiler could not be watched. If it is set, the rest means nothing.
     error: str | None = None
+    #: Set by `explain` if the program did not end well. The first reports of version 1 lack this key.
+    program_failed: bool = False
 
     @property
     def one_graph(self) -> bool:
-        """Whether exactly one graph was made, with no break, no eager fallback and no recompilation."""
-        return self.graphs == 1 and not (self.breaks or self.fallbacks or self.recompiles or self.error)
+        """Whether exactly one graph was made, with no break, no eager fallback, no recompilation and no crash."""
+        return self.graphs == 1 and not (
+            self.breaks or self.fallbacks or self.recompiles or self.error or self.program_failed
+        )
 
     @property
     def verdict(self) -> str:
@@ -131,12 +142,12 @@ class Report:
             raise ValueError(f"this reads reports of version {FORMAT_VERSION}, not {stored.get('version')!r}")
         try:
             records = {
-                name: [_read(kind, {"refusal": None, **entry}) for entry in stored[name]]
+                name: [_read(kind, {"refusal": None, "follows": None, **entry}) for entry in stored[name]]
                 for name, kind in _RECORDS.items()
             }
             for found in records["breaks"]:
                 found.library = found.library and _read(Place, found.library)
-            return _read(cls, {**stored, **records})
+            return _read(cls, {"program_failed": False, **stored, **records})
         except KeyError as missing:
             raise ValueError(f"the report lacks the key {missing}") from None
 

@@ -62,7 +62,7 @@ def verdict(report: Report) -> str:
         return f"No verdict: {first_line(report.error)}."
     breaks = "no breaks"
     if report.breaks:
-        causes = len({found.reason for found in report.breaks})
+        causes = len({found.reason for found in report.breaks if found.follows is None})
         breaks = f"{counted(len(report.breaks), 'break')} from {counted(causes, 'cause')}"
     if report.one_graph:
         parts = ["One graph and no breaks"]
@@ -79,14 +79,17 @@ def verdict(report: Report) -> str:
     if (pieces := max((split.pieces for split in report.ddp_splits), default=1)) > 1:
         parts.append(f"DDP cuts {'it' if report.graphs == 1 else 'a graph'} into {pieces} pieces")
     scope = f" (per process, the worst of {report.processes})" if report.processes > 1 else ""
+    if report.program_failed:
+        parts[0] = f"The program failed. Until then: {parts[0][0].lower()}{parts[0][1:]}"
     return f"{'; '.join(parts)}{scope}."
 
 
 def render(report: Report, style: Style = _PLAIN, label: str = "", stock: Report | None = None) -> str:
     """`label` goes before the verdict. With `stock`, the two are also shown side by side."""
-    colour = _GREEN if report.one_graph else _RED if report.breaks or report.fallbacks or report.error else _YELLOW
+    is_bad = report.breaks or report.fallbacks or report.error or report.program_failed
+    colour = _GREEN if report.one_graph else _RED if is_bad else _YELLOW
     lines = [style.paint(label + report.verdict, colour)]
-    if not (report.breaks or report.fallbacks or report.recompiles or report.error or report.one_graph):
+    if not (is_bad or report.recompiles or report.one_graph):
         lines += style.wrap(_SEPARATE_GRAPHS if report.graphs else _NOTHING_COMPILED)
     if report.frames_left_out:
         lines += style.wrap(_LEFT_OUT)
@@ -118,8 +121,15 @@ def _reason_and_advice(finding: Break | Fallback | Recompile, style: Style) -> l
 
 def _breaks(breaks: Sequence[Break], style: Style) -> Iterator[str]:
     lines = Counter((found.file, found.line, found.library) for found in breaks)
-    for found in breaks:
+    causes = {found.place: found for found in reversed(breaks) if found.follows is None}
+    for found in (found for found in breaks if found.follows not in causes):
         yield from _break(found, style, shares_line=lines[found.file, found.line, found.library] > 1)
+        if effects := [later for later in breaks if causes.get(later.follows or "") is found]:
+            yield from style.wrap("Met only after that break, and likely to go with it:", 4)
+            for later in effects:
+                place = later.library or later
+                yield from style.wrap(f"{_where(place)} in {place.function}: {first_line(later.reason, 100)}", 6)
+            yield ""
 
 
 def _break(found: Break, style: Style, shares_line: bool) -> Iterator[str]:

@@ -42,5 +42,6 @@ def _is_code_of(audience: Audience, tx: InstructionTranslator) -> bool:
     cls = getattr(sys.modules.get(audience.module), audience.name, None)
     if cls is None:  # The library has moved it, so any of its code may be that class's.
         return True
-    methods = (inspect.unwrap(value) for base in cls.__mro__ for value in vars(base).values() if callable(value))
+    members = (value.fget if isinstance(value, property) else value for value in vars(cls).values())
+    methods = (inspect.unwrap(member) for member in members if callable(member))
     return any(getattr(method, "__code__", None) is tx.f_code for method in methods)

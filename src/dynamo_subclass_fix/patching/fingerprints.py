@@ -19,7 +19,7 @@ def has_changed(code: LibraryCode) -> bool:
 
 
 def fingerprint_of(module: str, name: str) -> str | None:
-    """The same on each Python, whatever the layout, comments, docstrings and annotations. None if there is no source."""
+    """The same on each Python, whatever the layout, comments, docstrings and annotations. None without a source."""
     found: list[ast.Module | ast.FunctionDef | ast.ClassDef] = [ast.parse(_source_of(module))]
     for part in name.split("."):
         found = [node for owner in found for node in owner.body if isinstance(node, _DEFINITIONS) and node.name == part]

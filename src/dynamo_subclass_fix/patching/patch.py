@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -62,6 +63,11 @@ class Patch(NamedTuple):
     def stem(self) -> str:
         """The name as it is spelt for the patch's module, reproducer and test."""
         return self.name.replace("-", "_")
+
+    def is_symptom(self, text: str) -> bool:
+        """Whether a line of the symptom occurs in the text. In a line, `...` stands for anything."""
+        patterns = (".*".join(map(re.escape, re.split(r" ?\.\.\. ?", line))) for line in self.symptom.splitlines())
+        return any(re.search(pattern, text, re.DOTALL) for pattern in patterns)
 
 
 class State(str, enum.Enum):

@@ -171,7 +171,7 @@ class Registry:
 
     def _tell(self, met: set[Audience]) -> None:
         fresh = {name: a for name, a in self._held_back().items() if a in met and name not in self._warned}
-        lines = [f"- {name}, as {self._obstacles[name].reason}: expect {a.meets}." for name, a in fresh.items()]
+        lines = [f"- {name} ({self._obstacles[name].reason}): expect {a.meets}." for name, a in fresh.items()]
         self._warn_once("\n".join(["this program is compiled without", *lines, _SEE_STATUS]), *fresh)
 
     def _warn_once(self, message: str, *topics: str) -> None:

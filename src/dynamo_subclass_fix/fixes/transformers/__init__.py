@@ -14,16 +14,31 @@ PATCHES = (
     Patch(
         name="transformers-input-gradients",
         cures="The hook that gradient checkpointing puts on a frozen embedding is traced.",
-        symptom="Unsupported ... Tensor.requires_grad_\nreturning intermediate with requires_grad_()",
+        symptom="Unsupported ... Tensor.requires_grad_\nreturning intermediate with requires_grad_()\n"
+        "output.requires_grad_(True)\nposition_bias.requires_grad = True",
         targets=("torch._dynamo", "transformers"),
         upstream="https://github.com/pytorch/pytorch/issues/170487",
     ),
     Patch(
         name="transformers-idioms",
         cures="The Python that newer releases of transformers use is traced on older releases of torch.",
-        symptom="has no attribute 'is_exporting'\nco_varnames\nskip function findall",
+        symptom="has no attribute 'is_exporting'\nco_varnames\nnon-function or method super: <method 'get'\n"
+        "custom dict: call_method unimplemented\n_PerLayerConfigView\n__func__ [UnspecializedNNModuleVariable",
         targets=("torch._dynamo", "transformers"),
         needed={"torch": "<2.7"},
+    ),
+    Patch(
+        name="transformers-regular-expressions",
+        cures="The search with which transformers 4.46 and 4.47 find a model's loss function is traced.",
+        symptom="re.findall(loss_groups",
+        targets=("torch._dynamo", "transformers"),
+        needed={"torch": "<2.11"},
+    ),
+    Patch(
+        name="transformers-repeated-hooks",
+        cures="Switching checkpointing on again, as TRL's DPOTrainer does at each step, compiles nothing anew.",
+        symptom="Recompiling function ... _forward_hooks",
+        targets=("torch._dynamo", "transformers.modeling_utils"),
     ),
     Patch(
         name="transformers-layer-drop",

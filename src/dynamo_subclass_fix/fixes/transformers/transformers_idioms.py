@@ -12,11 +12,27 @@ from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource
-from torch._dynamo.variables import PythonModuleVariable, SuperVariable, UserMethodVariable, dicts, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables import (
+    PythonModuleVariable,
+    SuperVariable,
+    UserFunctionVariable,
+    UserMethodVariable,
+    VariableTracker,
+    dicts,
+)
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.libraries import is_called_by
-from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Arguments, Keywords, lazy, pinned, Original, Translator, build, const
+from dynamo_subclass_fix.torch_api.trackers import (
+    GETATTR_HOOK,
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    const,
+    lazy,
+    pinned,
+)
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 
 _LIBRARIES = ("transformers", "peft")
@@ -28,7 +44,9 @@ def install(seams: Seams) -> None:
     seams.wrap(UserFunctionVariable, GETATTR_HOOK, _read_function, _READ)
     seams.wrap(SuperVariable, "call_method", _call_inherited, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(dicts.HFPretrainedConfigVariable, GETATTR_HOOK, _read_configuration, _READ)
-    seams.wrap(dicts.CustomizedDictVariable, "call_method", _call_output_method, ("self", "tx", "name", "args", "kwargs"))
+    seams.wrap(
+        dicts.CustomizedDictVariable, "call_method", _call_output_method, ("self", "tx", "name", "args", "kwargs")
+    )
     seams.wrap(dicts.CustomizedDictVariable, GETATTR_HOOK, _read_output, _READ)
 
 
@@ -99,14 +117,21 @@ def _call_inherited(
         return original(parent, tx, name, args, kwargs)
     key = args[0].as_python_constant()
     is_present = dict.__contains__(mapping, key)
-    install_guard(owner.source.make_guard(functools.partial(GuardBuilder.DICT_CONTAINS, key=key, invert=not is_present)))
+    install_guard(
+        owner.source.make_guard(functools.partial(GuardBuilder.DICT_CONTAINS, key=key, invert=not is_present))
+    )
     if is_present:
         return lazy(mapping[key], GetItemSource(owner.source, key))
     return args[1] if args[1:] else const(None)
 
 
 def _call_output_method(
-    original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str, args: Arguments, kwargs: Keywords
+    original: Original,
+    output: dicts.CustomizedDictVariable,
+    tx: Translator,
+    name: str,
+    args: Arguments,
+    kwargs: Keywords,
 ) -> VariableTracker:
     """Dynamo knows the methods that a `ModelOutput` once had by name, and refuses the others."""
     method = inspect.getattr_static(output.user_cls, name, None)
@@ -119,7 +144,9 @@ def _call_output_method(
     return original(output, tx, name, args, kwargs)
 
 
-def _read_output(original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str) -> VariableTracker:
+def _read_output(
+    original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str
+) -> VariableTracker:
     found = inspect.getattr_static(output.user_cls, name, None)
     if _is_model_output(output) and isinstance(found, property):
         return pinned(tx, found.fget).call_function(tx, [output], {})

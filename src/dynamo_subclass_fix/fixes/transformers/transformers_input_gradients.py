@@ -18,9 +18,9 @@ from torch._dynamo.variables import TensorVariable, UserFunctionVariable
 from torch.fx import Node
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 from dynamo_subclass_fix.torch_api.libraries import package_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
 

@@ -11,10 +11,8 @@ from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTra
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
-from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.libraries import package_of
-from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, call_pinned, const, pinned
 
 _DRAWS: Note[list[VariableTracker]] = Note("drawn", list)

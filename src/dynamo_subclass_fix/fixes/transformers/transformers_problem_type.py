@@ -1,7 +1,7 @@
 """Store `config.problem_type` while a classifier is traced.
 
-Its first call works that out from the labels and stores it. Up to torch 2.6 no configuration can be written to in traced
-code, and later the store fails the graph's own guards at the second step.
+Its first call works that out from the labels and stores it. Up to torch 2.6 no configuration can be written to in
+traced code, and later the store fails the graph's own guards at the second step.
 """
 
 from __future__ import annotations

@@ -58,7 +58,9 @@ class _Head:
         needs = (hidden.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad)
         dtype = ask(_autocast_dtype, None, (hidden.device.type,))
         options = (*settings, tuple(wanted))
-        scores = score_tokens(hidden, weight, bias, targets, support_ids, score_ids, options, needs, dtype or hidden.dtype)
+        scores = score_tokens(
+            hidden, weight, bias, targets, support_ids, score_ids, options, needs, dtype or hidden.dtype
+        )
         # Only the first two and the last have a gradient.
         return (*scores[:2], *[None if each is None else each.detach() for each in scores[2:5]], scores[5])
 

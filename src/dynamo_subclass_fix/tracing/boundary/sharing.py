@@ -74,8 +74,16 @@ def overlap_beyond_the_compiler(output: OutputGraph, inputs: Sequence[object]) -
     return any(
         any(id(inputs[place]) in stand_ins for place in group) and is_any_shared([*group.values()], [True] * len(group))
         for group in _without_a_common_base(output, reals)
-        if not _can_be_detached(group)
+        if not _can_be_detached(group) or _is_returned(output, group)
     )
+
+
+def _is_returned(output: OutputGraph, group: dict[int, Tensor]) -> bool:
+    """AOTAutograd merges such inputs into one flat tensor, from which it cannot remake a view that the graph gives."""
+    nodes = list(output.root_tracer.graph.nodes)
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    memory = {storage for fake in tensors_of(*(inputs[place] for place in group)) for storage in storages_of(fake)}
+    return any(storages_of(fake) & memory for fake in tensors_of(*nodes[-1].all_input_nodes))
 
 
 def guard_overlap(output: OutputGraph) -> None:

@@ -19,6 +19,7 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
@@ -66,6 +67,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     """What a backend would accept, and then get wrong or fail on during the call."""
     if overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
         return "the graph writes to inputs that share memory and are not views of one tensor"
+    if has_watched_activation(output):
+        return "a hook or `retain_grad()` is put on a value that the graph has already used"
     if switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled():
         written = (node.meta["grapharg"].example for node in written_inputs(output))
         if any(torch.Tensor.is_inference(value) for value in written):

@@ -69,8 +69,9 @@ def eagers_counts(output: OutputGraph) -> Counts:
             )
             if not is_ours or not (node in written or any(versions)):
                 continue
+            is_unread = not any(versions) and not any(tensors_of(u) for u in node.users if u.target is not Tensor.set_)
             # The compiled backward pass may have saved the input under the version that the graph has given it.
-            if SavedTensors.of(output).first_to_save(fakes[0]) is None:
+            if is_unread or SavedTensors.of(output).first_to_save(fakes[0]) is None:
                 counts.append((place, versions))
             elif not DATA_HAS_OWN_VERSION and is_flattenable(fakes[0]):
                 counts.append((place, versions[:1]))  # It saves only the inner tensors, and counts nothing here.

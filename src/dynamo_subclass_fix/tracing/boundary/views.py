@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 Run = Callable[..., Sequence[Any]]
@@ -51,7 +51,9 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     fakes, is_of_input = tensors_of(*chain), chain[-1].op == "placeholder"
     if all(is_users_wrapper(type(fake)) for fake in fakes):
         return shares_its_root or is_of_input
-    return shares_its_root and not is_of_input and fakes[-1].requires_grad and not fakes[0].requires_grad
+    if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
+        return len(chain) > 1 and fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
+    return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad
 
 
 def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
@@ -79,4 +81,10 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     finish = GraphModule(torch.nn.Module(), ending).forward
     nodes[-1].args = (tuple(returned),)
     module.recompile()
-    return lambda run: lambda *given: finish(*given, *run(*given))
+    return lambda run: lambda *given: _without_overrides(finish, *given, *run(*given))
+
+
+def _without_overrides(finish: Run, *values: object) -> Sequence[Any]:
+    """The overrides were traced, and must not fire again."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return finish(*values)

@@ -28,6 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unbroken,
 )
+from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import note_assignment, refuse_losing_old_data
@@ -60,7 +61,7 @@ def intercept(
         instances_in(seen, kwargs)
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
-    if vars(callee).get("fn") is setattr and _is_plain_data(*seen[:2]):
+    if vars(callee).get("fn") is setattr and _is_plain("data", *seen[:2]):
         if (
             len(seen) > 2
             and is_a(data := seen[2].realize(), variables.TensorVariable)
@@ -69,6 +70,8 @@ def intercept(
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
         refuse_losing_old_data(tx, seen[0].realize())
         note_assignment(tx, is_to_instance=False)
+    if vars(callee).get("fn") is setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
+        break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
@@ -76,8 +79,8 @@ def intercept(
     return original(callee, tx, args, kwargs)
 
 
-def _is_plain_data(owner: VariableTracker, name: VariableTracker) -> bool:
-    return known_value(name) == "data" and is_tensor(owner) and not is_a(owner, Instance)
+def _is_plain(attribute: str, owner: VariableTracker, name: VariableTracker) -> bool:
+    return known_value(name) == attribute and is_tensor(owner) and not is_a(owner, Instance)
 
 
 @unbroken
@@ -147,6 +150,8 @@ def call_plain_method(
         return construction.as_subclass(tx, tensor, *given)
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)
+    if name in WATCHING_METHODS and follows_an_instance(tx.output):
+        return watch_gradient(tx, tensor, name, lambda: original(tensor, tx, name, args, kwargs))
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
     if name == "__setitem__" and has_met_a_subclass(tx.output):

@@ -104,7 +104,10 @@ class _Copier:
         if not is_a(original, Instance) and not self._is_only_values(original):
             _refuse(kind)
         # Eager's copy is an inference tensor if it is made in that mode, and a view is one if its base is.
-        if not self.deep and switches_inference_mode(self.tx.output.root_tracer.graph):
+        if not self.deep and (
+            (torch.is_inference_mode_enabled() and not fake_of(original).is_inference())
+            or switches_inference_mode(self.tx.output.root_tracer.graph)
+        ):
             _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))

@@ -133,8 +133,16 @@ def _compares_quietly(tx: Translator, item: VariableTracker) -> bool:
     return not has_own_torch_function(cls) and not any(is_overridden(tx, cls, name) for name in ("__eq__", "__bool__"))
 
 
+def _spread_as_python_does(tx: Translator, _: Instruction) -> bool:
+    """`[*x]` asks for the length too, as `tuple(x)` does."""
+    if is_a(spread := look_at(tx.stack[-1]), Instance):
+        tx.stack[-1] = call_builtin(tx, tuple, spread)
+    return False
+
+
 def precede_instructions(seams: Seams) -> None:
     for name in dis.opmap:
         if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE")):
             precede_instruction(seams, name, _ask_own_bool)
     precede_instruction(seams, "CONTAINS_OP", _search_sequence)
+    precede_instruction(seams, "LIST_EXTEND", _spread_as_python_does)
