@@ -285,6 +285,11 @@ class Cause(enum.Enum):
         "up to torch 2.6, a `ModelOutput` made from a dict with other keys than its fields, or in another order",
         "Pass the fields as keyword arguments",
     )
+    MODEL_OUTPUT_WRITE = (
+        Topic.LIBRARY,
+        "up to torch 2.6, writing to a `ModelOutput` that was made outside the graph",
+        "Make a new one, or write to it outside the compiled code",
+    )
 
     OUTPUT_ARGUMENT = (
         Topic.OUTPUT,

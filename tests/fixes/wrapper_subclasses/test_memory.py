@@ -160,3 +160,13 @@ def test_quantised_model_is_offloaded_with_no_new_graph_for_each_move(offload):
             torch.testing.assert_close(run(x), want)
             counts.append(len(compiler.graphs))
     assert 0 < counts[1] == counts[-1]
+
+
+def test_lone_view_of_a_trainable_result_needs_no_private_operator(same_result):
+    class Strict(Boxed):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            return result.inner if func is torch.ops.aten._unsafe_view.default else result
+
+    same_result(lambda x: x.sin()[:2], lambda: Strict(plain()).requires_grad_())

@@ -21,6 +21,7 @@ from torch._dynamo.variables import (
     dicts,
 )
 
+from dynamo_subclass_fix.fixes.transformers import model_outputs
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.libraries import is_called_by
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -44,10 +45,7 @@ def install(seams: Seams) -> None:
     seams.wrap(UserFunctionVariable, GETATTR_HOOK, _read_function, _READ)
     seams.wrap(SuperVariable, "call_method", _call_inherited, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(dicts.HFPretrainedConfigVariable, GETATTR_HOOK, _read_configuration, _READ)
-    seams.wrap(
-        dicts.CustomizedDictVariable, "call_method", _call_output_method, ("self", "tx", "name", "args", "kwargs")
-    )
-    seams.wrap(dicts.CustomizedDictVariable, GETATTR_HOOK, _read_output, _READ)
+    model_outputs.trace_their_methods(seams)
 
 
 def _read_module(original: Original, module: PythonModuleVariable, tx: Translator, name: str) -> VariableTracker:
@@ -106,8 +104,6 @@ def _call_inherited(
 ) -> VariableTracker:
     """`super().get(key)` in a subclass of `dict`."""
     owner = parent.objvar and parent.objvar.realize()
-    if isinstance(owner, dicts.CustomizedDictVariable) and name in ("get", "__contains__") and _is_model_output(owner):
-        return dicts.ConstDictVariable.call_method(owner, tx, name, args, kwargs)
     is_plain_call = name == "get" and len(args) in (1, 2) and not kwargs and args[0].is_python_constant()
     mapping = getattr(owner, "value", None)
     if not (is_plain_call and isinstance(mapping, dict) and owner.source and is_called_by(tx, *_LIBRARIES)):
@@ -123,35 +119,3 @@ def _call_inherited(
     if is_present:
         return lazy(mapping[key], GetItemSource(owner.source, key))
     return args[1] if args[1:] else const(None)
-
-
-def _call_output_method(
-    original: Original,
-    output: dicts.CustomizedDictVariable,
-    tx: Translator,
-    name: str,
-    args: Arguments,
-    kwargs: Keywords,
-) -> VariableTracker:
-    """Dynamo knows the methods that a `ModelOutput` once had by name, and refuses the others."""
-    method = inspect.getattr_static(output.user_cls, name, None)
-    if not _is_model_output(output) or (name.startswith("__") and name != "__contains__"):
-        return original(output, tx, name, args, kwargs)
-    if isinstance(method, staticmethod):
-        return pinned(tx, method.__func__).call_function(tx, list(args), kwargs)
-    if isinstance(method, types.FunctionType):
-        return pinned(tx, method).call_function(tx, [output, *args], kwargs)
-    return original(output, tx, name, args, kwargs)
-
-
-def _read_output(
-    original: Original, output: dicts.CustomizedDictVariable, tx: Translator, name: str
-) -> VariableTracker:
-    found = inspect.getattr_static(output.user_cls, name, None)
-    if _is_model_output(output) and isinstance(found, property):
-        return pinned(tx, found.fget).call_function(tx, [output], {})
-    return original(output, tx, name)
-
-
-def _is_model_output(output: dicts.CustomizedDictVariable) -> bool:
-    return any(cls.__module__ == "transformers.utils.generic" for cls in output.user_cls.__mro__)

@@ -50,7 +50,8 @@ def _steps_to(node: Node) -> list[Node]:
 def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     fakes, is_of_input = tensors_of(*chain), chain[-1].op == "placeholder"
     if all(is_users_wrapper(type(fake)) for fake in fakes):
-        return shares_its_root or is_of_input
+        # For a lone view with a history AOTAutograd calls `_unsafe_view`, which a wrapper need not know.
+        return shares_its_root or is_of_input or fakes[0].requires_grad
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
         return len(chain) > 1 and fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
     return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad
