@@ -2,6 +2,7 @@
 
 import kernels
 import torch
+import transformers  # noqa: F401 - its patch traces how a layer finds such a function, up to torch 2.6
 from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix  # noqa: F401

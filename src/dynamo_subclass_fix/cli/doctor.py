@@ -6,6 +6,7 @@ import argparse
 import os
 import platform
 import traceback
+from collections.abc import Callable
 
 from dynamo_subclass_fix import __version__
 from dynamo_subclass_fix.cli.status import import_all, settled_statuses, table
@@ -14,7 +15,7 @@ from dynamo_subclass_fix.patching.settings import MODE_VARIABLE, SKIP_VARIABLE
 from dynamo_subclass_fix.patching.versions import installed_version
 from dynamo_subclass_fix.switches import registry
 
-_LIBRARIES = ("bitsandbytes", "transformers", "peft", "accelerate", "kernels", "torchao", "tqdm")
+_LIBRARIES = ("bitsandbytes", "transformers", "peft", "accelerate", "kernels", "trl", "torchao", "tqdm")
 _PACKAGES = ("torch", "triton", "numpy", *_LIBRARIES)
 # Named one by one: this output is pasted in public, and other variables may hold secrets.
 _TORCH_VARIABLES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE", "TORCHDYNAMO_SUPPRESS_ERRORS")
@@ -41,17 +42,31 @@ def run(args: argparse.Namespace) -> int:
     print(*lines, "", *table(statuses), "", sep="\n", flush=True)
 
     claim = f"a Parameter subclass compiles with no break to eager's results ({args.backend})"
-    try:
-        from dynamo_subclass_fix.diagnosis.self_check import check_a_subclass_compiles
+    if not _holds(claim, lambda: _check_a_subclass(args.backend)):
+        return 1
+    from dynamo_subclass_fix.diagnosis.stack_check import check_the_stack_trains, installed_libraries
 
-        check_a_subclass_compiles(args.backend)
+    libraries = installed_libraries()
+    claim = f"a tiny model trains with {', '.join(libraries)} in one graph, to eager's results ({args.backend})"
+    return 0 if not libraries or _holds(claim, lambda: check_the_stack_trains(libraries, args.backend)) else 1
+
+
+def _check_a_subclass(backend: str) -> None:
+    from dynamo_subclass_fix.diagnosis.self_check import check_a_subclass_compiles  # Torch may be missing.
+
+    check_a_subclass_compiles(backend)
+
+
+def _holds(claim: str, check: Callable[[], None]) -> bool:
+    try:
+        check()
     except Exception as error:  # noqa: BLE001 - whatever goes wrong is the finding
         print(f"FAILED: {claim}")
         message = "".join(traceback.format_exception_only(type(error), error))
         print(message.partition("You can suppress this exception")[0].strip())
-        return 1
-    print(f"ok: {claim}")
-    return 0
+        return False
+    print(f"ok: {claim}", flush=True)
+    return True
 
 
 def _accelerator() -> str:

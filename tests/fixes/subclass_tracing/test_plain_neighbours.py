@@ -1,4 +1,4 @@
-"""Plain tensors beside an instance. Stock torch is right about them there, since it breaks the graph at the instance."""
+"""Plain tensors beside an instance. Stock torch is right about them there, as it breaks the graph at the instance."""
 
 import copy
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from subclass_zoo import Bare, of, plain, weight
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
+from wrapper_zoo import Boxed
 
 from dynamo_subclass_fix import TraceableTensor
 from harness import Compiler
@@ -563,3 +564,20 @@ def test_result_with_dynamic_sizes_has_its_strides(same_as_eager, shape):
         return result.stride(), result.dense()
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize("is_shadowed", [False, True])
+def test_input_sees_an_attribute_that_the_graph_has_set_on_a_base_class(same_as_eager, is_shadowed):
+    def case(compile):
+        base = type("Base", (Boxed,), {"gain": 2.0})
+        wrapper = type("Derived", (base,), {})(plain())
+        if is_shadowed:
+            wrapper.gain = 5.0
+
+        def program(x):
+            base.gain = 3.0
+            return x.inner * x.gain
+
+        return compile(program)(wrapper), base.gain
+
+    same_as_eager(case, graphs=None)

@@ -34,6 +34,12 @@ PATCHES = (
         audience=Audience(_DORA, "DoraLinearLayer", "graph breaks in each DoRA layer under checkpointing"),
     ),
     Patch(
+        name="peft-adalora",
+        cures="AdaLoRA's penalty on its adapters is traced.",
+        symptom="I.requires_grad = False",
+        targets=("torch._dynamo", "peft"),
+    ),
+    Patch(
         name="peft-target-parameters",
         cures="An adapter on a bare parameter, such as the fused experts of transformers 5, is traced.",
         symptom="register_parametrization\nParamWrapper._activate_lora",

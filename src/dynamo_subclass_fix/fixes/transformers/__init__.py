@@ -37,7 +37,7 @@ PATCHES = (
     Patch(
         name="transformers-repeated-hooks",
         cures="Switching checkpointing on again, as TRL's DPOTrainer does at each step, compiles nothing anew.",
-        symptom="Recompiling function ... _forward_hooks",
+        symptom="Recompiling function ... _forward_hooks\nthe embedding has ... hooks that do the same",
         targets=("torch._dynamo", "transformers.modeling_utils"),
     ),
     Patch(

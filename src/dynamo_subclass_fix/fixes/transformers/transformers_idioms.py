@@ -1,6 +1,6 @@
 """Trace the Python that newer releases of transformers are written in, as newer releases of torch do.
 
-Each ability applies only in code that transformers or peft has called.
+Each ability applies only in code that transformers, peft or `kernels` has called.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 
-_LIBRARIES = ("transformers", "peft")
+_LIBRARIES = ("transformers", "peft", "kernels")
 _READ = ("self", "tx", "name")
 
 

@@ -97,3 +97,8 @@ def _assigned(tx: Translator, cls: type, name: str) -> Any:
 def is_overridden(tx: Translator, cls: type, name: str) -> bool:
     member = find_member(tx, cls, name)
     return member is not None and not member.is_torchs
+
+
+def is_assigned_in_a_class(tx: Translator, cls: type, name: str) -> bool:
+    """Whether traced code has set or deleted the name on the class or a base. Asking adds no guard."""
+    return any(_assigned(tx, base, name) is not MISSING for base in cls.__mro__ if base not in TORCH_BASES)

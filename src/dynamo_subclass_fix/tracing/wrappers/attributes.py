@@ -34,7 +34,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.boundary.journal import record_write
 from dynamo_subclass_fix.tracing.classes import ATTRIBUTE_HOOKS, find_in_mro, is_native, is_users_wrapper, own_names
-from dynamo_subclass_fix.tracing.python.class_lookup import Member, find_member, is_descriptor
+from dynamo_subclass_fix.tracing.python.class_lookup import Member, find_member, is_assigned_in_a_class, is_descriptor
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
 from dynamo_subclass_fix.tracing.python.objects import is_tracked
 from dynamo_subclass_fix.tracing.trackers import BoundMethod, fake_of
@@ -138,18 +138,19 @@ def _read_data(tx: Translator, tensor: VariableTracker, name: str) -> VariableTr
     """Dynamo does not guard on the class attributes of a result, and reads nothing of an input with `__getattr__`."""
     fake, argument = fake_of(tensor), tensor.as_proxy().node.meta.get("grapharg")
     fallback, is_input = own_member(tx, tensor, "__getattr__"), tensor.source is not None
-    if (is_input and (argument is None or fallback is None)) or name in pending_writes(tx, tensor):
+    is_left_to_dynamo = fallback is None and not is_assigned_in_a_class(tx, type(fake), name)
+    if (is_input and (argument is None or is_left_to_dynamo)) or name in pending_writes(tx, tensor):
         return None
     member, wrapper = find_member(tx, type(fake), name), argument.example if is_input else fake
-    if member is not None and (member.assigned is not None or member.is_data_descriptor):
-        return member.assigned
+    if member is not None and member.is_data_descriptor:
+        return None
     if name in vars(wrapper):
         return build(tx, vars(wrapper)[name], AttrSource(tensor.source, name)) if is_input else None
     if is_input:
         guard_instance_entry(tensor.source, name, present=False)
     if member is None:
         return call_pinned(tx, fallback, tensor, const(name)) if inspect.isfunction(fallback) else None
-    return _class_data(tx, member)
+    return member.assigned or _class_data(tx, member)
 
 
 def _class_data(tx: Translator, member: Member) -> VariableTracker | None:
