@@ -208,3 +208,16 @@ def test_item_of_a_leaf_that_requires_grad_cannot_be_assigned(make):
     with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         Compiler(fullgraph=False)(program)(w)
     assert w.tolist() == [0, 0, 0]
+
+
+def test_view_of_newly_assigned_data_passes_its_gradient_to_the_object(same_as_eager):
+    def program(w):
+        w.data = w.detach() * 2
+        return w[None][0]
+
+    def case(compile):
+        w = weight()()
+        compile(program)(w).sum().backward()
+        return w, w.grad
+
+    same_as_eager(case, graphs=None)

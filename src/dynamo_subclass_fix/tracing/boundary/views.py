@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.data import with_new_data
 
 Run = Callable[..., Sequence[Any]]
 
@@ -52,6 +53,8 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     if all(is_users_wrapper(type(fake)) for fake in fakes):
         # For a lone view with a history AOTAutograd calls `_unsafe_view`, which a wrapper need not know.
         return shares_its_root or is_of_input or fakes[0].requires_grad
+    if chain[-1].target is with_new_data:  # AOTAutograd would remake it from the assigned values, without its history.
+        return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
         return len(chain) > 1 and fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
     return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad
