@@ -41,7 +41,8 @@ NUMPY_1 = ["numpy==1.26.4", *SETUPTOOLS]
 OLD_TOOLS = ["numpy==1.26.4", "setuptools==69.5.1"]
 
 PINNED_STACK = stack("0.46.1")
-NEWEST_STACK = [*stack("0.50.2", "5.27.1", "0.22.0", "1.16.0"), "kernels==0.19.3"]
+NEWEST_STACK = [*stack("0.51.0", "5.27.1", "0.22.0", "1.16.0"), "kernels==0.19.3"]
+TRAINERS = ["trl==1.20.0", "datasets==5.2.0"]
 FOR_DIFFUSERS = ["gguf==0.17.1", *pinned("pillow", "13.0.0", "11.3.0"), *pinned("requests", "2.34.2", "2.32.5")]
 OTHERS_ON_2_6 = ["torchvision==0.21.0", "monai==1.5.0", "torchao==0.9.0", "diffusers==0.33.1", *FOR_DIFFUSERS, MYPY]
 OTHERS_ON_2_16 = ["torchvision==0.29.2", "monai==1.6.2", "torchao==0.18.0", "diffusers==0.43.0", *FOR_DIFFUSERS]
@@ -54,27 +55,39 @@ RELEASES = {
     "2.2": ("2.2.2", "3.11", OLD_TOOLS),
     "2.3": ("2.3.1", "3.11", OLD_TOOLS),
     "2.4": ("2.4.1", "3.12", NUMPY_1 + PINNED_STACK),
-    "2.5": ("2.5.1", "3.12", NUMPY_1 + PINNED_STACK),
+    "2.5": ("2.5.1", "3.12", NUMPY_1 + stack("0.46.1", "4.47.1")),
     "2.6": ("2.6.0", "3.13", NUMPY_2 + PINNED_STACK + OTHERS_ON_2_6),
     "2.7": ("2.7.1", "3.13", NUMPY_2 + stack("0.47.0")),
     "2.8": ("2.8.0", "3.13", NUMPY_2 + stack("0.48.2")),
     "2.9": ("2.9.1", "3.13", NUMPY_2 + stack("0.49.2", "4.57.1", "0.18.0")),
-    "2.10": ("2.10.0", "3.13", NUMPY_2 + NEWEST_STACK),
+    "2.10": ("2.10.0", "3.13", NUMPY_2 + stack("0.50.2", "5.27.1", "0.22.0", "1.16.0")),
     "2.11": ("2.11.0", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.12": ("2.12.1", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.13": ("2.13.0", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.14": ("2.14.1", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.15": ("2.15.0", "3.13", NUMPY_2 + NEWEST_STACK),
-    "2.16": ("2.16.0", "3.13", NUMPY_2 + NEWEST_STACK + OTHERS_ON_2_16),
+    "2.16": ("2.16.0", "3.13", NUMPY_2 + NEWEST_STACK + TRAINERS + OTHERS_ON_2_16),
+    "2.6-newest": ("2.6.0", "3.13", NUMPY_2 + NEWEST_STACK + TRAINERS),
+    "2.8-newest": ("2.8.0", "3.13", NUMPY_2 + NEWEST_STACK + TRAINERS),
 }
+#: An old torch with the newest libraries runs only the tests that depend on those libraries.
+LIBRARY_TESTS = [
+    "tests/recipes",
+    "tests/test_reproducers.py",
+    "tests/patching/test_future_releases.py",
+    "tests/diagnosis/test_real_models.py",
+    "tests/cli/test_doctor.py",
+    *(f"tests/fixes/test_{library}_*.py" for library in ("bitsandbytes", "transformers", "peft", "trl")),
+]
 #: Further versions of bitsandbytes beside a release's own, and the variable that tells the tests their folder.
 SIDE_INSTALLS = {
     "2.4": ("NEWEST_BITSANDBYTES", ["0.50.2"]),
     "2.6": ("LEGACY_BITSANDBYTES", ["0.43.3", "0.44.1", "0.45.5"]),
 }
-TRACED_RELEASES = list(RELEASES)[4:]
-CI_RELEASES = ["2.4", "2.6", "2.16"]
-SLOW_RELEASES = ["2.6", "2.16"]
+TRACED_RELEASES = [release for release in list(RELEASES)[4:] if not release.endswith("-newest")]
+CI_RELEASES = ["2.4", "2.6", "2.6-newest", "2.16"]
+SLOW_RELEASES = ["2.6", "2.6-newest", "2.16"]
+TABLE_RELEASES = ["2.6", "2.6-newest", "2.8-newest", "2.16"]
 #: The programs that docs/support.md counts.
 PROGRAMS = ["tests/fixes/subclass_tracing", "tests/fixes/wrapper_subclasses", "-m", "program"]
 
@@ -124,6 +137,8 @@ def test_environment(session, release, python=None, keep_downloads=True):
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         }
+        if release.endswith("-newest"):
+            variables["PYTEST_ADDOPTS"] = f"-o 'testpaths={' '.join(LIBRARY_TESTS)}'"
         if release in SIDE_INSTALLS:
             variable, versions = SIDE_INSTALLS[release]
             variables[variable] = str(folder / "side")
@@ -239,4 +254,37 @@ def matrix(session):
                 pytest(session, interpreter, {**variables, "DYNAMO_SUBCLASS_FIX": "off"}, *stock, success_codes=[0, 1])
     if options.table:
         session.run(sys.executable, "tools/support_table.py", str(reports), *options.torch, external=True)
+    report(session, failed)
+
+
+@nox.session
+def models(session):
+    """Train each architecture and recipe, stock and patched, and update the table of docs/models.md."""
+    options = parser_for("models", TABLE_RELEASES).parse_args(session.posargs)
+    for release in options.torch:
+        with test_environment(session, release) as (interpreter, variables):
+            session.run(interpreter, "tools/models_table.py", env=variables, external=True)
+
+
+@nox.session
+def newest(session):
+    """Try the newest release of every library, unpinned, and say what has moved."""
+    options, arguments = parser_for("newest", ["2.6-newest"]).parse_known_args(session.posargs)
+    libraries, failed = [requirement.partition("==")[0] for requirement in NEWEST_STACK + TRAINERS], []
+    for release in options.torch:
+        with test_environment(session, release) as (interpreter, variables):
+            upgrades = [f"--upgrade-package={library}" for library in libraries]
+            uv(
+                session,
+                "pip",
+                "install",
+                "--python",
+                interpreter,
+                *upgrades,
+                *libraries,
+                f"torch=={RELEASES[release][0]}",
+            )
+            session.run(interpreter, "tools/what_has_moved.py", *NEWEST_STACK, *TRAINERS, env=variables, external=True)
+            if not passes(session, interpreter, variables, *arguments):
+                failed.append(release)
     report(session, failed)

@@ -1,11 +1,13 @@
 """Set everything up and run a task. It needs nothing but Python.
 
     python tasks.py example [--help]     fine-tune a small model in 4 bits, on torch 2.6
-    python tasks.py test [--help]        the tests, on torch 2.4, 2.6 and 2.16
+    python tasks.py test [--help]        the tests, on torch 2.4, 2.6 and 2.16, and on 2.6 with the newest libraries
     python tasks.py test --torch 2.6     on one release; further arguments go to pytest
     python tasks.py slow [--help]        the tests that are marked slow, on torch 2.6 and 2.16
     python tasks.py lint                 ruff and mypy
     python tasks.py matrix [--help]      the tests on any or all releases
+    python tasks.py newest [--help]      try the newest release of every library, and say what has moved
+    python tasks.py models [--help]      the table of architectures and recipes in docs/models.md
     python tasks.py benchmark [--help]   speed and memory, on torch 2.6
 
 The tasks are the sessions of noxfile.py. This script installs nox and uv under .nox/ and calls them.

@@ -46,7 +46,7 @@ def test_each_patch_is_applied_in_some_environment():
 
 def test_each_release_of_bitsandbytes_is_in_some_environment():
     found = {versions.major_and_minor(each["bitsandbytes"]) for each in environments() if "bitsandbytes" in each}
-    assert found >= {(0, minor) for minor in range(43, 51)}
+    assert found >= {(0, minor) for minor in range(43, 52)}
 
 
 @pytest.mark.parametrize("python", ["3.9", "3.10", "3.11", "3.12", "3.13"])

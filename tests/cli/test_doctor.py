@@ -4,6 +4,7 @@ import torch
 import dynamo_subclass_fix
 from dynamo_subclass_fix.cli import doctor
 from dynamo_subclass_fix.cli.main import main
+from dynamo_subclass_fix.diagnosis import stack_check
 from dynamo_subclass_fix.fixes import PATCHES
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import needs_torch
@@ -12,6 +13,7 @@ from harness import needs_torch
 @pytest.fixture(autouse=True)
 def without_importing_every_library(monkeypatch):
     monkeypatch.setattr(doctor, "settled_statuses", lambda registry: registry.status())
+    monkeypatch.setattr(stack_check, "installed_libraries", list)
 
 
 @needs_torch(2, 4, "subclasses are not traced")
@@ -49,3 +51,25 @@ def test_it_fails_if_nothing_is_compiled(monkeypatch, capsys):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     assert main(["doctor"]) == 1
     assert "nothing was compiled" in capsys.readouterr().out
+
+
+@needs_torch(2, 6, "older releases are tested with older libraries only")
+def test_it_trains_on_the_installed_libraries_and_fails_unless_that_is_one_graph(capsys, monkeypatch):
+    for library in stack_check.LIBRARIES:
+        pytest.importorskip(library)
+    monkeypatch.setattr(stack_check, "installed_libraries", lambda: list(stack_check.LIBRARIES))
+    assert main(["doctor"]) == 0
+    assert "ok: a tiny model trains with transformers, peft, bitsandbytes" in capsys.readouterr().out
+    with dynamo_subclass_fix.disabled("bitsandbytes-compute-dtype"):
+        assert main(["doctor"]) == 1
+    findings = capsys.readouterr().out.partition("FAILED: a tiny model trains")[2]
+    assert "`bitsandbytes-compute-dtype`, now off" in " ".join(findings.split())
+
+
+@needs_torch(2, 4, "subclasses are not traced")
+@pytest.mark.parametrize("library", stack_check.LIBRARIES)
+def test_it_trains_with_whichever_library_is_installed(capsys, monkeypatch, library):
+    pytest.importorskip(library)
+    monkeypatch.setattr(stack_check, "installed_libraries", lambda: [library])
+    assert main(["doctor"]) == 0
+    assert f"ok: a tiny model trains with {library} in" in capsys.readouterr().out

@@ -108,16 +108,16 @@ def test_a_refusal_is_on_the_exception_and_in_torchs_fields():
 def test_text_that_looks_like_a_refusal_is_not_taken_for_one():
     from dynamo_subclass_fix.diagnosis.advice import explain
 
-    assert (
-        explain(GraphBreak("dynamo_subclass_fix: It broke. Mend it.", (Frame(__file__, 1, "f"),)), "f").cause == "other"
-    )
+    frame = Frame(__file__, 1, "f")
+    assert explain(GraphBreak("dynamo_subclass_fix: It broke. Mend it.", (frame,)), frame, ()).cause == "other"
 
 
 def test_an_unknown_cause_keeps_dynamos_explanation_and_hint():
     from dynamo_subclass_fix.diagnosis.advice import explain
 
     message = "Odd thing\n  Explanation: It is odd.\n  Hint: Avoid Tensor.item here.\n"
-    cause, reason, advice = explain(GraphBreak(message, (Frame(__file__, 1, "f"),)), "f")
+    frame = Frame(__file__, 1, "f")
+    cause, reason, advice = explain(GraphBreak(message, (frame,)), frame, ())
     assert (cause, reason) == ("other", "It is odd")
     assert advice.endswith("on `f` makes it one operator in the graph. Dynamo's hint: Avoid Tensor.item here.")
 
@@ -164,3 +164,16 @@ def test_an_observer_that_cannot_be_traced_is_cured_by_the_fused_one():
     (before, _), (after, _) = (watched(lambda x, q: q(x) + 1, torch.arange(3.0), q) for q in (hooked, fused))
     assert "FusedMovingAvgObsFakeQuantize" in before.breaks[0].advice, str(before)
     assert after.one_graph, str(after)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [Frame(__file__, 1, "forward"), Frame(__file__, 1, "__init__"), Frame("/x/site-packages/lib/a.py", 1, "get")],
+)
+@pytest.mark.parametrize("message", ["Odd thing", "data_ptr"])
+def test_opaque_is_not_advised_for_a_function_that_cannot_take_it(frame, message):
+    from dynamo_subclass_fix.diagnosis.advice import explain
+
+    advice = explain(GraphBreak(message, (frame,)), frame, ()).advice
+    assert f"`{frame.function}`" not in advice
+    assert advice.startswith("The line is in lib.") == ("site-packages" in frame.file)

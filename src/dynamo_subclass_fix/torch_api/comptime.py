@@ -128,7 +128,7 @@ def translator_of(context: ComptimeContext) -> Translator:
 
 def _answer(context: ComptimeContext) -> None:
     tx = translator_of(context)
-    names = tx.symbolic_locals
+    names: dict[str, Any] = tx.symbolic_locals
     asked = _TracedAsked(tx, names["asked"])
     names["answer"] = _constant(names["question"].get_function()(asked, *names["details"].as_python_constant()))
 

@@ -216,7 +216,7 @@ def test_view_of_newly_assigned_data_passes_its_gradient_to_the_object(same_as_e
         return w[None][0]
 
     def case(compile):
-        w = weight()()
+        w = Weight(torch.randn(3, 3))
         compile(program)(w).sum().backward()
         return w, w.grad
 

@@ -7,6 +7,7 @@ and Dynamo is given the adapted value wherever the call reads that parameter.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from peft.tuners.lora import layer as lora
@@ -60,7 +61,8 @@ def _call_adapted(
 def _trace_adapted(context: ComptimeContext) -> None:
     """A break within the call undoes all of it, and peft's own `forward` runs."""
     tx = translator_of(context)
-    names, values = tx.symbolic_locals, _ADAPTED.of(tx.output)
+    names: dict[str, Any] = tx.symbolic_locals
+    values = _ADAPTED.of(tx.output)
     key = (id(names["layer"].realize().value), names["name"].as_python_constant())
     keywords = {name.as_python_constant(): value for name, value in dict_items(names["kwargs"].realize())}
     values[key] = names["adapted"]
