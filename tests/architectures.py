@@ -61,7 +61,9 @@ def build(name, checkpointing=True, **settings):
             parent, _, child = path.rpartition(".")
             setattr(model.base_model.get_submodule(parent), child, four_bit(layer))
     model.is_loaded_in_4bit = True
-    return with_adapters(model, checkpointing, target_modules=targets, task_type=None)
+    # In these two, a checkpoint's input needs no gradient, so a re-entrant one would lose the adapters' in eager too.
+    reentrant = model_type not in ("bart", "whisper")
+    return with_adapters(model, checkpointing, reentrant, target_modules=targets, task_type=None)
 
 
 def batches(name):

@@ -68,11 +68,11 @@ def loaded_on_gpu(quantisation, dtype=torch.float32, **settings):
         return load(folder, quantization_config=config, device_map={"": 0}, torch_dtype=dtype)
 
 
-def with_adapters(model, checkpointing=False, **lora):
+def with_adapters(model, checkpointing=False, reentrant=True, **lora):
     """`model` prepared for training as peft's guide does it, by default with an adapter on every linear layer."""
     import peft
 
-    model = peft.prepare_model_for_kbit_training(model, checkpointing, {"use_reentrant": True})
+    model = peft.prepare_model_for_kbit_training(model, checkpointing, {"use_reentrant": reentrant})
     torch.manual_seed(1)
     lora = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **lora}
     model = peft.get_peft_model(model, peft.LoraConfig(**lora))
