@@ -24,6 +24,22 @@ def test_model_with_a_cache_is_one_graph(same_as_eager):
     same_as_eager(lambda compile: compile(base_model(None, use_cache=True).eval())(batch()["input_ids"]).logits)
 
 
+def test_setting_that_is_added_between_calls_is_noticed(same_as_eager):
+    def case(compile):
+        config, run = base_model(None, layers=0).config, compile(lambda x, config: x * getattr(config, "gain", 1))
+        first = run(torch.ones(2), config)
+        config.gain = 2
+        return first, run(torch.ones(2), config)
+
+    same_as_eager(case, graphs=2)
+
+
+def test_model_output_leaves_a_function_whose_module_has_not_imported_torch(same_result):
+    namespace = {"outputs": outputs, "__name__": __name__}
+    exec("def program(x): return outputs.BaseModelOutput(x + 1)", namespace)
+    same_result(namespace["program"], lambda: torch.ones(2))
+
+
 def test_hidden_states_are_eagers(same_as_eager):
     """transformers 5 installs hooks for them during the first call, which breaks the graph."""
 

@@ -25,9 +25,11 @@ def test_each_configuration_chooses_from_its_own_labels(same_as_eager):
 
 
 def test_program_that_reads_it_first_sees_none(same_as_eager):
+    def kind_of(config):
+        return config.problem_type
+
     def program(config, logits):
-        is_first = config.problem_type is None
-        return is_first, loss_of(config, torch.tensor([0, 2]), logits)
+        return kind_of(config), loss_of(config, torch.tensor([0, 2]), logits)
 
     def case(compile):
         run, config = compile(program), transformers.BertConfig(num_labels=3)

@@ -12,9 +12,10 @@ EVERYTHING = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 def test_scores_and_gradients_are_the_librarys(same_as_eager, wanted, has_ids, is_head_trained, autocast):
     def program(hidden, weight, bias, targets, ids):
         with torch.autocast("cpu", enabled=autocast):
-            return utils._ChunkedLogProbFunction.apply(
+            scores = utils._ChunkedLogProbFunction.apply(
                 hidden, weight, bias, targets, 0.7, 8, 30.0, 1.5, wanted, ids, ids
             )
+        return (scores[0].mul_(2), *scores[1:])
 
     def case(compile):
         hidden, targets = torch.randn(5, 4, requires_grad=True), torch.arange(5)

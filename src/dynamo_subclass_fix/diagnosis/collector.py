@@ -11,16 +11,18 @@ import torch
 from dynamo_subclass_fix.diagnosis import advice, fallbacks, places, recompiles
 from dynamo_subclass_fix.diagnosis.compile_events import Fate, Frame, GraphBreak, Outcome
 from dynamo_subclass_fix.diagnosis.cures import CURE_OPENING, cures_for, switch_on
-from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Report
+from dynamo_subclass_fix.diagnosis.report import EFFECTS, Break, DdpSplit, Fallback, PatchUse, Place, Recompile, Report
 from dynamo_subclass_fix.patching import usage
 from dynamo_subclass_fix.switches import registry
+from dynamo_subclass_fix.torch_api.causes import Cause
 
 _EFFECT_OF = {Fate.SPLIT: "split", Fate.CUT_SHORT: "eager", Fate.ABANDONED: "eager", Fate.RAISED: "error"}
 # Dynamo turns these away unread, so most of those in libraries have nothing to compile.
 _UNREAD = (Fate.GENERATOR, Fate.UNDER_DISPATCH_MODE, Fate.DISABLED)
+_AFTER_A_BREAK = "Start with the graph breaks: this library function is compiled by itself only because of one."
 _FOUNDATIONS = ("torch", places.STANDARD_LIBRARY, places.OWN_PACKAGE)
 #: What Dynamo meets in library code that it compiles out of its context, and traces when it is inlined.
-_OUT_OF_CONTEXT = ("other", "skipped-function", "native-function", "context-manager", "patch-limit", "requires-grad")
+_OUT_OF_CONTEXT = ("other", "skipped-function", "native-function", "context-manager", "requires-grad")
 
 
 class Collector:
@@ -53,9 +55,7 @@ class Collector:
         elif (fallback := fallbacks.fallback_without_break(outcome)) is not None:
             self._add_fallback(fallback)
         if outcome.failed_guard is not None and outcome.fate is not Fate.OVER_LIMIT:
-            recompile = recompiles.recompile_of(outcome)
-            cures = cures_for(f"Recompiling function\n{outcome.failed_guard}", outcome.modules)
-            report.recompiles.append(dataclasses.replace(recompile, advice=switch_on(cures)) if cures else recompile)
+            report.recompiles.append(self._recompile_of(outcome))
         if outcome.buckets is not None and outcome.graphs:
             report.ddp_splits.append(DdpSplit(*outcome.frame, *outcome.buckets))
         self._traced_modules |= outcome.modules
@@ -91,8 +91,7 @@ class Collector:
             if found is fresh:
                 found.follows = self._first_cause(outcome, fresh)
         if found.follows is None:
-            for frame in graph_break.stack:
-                self._interrupted.setdefault((frame.file, frame.function), found)
+            self._interrupted[outcome.frame.file, outcome.frame.function] = found
         self._last_sighting[instruction] = (graph_break, found)
         found.effect = min(found.effect, _EFFECT_OF[outcome.fate], key=EFFECTS.index)
         self.report.breaks = sorted(self._breaks.values(), key=Break.severity, reverse=True)
@@ -100,11 +99,23 @@ class Collector:
 
     def _first_cause(self, outcome: Outcome, found: Break) -> str | None:
         """The place of the break that sent this library code to the compiler alone, if this one may be its effect."""
-        if found.library is None or found.cause not in _OUT_OF_CONTEXT or found.advice.startswith(CURE_OPENING):
+        is_contextual = found.cause in _OUT_OF_CONTEXT or found.refusal == Cause.MODEL_OUTPUT_WRITE.label
+        if found.library is None or not is_contextual or found.advice.startswith(CURE_OPENING):
             return None
-        frames = (outcome.frame, *reversed(outcome.callers))
-        causes = (self._interrupted.get((frame.file, frame.function)) for frame in frames)
-        return next((cause.place for cause in causes if cause is not None), None)
+        cause = self._break_above(outcome)
+        return None if cause is None else cause.place
+
+    def _break_above(self, outcome: Outcome) -> Break | None:
+        causes = (self._interrupted.get((frame.file, frame.function)) for frame in reversed(outcome.callers))
+        return next(filter(None, causes), None)
+
+    def _recompile_of(self, outcome: Outcome) -> Recompile:
+        recompile = recompiles.recompile_of(outcome)
+        if cures := cures_for(f"Recompiling function\n{outcome.failed_guard}", outcome.modules):
+            return dataclasses.replace(recompile, advice=switch_on(cures))
+        if not places.is_users(outcome.frame) and self._break_above(outcome):
+            return dataclasses.replace(recompile, advice=_AFTER_A_BREAK)
+        return recompile
 
 
 def _is_echo(graph_break: GraphBreak, earlier: GraphBreak) -> bool:

@@ -54,8 +54,8 @@ def fallback_after(found: Break, outcome: Outcome, line: int) -> Fallback:
     cause, where, remedy = _AFTER_BREAK[outcome.enclosure]
     place = found.library or found
     reason = f"the break at {os.path.basename(place.file)}:{place.line} {where}"
-    remedy = remedy if is_users(outcome.frame) else ""  # Nobody can move a library's code.
-    return Fallback(outcome.frame.file, line, outcome.frame.function, cause, reason, f"Remove that break{remedy}.")
+    advice = f"Remove that break{remedy}." if is_users(outcome.frame) else "See the advice for that break."
+    return Fallback(outcome.frame.file, line, outcome.frame.function, cause, reason, advice)
 
 
 def fallback_without_break(outcome: Outcome) -> Fallback | None:

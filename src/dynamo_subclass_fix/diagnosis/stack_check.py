@@ -51,7 +51,7 @@ def _language_model() -> torch.nn.Module:
     import transformers
 
     sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=_VOCABULARY, use_cache=False, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=_VOCABULARY, **sizes))
 
 
 def _quantise(model: Any) -> None:

@@ -90,3 +90,20 @@ def test_spreading_an_instance_asks_for_its_length(same_as_eager):
         return list(Recording.calls)
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize("sharing", [(True, False), (False, True)])
+def test_plain_tensor_that_shares_an_instances_dictionary_sees_its_writes(same_as_eager, sharing):
+    def program(w, x):
+        w.scale += 1
+        return w * x.scale
+
+    def case(compile):
+        run, seen = compile(program), []
+        for is_shared in sharing:
+            w, x = weight()(), plain()
+            x.__dict__ = w.__dict__ if is_shared else {"scale": w.scale}
+            seen.append(run(w, x))
+        return seen
+
+    same_as_eager(case, graphs=None)

@@ -28,6 +28,13 @@ PATCHES = (
         needed={"torch": "<2.7"},
     ),
     Patch(
+        name="transformers-layer-configs",
+        cures="transformers 5 makes its cache inside the graph.",
+        symptom="zip(layer_types, layer_configs)",
+        targets=("torch._dynamo", "transformers"),
+        needed={"torch": ">=2.6,<2.11"},
+    ),
+    Patch(
         name="transformers-regular-expressions",
         cures="The search with which transformers 4.46 and 4.47 find a model's loss function is traced.",
         symptom="re.findall(loss_groups",

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Callable
 
+import torch
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import ConstDictVariable, SuperVariable, VariableTracker
 from torch._dynamo.variables.dicts import CustomizedDictVariable
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Arguments, Keywords, Original, Translator, pinned
+from dynamo_subclass_fix.torch_api.trackers import GETATTR_HOOK, Arguments, Keywords, Original, Translator, pin, pinned
 
 _METHOD_CALL = ("self", "tx", "name", "args", "kwargs")
 
@@ -20,6 +23,19 @@ def trace_their_methods(seams: Seams) -> None:
     seams.wrap(CustomizedDictVariable, "call_method", _call_output_method, _METHOD_CALL)
     seams.wrap(CustomizedDictVariable, GETATTR_HOOK, _read_output, ("self", "tx", "name"))
     seams.wrap(SuperVariable, "call_method", _call_inherited, _METHOD_CALL)
+    seams.wrap(CustomizedDictVariable, "reconstruct", _rebuild, ("self", "codegen"))
+
+
+def _rebuild(original: Callable[..., None], output: CustomizedDictVariable, codegen: PyCodegen) -> None:
+    """Dynamo's code for this reads a global `torch`, which the module of the compiled function need not have."""
+    start = len(codegen.get_instructions())
+    original(output, codegen)
+    if "torch" not in codegen.tx.output.global_scope:
+        name = pin(codegen.tx, torch).global_name
+        codegen.tx.output.update_co_names(name)
+        for instruction in codegen.get_instructions()[start:]:
+            if (instruction.opname, instruction.argval) == ("LOAD_GLOBAL", "torch"):
+                instruction.argval = name
 
 
 def _call_inherited(

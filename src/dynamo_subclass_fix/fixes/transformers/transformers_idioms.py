@@ -45,6 +45,7 @@ def install(seams: Seams) -> None:
     seams.wrap(UserFunctionVariable, GETATTR_HOOK, _read_function, _READ)
     seams.wrap(SuperVariable, "call_method", _call_inherited, ("self", "tx", "name", "args", "kwargs"))
     seams.wrap(dicts.HFPretrainedConfigVariable, GETATTR_HOOK, _read_configuration, _READ)
+    seams.wrap(dicts.HFPretrainedConfigVariable, "call_hasattr", _ask_configuration, _READ)
     model_outputs.trace_their_methods(seams)
 
 
@@ -84,6 +85,12 @@ class _Code(VariableTracker):
     def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
         value = getattr(self.code, name, None)
         return const(value) if isinstance(value, (int, str)) or name == "co_varnames" else super().var_getattr(tx, name)
+
+
+def _ask_configuration(original: Original, config: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo would not notice a setting that is added between calls."""
+    _guard_presence(config, name)
+    return original(config, tx, name)
 
 
 def _read_configuration(original: Original, config: Any, tx: Translator, name: str) -> VariableTracker:

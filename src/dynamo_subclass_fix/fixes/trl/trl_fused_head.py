@@ -61,8 +61,9 @@ class _Head:
         scores = score_tokens(
             hidden, weight, bias, targets, support_ids, score_ids, options, needs, dtype or hidden.dtype
         )
-        # Only the first two and the last have a gradient.
-        return (*scores[:2], *[None if each is None else each.detach() for each in scores[2:5]], scores[5])
+        # The operator keeps its results for backward, and the caller may write to these. Three have no gradient.
+        copies = [None if each is None else each.clone() for each in scores[:6]]
+        return (*copies[:2], *[None if each is None else each.detach() for each in copies[2:5]], copies[5])
 
 
 def _autocast_dtype(asked: Asked, device_type: str) -> torch.dtype | None:

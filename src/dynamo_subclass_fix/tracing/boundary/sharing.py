@@ -8,10 +8,12 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import Source
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_together
+from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.memory import is_any_shared, written_memory
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
@@ -123,10 +125,24 @@ _SHARERS: Note[Counter[int]] = Note("sharers", Counter)
 def shares_its_dictionary(output: OutputGraph, instance: Instance) -> bool:
     """Ask this when the graph ends. The first question also guards on which of the inputs share one."""
     if not (sharers := _SHARERS.of(output)):
-        inputs = list(state_of(output).inputs.values())
-        sharers.update(id(object.__getattribute__(each.real, "__dict__")) for each in inputs)
+        inputs = [(each.source, each.real) for each in state_of(output).inputs.values()]
+        inputs += _plain_candidates(output, {id(object.__getattribute__(real, "__dict__")) for _, real in inputs})
+        sharers.update(id(object.__getattribute__(real, "__dict__")) for _, real in inputs)
         if len(inputs) > 1:
-            traced = _dictionaries(*(each.real for each in inputs))
-            sources = [each.source for each in inputs]
+            traced = _dictionaries(*(real for _, real in inputs))
+            sources = [source for source, _ in inputs]
             guard_together(sources, lambda *given: _dictionaries(*given) == traced, "the same inputs share a __dict__")
     return sharers[id(object.__getattribute__(instance.real, "__dict__"))] > 1
+
+
+def _plain_candidates(output: OutputGraph, dictionaries: set[int]) -> list[tuple[Source, Tensor]]:
+    """The plain inputs that share one of these, or whose attributes the graph may have read. Most have none."""
+    arguments = (node.meta.get("grapharg") for node in output.root_tracer.graph.nodes if node.op == "placeholder")
+    stand_ins, found = state_of(output).stand_ins, []
+    for argument in filter(None, arguments):
+        tensor = argument.example
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and id(tensor) not in stand_ins
+        if is_plain and not argument.pass_arg_as_tensor and is_in_frame(argument.source):
+            has_attributes = any(not name.startswith(DYNAMO_MARKS) for name in vars(tensor))
+            found += [(argument.source, tensor)] if has_attributes or id(vars(tensor)) in dictionaries else []
+    return found
