@@ -193,3 +193,15 @@ def test_compare_on_the_qlora_example(script, capfd):
     assert stored()["one_graph"]
     assert "tensor-subclass" in {found["cause"] for found in stored()["stock"]["breaks"]}
     assert "| One graph and no breaks." in capfd.readouterr().out
+
+
+def test_program_that_fails_after_one_graph_is_not_called_one_graph(script, capfd):
+    program = script("""
+        import torch
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(3))
+        raise KeyError
+    """)
+    assert main(["explain", "--json", "report.json", program]) == 1
+    assert "The program failed. Until then: 1 graph and no breaks." in capfd.readouterr().out
+    report = Report.from_dict(stored())
+    assert (report.program_failed, report.one_graph) == (True, False)

@@ -42,7 +42,7 @@ PATCHES = (
     Patch(
         name="peft-target-parameters",
         cures="An adapter on a bare parameter, such as the fused experts of transformers 5, is traced.",
-        symptom="register_parametrization\nParamWrapper._activate_lora",
+        symptom="register_parametrization\nParamWrapper._activate_lora\nwith self._activate_lora(",
         targets=("torch._dynamo", "peft"),
         supported={"torch": f">=2.5,{UP_TO_NEWEST_TORCH}", "peft": ">=0.22,<=0.22.0"},
         needed={"torch": ">=2.5", "peft": ">=0.17"},

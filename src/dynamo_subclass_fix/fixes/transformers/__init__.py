@@ -32,14 +32,14 @@ PATCHES = (
         cures="transformers 5 makes its cache inside the graph.",
         symptom="zip(layer_types, layer_configs)",
         targets=("torch._dynamo", "transformers"),
-        needed={"torch": ">=2.6,<2.11"},
+        needed={"torch": ">=2.6,<2.9"},
     ),
     Patch(
         name="transformers-regular-expressions",
         cures="The search with which transformers 4.46 and 4.47 find a model's loss function is traced.",
         symptom="re.findall(loss_groups",
         targets=("torch._dynamo", "transformers"),
-        needed={"torch": "<2.11"},
+        needed={"torch": "<2.13"},
     ),
     Patch(
         name="transformers-repeated-hooks",

@@ -5,7 +5,8 @@ A compiled graph is one step for autograd, so a hook on a value within it sees o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
@@ -25,14 +26,20 @@ _IS_WATCHED = Note("has a watched activation", bool, Lifetime.FRAME)
 def watch_gradient(
     tx: Translator, tensor: VariableTracker, name: str, stock: Callable[[], VariableTracker]
 ) -> VariableTracker:
-    fake, node = fake_of(tensor), tensor.as_proxy().node
-    try:
+    with noting_a_break(tx, tensor):
         if name != "retain_grad":
             return stock()
-        if fake.requires_grad and not has_history(fake):
+        if (fake := fake_of(tensor)).requires_grad and not has_history(fake):
             return const(None)  # A leaf keeps its gradient anyway.
         break_graph(Cause.TENSOR_PROPERTY, "`retain_grad` is called on a tensor")
+
+
+@contextlib.contextmanager
+def noting_a_break(tx: Translator, tensor: VariableTracker) -> Iterator[None]:
+    try:
+        yield
     except Unsupported:
+        node = tensor.as_proxy().node
         if node.op != "placeholder" and node.users:
             _IS_WATCHED.set(tx.output, True)
         raise

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.guards import guard_type, guard_with
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -104,10 +105,7 @@ class _Copier:
         if not is_a(original, Instance) and not self._is_only_values(original):
             _refuse(kind)
         # Eager's copy is an inference tensor if it is made in that mode, and a view is one if its base is.
-        if not self.deep and (
-            (torch.is_inference_mode_enabled() and not fake_of(original).is_inference())
-            or switches_inference_mode(self.tx.output.root_tracer.graph)
-        ):
+        if not self.deep and _may_be_in_inference_mode(self.tx, fake_of(original)):
             _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
@@ -131,6 +129,12 @@ class _Copier:
                 return False
             guard_with(tensor.source, _is_bare, lambda place: f"{place} has no attribute, gradient or base")
         return not pending_writes(self.tx, tensor)
+
+
+def _may_be_in_inference_mode(tx: Translator, fake: torch.Tensor) -> bool:
+    """Newer releases trace a call that is made in that mode under `no_grad()` instead."""
+    is_around = torch.is_inference_mode_enabled() or not (torch.is_grad_enabled() or is_fullgraph(tx))
+    return (is_around and not fake.is_inference()) or switches_inference_mode(tx.output.root_tracer.graph)
 
 
 def _refuse(kind: type) -> NoReturn:
