@@ -31,6 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     modules_that_run_fakes,
     native_callable_trackers,
 )
+from dynamo_subclass_fix.tracing.backward import activations
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
 from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
@@ -74,6 +75,8 @@ def install(seams: Seams) -> None:
     seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
     seams.wrap(TensorVariable, "method_attr_data", data.read_plain_data, ("self", "tx"))
     seams.wrap(TensorVariable, "method_attr__version", data.read_plain_version, ("self", "tx"))
+    if hasattr(TensorVariable, "method_attr_retain_grad"):
+        seams.wrap(TensorVariable, "method_attr_retain_grad", activations.read_method, ("self", "tx"))
     seams.wrap(NNModuleVariable, "call_function", calls.call_module, _CALL)
     subgraphs.wrap_operators(seams)
     for hook in (plain.refuse_unmodelled_use, keep_dispatch_disabled):

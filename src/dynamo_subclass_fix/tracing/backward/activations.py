@@ -16,7 +16,8 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history
-from dynamo_subclass_fix.torch_api.trackers import Translator, const
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const
+from dynamo_subclass_fix.tracing.state import follows_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 WATCHING_METHODS = ("register_hook", "retain_grad")
@@ -26,7 +27,7 @@ _IS_WATCHED = Note("has a watched activation", bool, Lifetime.FRAME)
 def watch_gradient(
     tx: Translator, tensor: VariableTracker, name: str, stock: Callable[[], VariableTracker]
 ) -> VariableTracker:
-    with noting_a_break(tx, tensor):
+    with _noting_a_break(tx, tensor):
         if name != "retain_grad":
             return stock()
         if (fake := fake_of(tensor)).requires_grad and not has_history(fake):
@@ -34,8 +35,14 @@ def watch_gradient(
         break_graph(Cause.TENSOR_PROPERTY, "`retain_grad` is called on a tensor")
 
 
+def read_method(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
+    """Newer releases break at the mere mention of `retain_grad`."""
+    with _noting_a_break(tx, tensor) if follows_an_instance(tx.output) else contextlib.nullcontext():
+        return original(tensor, tx)
+
+
 @contextlib.contextmanager
-def noting_a_break(tx: Translator, tensor: VariableTracker) -> Iterator[None]:
+def _noting_a_break(tx: Translator, tensor: VariableTracker) -> Iterator[None]:
     try:
         yield
     except Unsupported:

@@ -28,7 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unbroken,
 )
-from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, noting_a_break, watch_gradient
+from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import note_assignment, refuse_losing_old_data
@@ -72,10 +72,6 @@ def intercept(
         note_assignment(tx, is_to_instance=False)
     if vars(callee).get("fn") is setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
-    is_named = len(seen) == 2 and is_a(seen[1], variables.ConstantVariable)
-    if is_named and _is_plain("retain_grad", *seen) and follows_an_instance(tx.output):
-        with noting_a_break(tx, seen[0]):  # Newer releases break at the mere mention of that method.
-            return original(callee, tx, args, kwargs)
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
