@@ -5,7 +5,7 @@ from qlora_models import base_model, batch
 from harness import needs_torch
 
 outputs = pytest.importorskip("transformers.modeling_outputs")
-pytestmark = needs_torch(2, 5, "a ModelOutput is another patch's business")
+pytestmark = needs_torch(2, 6, "the patch is not available")
 
 
 @pytest.mark.parametrize("by_key", [False, True])

@@ -5,7 +5,7 @@ from harness import needs_torch
 
 losses = pytest.importorskip("transformers.loss.loss_utils")
 transformers = pytest.importorskip("transformers")
-pytestmark = needs_torch(2, 4, "the patch is not available")
+pytestmark = needs_torch(2, 6, "the patch is not available")
 
 
 def loss_of(config, labels, logits):

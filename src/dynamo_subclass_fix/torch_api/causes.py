@@ -287,7 +287,7 @@ class Cause(enum.Enum):
     )
     MODEL_OUTPUT_WRITE = (
         Topic.LIBRARY,
-        "up to torch 2.6, writing to a `ModelOutput` that was made outside the graph",
+        "on torch 2.6, writing to a `ModelOutput` that was made outside the graph",
         "Make a new one, or write to it outside the compiled code",
     )
 

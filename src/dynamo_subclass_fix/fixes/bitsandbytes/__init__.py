@@ -15,7 +15,8 @@ PATCHES = (
     _patch(
         name="bitsandbytes-compute-dtype",
         cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
-        symptom="Recompiling function ... compute_type_is_set\nMutating a variable ... set_compute_type",
+        symptom="Recompiling function ... compute_type_is_set\nMutating a variable ... set_compute_type\n"
+        "Attribute 'compute_... on an outer-scope object",
         relies_on=(_FORWARD, LibraryCode(_LAYERS, "Linear4bit.set_compute_type", "db3e6d50ef91")),
         audience=_four_bit_users("a second compilation, and graph breaks under checkpointing"),
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1184",

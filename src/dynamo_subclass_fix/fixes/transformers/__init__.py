@@ -25,7 +25,7 @@ PATCHES = (
         symptom="has no attribute 'is_exporting'\nco_varnames\nnon-function or method super: <method 'get'\n"
         "custom dict: call_method unimplemented\n_PerLayerConfigView\n__func__ [UnspecializedNNModuleVariable",
         targets=("torch._dynamo", "transformers"),
-        needed={"torch": "<2.7"},
+        needed={"torch": "==2.6.*"},  # transformers 5 is not supported on older releases.
     ),
     Patch(
         name="transformers-layer-configs",
@@ -58,6 +58,7 @@ PATCHES = (
         cures="A classifier chooses its `problem_type` while it is traced, so the second step is not compiled again.",
         symptom="builtin: setattr ... problem_type\nRecompiling function ... problem_type",
         targets=("torch._dynamo", "transformers"),
+        needed={"torch": ">=2.6"},  # Older releases may not guard on a configuration, so there the break must stay.
     ),
     Patch(
         name="transformers-model-output",
