@@ -7,7 +7,7 @@ import pytest
 import torch
 from subclass_zoo import Bare, Shifting, of, plain, weight
 
-from harness import Compiler, needs_torch
+from harness import Compiler, needs_torch, run_python
 
 
 def test_finaliser_runs_for_each_instance(same_as_eager):
@@ -232,3 +232,25 @@ def test_override_hands_its_kwargs_of_none_to_redispatch(same_result):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
 
     same_result(lambda w, x: w * 2 + x * w.shape[0], of(Redispatching), plain)
+
+
+STALE_VIEW = """
+import dynamo_subclass_fix, torch
+
+class Tagged(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+def untraced(view):
+    view._base.add_(1)
+    return torch.Tensor(view)
+
+view = (torch.ones(2, requires_grad=True) * 2).as_subclass(Tagged)
+step = torch.compiler.disable(untraced, recursive=False)
+print(torch.compile(lambda view: step(view), backend="aot_eager")(view).tolist())
+"""
+
+
+def test_override_that_autograd_calls_while_it_renews_a_view_does_not_deadlock():
+    assert run_python("-c", STALE_VIEW, timeout=300).stdout.strip() == "[3.0, 3.0]"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -26,6 +28,7 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
 Compiled = Callable[..., Any]
+_OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
 
 
 @contextlib.contextmanager
@@ -78,6 +81,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
 
 def compile_or_skip(original: Callable[..., object], code: CodeType, *args: object, **kwargs: object) -> object:
     """Wraps Dynamo's `_compile`, whose caller skips the frame on `Unsupported` if breaks are allowed."""
+    if _is_called_under_autograds_lock(code, args):
+        refusals.break_graph(Cause.TENSOR_PROPERTY, "autograd calls `__torch_function__` while it renews a view")
     passes: list[Pass] = []
     token = PASSES.set(passes)
     try:
@@ -100,6 +105,14 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
         while passes:
             for step in passes.pop().state.last_steps:
                 step()
+
+
+def _is_called_under_autograds_lock(code: CodeType, compile_arguments: tuple[Any, ...]) -> bool:
+    """After a write, autograd renews a view's history and sets its hooks. Reading that history would then deadlock."""
+    scopes = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == _OVERRIDE]
+    scopes += compile_arguments[1:2] if code.co_name == _OVERRIDE else []
+    values = (value for scope in scopes for value in scope.values())
+    return any(type(value) is types.MethodWrapperType and value.__self__ is _HOOKS for value in values)
 
 
 def causes_of(error: BaseException | None) -> list[BaseException]:
