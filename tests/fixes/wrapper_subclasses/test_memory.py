@@ -1,6 +1,7 @@
 """Aliases, views, moves and control flow."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from wrapper_zoo import Boxed, boxed
 
+from dynamo_subclass_fix.torch_api.frames import is_running
+from dynamo_subclass_fix.torch_api.tensors import unflatten_wrapper
 from harness import Compiler, needs_torch
 
 SHARERS = {"wrapper": Boxed, "view": lambda inner: Boxed(inner[:]), "plain": lambda inner: inner[:]}
@@ -170,3 +173,27 @@ def test_lone_view_of_a_trainable_result_needs_no_private_operator(same_result):
             return result.inner if func is torch.ops.aten._unsafe_view.default else result
 
     same_result(lambda x: x.sin()[:2], lambda: Strict(plain()).requires_grad_())
+
+
+def test_loop_survives_a_garbage_collection_right_after_it(monkeypatch):
+    from torch._higher_order_ops.while_loop import while_loop
+
+    from dynamo_subclass_fix.tracing.wrappers import control_flow
+
+    def collect_and_rebuild(*parts):
+        if not is_running(type(while_loop_op).__call__):
+            gc.collect()
+        return unflatten_wrapper(*parts)
+
+    def program(count, w):
+        return while_loop(lambda count, w: count > 0, lambda count, w: (count - 1, w * 2), (count, w))[1] + 0
+
+    while_loop_op, w = torch.ops.higher_order.while_loop, boxed()
+    monkeypatch.setattr(control_flow, "unflatten_wrapper", collect_and_rebuild)
+    gc.disable()
+    try:
+        result = Compiler()(program)(torch.tensor(3), w)
+    finally:
+        gc.enable()
+    assert type(result.inner) is torch.Tensor
+    torch.testing.assert_close(result.inner, w.inner * 8)

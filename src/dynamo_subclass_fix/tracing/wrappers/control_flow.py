@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Proxy
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
 
+from dynamo_subclass_fix.torch_api.frames import is_dispatch_tracing
 from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, unflatten_wrapper
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.state import existing_state
@@ -34,7 +39,22 @@ def _take_apart(value: Any, parts: list[object]) -> _Builder:
     return lambda given: unflatten_wrapper(cls, {name: build(given) for name, build in inner.items()}, *facts)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _on_inner_tensors(operator: Any, bodies: Sequence[int]) -> Callable[..., object]:
+    # The tracer knows the fake results by weak references. A collection clears those if only garbage holds the results
+    # from Python, and they would then be taken for constants.
+    kept: list[Tensor] = []
+
     def on_inner_tensors(*args: Any) -> object:
         groups: list[list[object]] = [[] for _ in args[bodies[-1] + 1 :]]
         builders = [_take_apart(group, parts) for group, parts in zip(args[bodies[-1] + 1 :], groups)]
@@ -52,7 +72,10 @@ def _on_inner_tensors(operator: Any, bodies: Sequence[int]) -> Callable[..., obj
             return run
 
         leading = [adapt(each) if place in bodies else each for place, each in enumerate(args[: bodies[-1] + 1])]
-        flat = operator(*leading, *(list(group) if operator.name() == "cond" else tuple(group) for group in groups))
+        operands = (list(group) if operator.name() == "cond" else tuple(group) for group in groups)
+        with _collector_paused() if is_dispatch_tracing() else contextlib.nullcontext():
+            flat = operator(*leading, *operands)
+            kept.extend(each.from_functional() for each in tree_leaves(flat) if isinstance(each, FunctionalTensor))
         if not isinstance(flat, (tuple, list)):
             return flat
         return (results[-1] if results else builders[0])(iter(flat))  # A loop may never run its body.
