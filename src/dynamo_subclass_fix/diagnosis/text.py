@@ -79,7 +79,7 @@ def verdict(report: Report) -> str:
     if (pieces := max((split.pieces for split in report.ddp_splits), default=1)) > 1:
         parts.append(f"DDP cuts {'it' if report.graphs == 1 else 'a graph'} into {pieces} pieces")
     scope = f" (per process, the worst of {report.processes})" if report.processes > 1 else ""
-    if report.program_failed:
+    if report.program_failed and report.graphs and not report.breaks:  # That would read as a success.
         parts[0] = f"The program failed. Until then: {parts[0][0].lower()}{parts[0][1:]}"
     return f"{'; '.join(parts)}{scope}."
 
