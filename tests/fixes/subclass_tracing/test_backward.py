@@ -249,3 +249,23 @@ def test_write_to_a_dictionary_that_a_backward_has_met_first_is_kept(same_result
         return y
 
     same_result(program, leaf, tuned, graphs=None)
+
+
+def test_instance_that_a_function_returns_refuses_a_gradient_whose_class_its_backward_would_see():
+    class Packed(torch.Tensor):
+        pass
+
+    class Unpack(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return (x * 1).as_subclass(Packed)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 8 if isinstance(grad, Packed) else grad
+
+    run = torch.compile(lambda x, packed: Unpack.apply(x), backend="aot_eager", fullgraph=True)
+    gradient = torch.ones(2).as_subclass(Packed)
+    result = run(torch.ones(2, requires_grad=True), gradient)
+    with pytest.raises(RuntimeError, match="a gradient arrives as a Packed"):
+        result.backward(gradient)

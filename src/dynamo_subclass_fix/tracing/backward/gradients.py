@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 
 _HAS_OWN_BACKWARD: Note[bool] = Note("has its own backward", bool)
@@ -60,6 +64,27 @@ def is_about_a_gradient(error: Exception) -> bool:
     )
 
 
+@never_a_root_frame
+def refuse_instances(gradients: Sequence[object]) -> None:
+    for cls in filter(is_traced_class, map(type, gradients)):
+        raise RuntimeError(
+            f"dynamo_subclass_fix: a gradient arrives as a {cls.__name__}, but a hook or an "
+            "`autograd.Function` in the compiled code was traced for a plain one. Keep that code under "
+            "`torch.compiler.disable`, or pass the gradient on as `gradient.as_subclass(torch.Tensor)`."
+        )
+
+
+def is_result_of_a_function(node: Node) -> bool:
+    """Whether its gradient goes straight to an `autograd.Function`, which in eager would see that gradient's class."""
+    while node.all_input_nodes and "autograd_function_apply" not in str(node.target):
+        source = node.all_input_nodes[0]
+        is_same = any(storages_of(a) & storages_of(b) for a in tensors_of(node) for b in tensors_of(source))
+        if not (is_same or node.target is operator.getitem):
+            return False
+        node = source
+    return bool(node.all_input_nodes)
+
+
 def _run_on_aliases(
     backward: Callable[..., Any], ctx: object, gradients: Sequence[Any], is_boxed: bool, has_own_backward: bool
 ) -> tuple[object, ...]:
@@ -67,11 +92,7 @@ def _run_on_aliases(
     for place, gradient in enumerate(gradients):
         if is_traced_class(type(gradient)):
             if has_own_backward:
-                raise RuntimeError(
-                    f"dynamo_subclass_fix: a gradient arrives as a {type(gradient).__name__}, but a hook or an "
-                    "`autograd.Function` in the compiled code was traced for a plain one. Keep that code under "
-                    "`torch.compiler.disable`, or pass the gradient on as `gradient.as_subclass(torch.Tensor)`."
-                )
+                refuse_instances([gradient])
             aliases[place] = Tensor.as_subclass(gradient, Tensor)
             instances[_memory_of(aliases[place])] = gradient
     results = backward(ctx, aliases) if is_boxed else backward(ctx, *aliases)

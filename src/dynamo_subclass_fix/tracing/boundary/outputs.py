@@ -19,6 +19,7 @@ from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
+from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
@@ -30,7 +31,7 @@ _FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
 
 
 @never_a_root_frame
-def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool) -> Tensor:
+def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool, needs_plain_gradient: bool) -> Tensor:
     """The grad mode at the end of the graph need not be the one in which the program made the object."""
     with torch._C.DisableTorchFunction():
         if is_detached and not values.requires_grad:
@@ -39,7 +40,10 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool) 
         torch._C._set_grad_enabled(keeps_history)
         try:
             # The backward of `view_as` makes a plain tensor of a gradient that has a class, as AOTAutograd needs.
-            return Tensor.as_subclass(values.view_as(values) if values.requires_grad else values, cls)
+            values = values.view_as(values) if values.requires_grad else values
+            if needs_plain_gradient and values.grad_fn is not None:
+                values.grad_fn.register_prehook(refuse_instances)
+            return Tensor.as_subclass(values, cls)
         finally:
             torch._C._set_grad_enabled(was_enabled)
 
@@ -91,7 +95,9 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
         if not is_a(tracker, Instance):
             waiting += items_of(tracker)
         elif tracker.real is None and codegen.tempvars.get(tracker) is None:
-            facts = map(const, (tracker.is_detached, _keeps_history(tracker)))
+            facts = map(
+                const, (tracker.is_detached, _keeps_history(tracker), is_result_of_a_function(tracker.as_proxy().node))
+            )
             emit_call(codegen, _rebuild, tracker.plain(), pin(codegen.tx, tracker.class_type), *facts)
             codegen.add_cache(tracker)
             made.append(tracker)
