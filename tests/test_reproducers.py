@@ -18,6 +18,7 @@ MET_FIRST = {
     "bitsandbytes-backward-memory": "subclass-tracing",
     "bitsandbytes-compute-dtype": "subclass-tracing",
     "inductor-removed-operations": "qat",
+    "model-output-from-dict": "transformers-idioms",
     "peft-dora": "bitsandbytes-compute-dtype",
 }
 

@@ -33,7 +33,8 @@ PATCHES = (
         name="bitsandbytes-cpu-repacking",
         cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
         symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1\n"
-        "`bitsandbytes::gemv_4bit` would be given only the values of a Params4bit",
+        "`bitsandbytes::gemv_4bit` would be given only the values of a Params4bit\n"
+        "Unsupported ... _convert_weight_packed_for_cpu",
         needed={"bitsandbytes": ">=0.49"},
         relies_on=(
             _FORWARD,
@@ -84,7 +85,8 @@ PATCHES = (
         cures="A frozen `Linear8bitLt`, outliers included, is one operator in a graph that is compiled once.",
         symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant\n"
         "Dynamic shape operator ... bitsandbytes.int8_vectorwise_quant\nan int8 layer is compiled again\n"
-        "`data` of a Int8Params is assigned, and the backward pass needs that tensor",
+        "`data` of a Int8Params is assigned, and the backward pass needs that tensor\n"
+        "Expected a proper Tensor but got None ... MatMul8bitFp",
         needed={"bitsandbytes": ">=0.45"},
         relies_on=(
             LibraryCode(_LAYERS, "Linear8bitLt.forward", "dccfe8e94a1a"),
@@ -92,6 +94,6 @@ PATCHES = (
             LibraryCode(_AUTOGRAD, "matmul", "b61211c5bf4e"),
             LibraryCode(_AUTOGRAD, "MatMul8bitLt.backward", "149d411b609b"),
         ),
-        audience=Audience(_LAYERS, "Linear8bitLt", "graph breaks in each int8 layer"),
+        audience=Audience(_LAYERS, "Linear8bitLt", "graph breaks or errors in each int8 layer"),
     ),
 )
