@@ -87,7 +87,7 @@ SIDE_INSTALLS = {
 TRACED_RELEASES = [release for release in list(RELEASES)[4:] if not release.endswith("-newest")]
 CI_RELEASES = ["2.4", "2.6", "2.6-newest", "2.16"]
 SLOW_RELEASES = ["2.6", "2.6-newest", "2.16"]
-TABLE_RELEASES = ["2.6", "2.6-newest", "2.8-newest", "2.16"]
+TABLE_RELEASES = ["2.6", "2.6-newest", "2.16"]
 #: The programs that docs/support.md counts.
 PROGRAMS = ["tests/fixes/subclass_tracing", "tests/fixes/wrapper_subclasses", "-m", "program"]
 

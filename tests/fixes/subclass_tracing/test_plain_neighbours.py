@@ -107,3 +107,11 @@ def test_plain_tensor_that_shares_an_instances_dictionary_sees_its_writes(same_a
         return seen
 
     same_as_eager(case, graphs=None)
+
+
+def test_graph_may_return_a_number_that_changes_between_calls(same_result):
+    def program(x):
+        x.count += 1
+        return x * x.count
+
+    same_result(program, of(Bare, count=1), calls=2, graphs=2)

@@ -49,6 +49,8 @@ def _steps_to(node: Node) -> list[Node]:
 
 
 def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
+    if len(chain) == 1:  # It is no view, and may be a number.
+        return False
     fakes, is_of_input = tensors_of(*chain), chain[-1].op == "placeholder"
     if all(is_users_wrapper(type(fake)) for fake in fakes):
         # For a lone view with a history AOTAutograd calls `_unsafe_view`, which a wrapper need not know.
@@ -56,7 +58,7 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     if chain[-1].target is with_new_data:  # AOTAutograd would remake it from the assigned values, without its history.
         return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
-        return len(chain) > 1 and fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
+        return fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
     return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad
 
 
