@@ -115,3 +115,15 @@ def test_graph_may_return_a_number_that_changes_between_calls(same_result):
         return x * x.count
 
     same_result(program, of(Bare, count=1), calls=2, graphs=2)
+
+
+def test_view_of_an_input_that_overlaps_another_has_its_own_strides_after_a_write(same_as_eager):
+    def program(a, b):
+        b[0] = 2
+        return torch.as_tensor(a) * 1, torch.einsum("ij->ji", b)
+
+    def case(compile):
+        a = torch.Tensor._make_subclass(Bare, plain())
+        return compile(program)(a, a.t())
+
+    same_as_eager(case, graphs=None)

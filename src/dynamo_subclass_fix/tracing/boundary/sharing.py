@@ -44,17 +44,21 @@ def written_inputs(output: OutputGraph) -> set[Node]:
     return {node for node in inputs if node in replaced or any(storages_of(f) & memory for f in tensors_of(node))}
 
 
-def _without_a_common_base(output: OutputGraph, inputs: Sequence[object]) -> list[dict[int, Tensor]]:
-    """By their places, each group of inputs that share written memory, and are not views of one tensor."""
+def _sharing_written_memory(output: OutputGraph, inputs: Sequence[object]) -> list[dict[int, Tensor]]:
+    """By their places, each group of inputs that lie in one storage, to which the graph writes."""
     written, groups = written_inputs(output), defaultdict[Hashable, dict[int, Tensor]](dict)
     nodes = (node for node in output.root_tracer.graph.nodes if node.op == "placeholder")
     for place, (node, value) in enumerate(zip(nodes, inputs)):
         if node in written and isinstance(value, Tensor):
             groups[frozenset(storages_of(value))][place] = value
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _without_a_common_base(output: OutputGraph, inputs: Sequence[object]) -> list[dict[int, Tensor]]:
     with torch._C.DisableTorchFunction():
         return [
             group
-            for group in groups.values()
+            for group in _sharing_written_memory(output, inputs)
             if len({id(value._base if value._is_view() else value) for value in group.values()}) > 1
         ]
 
@@ -70,22 +74,13 @@ def overlapping_to_detach(output: OutputGraph, inputs: Sequence[object]) -> set[
 
 
 def overlap_beyond_the_compiler(output: OutputGraph, inputs: Sequence[object]) -> bool:
-    """Whether AOTAutograd would find, perhaps only when the graph runs, that it cannot merge overlapping instances."""
+    """Whether the graph writes to an instance that overlaps another input. AOTAutograd merges those, often wrongly."""
     stand_ins = state_of(output).stand_ins
     reals = [stand_ins[id(value)][1] if id(value) in stand_ins else value for value in inputs]
     return any(
         any(id(inputs[place]) in stand_ins for place in group) and is_any_shared([*group.values()], [True] * len(group))
-        for group in _without_a_common_base(output, reals)
-        if not _can_be_detached(group) or _is_returned(output, group)
+        for group in _sharing_written_memory(output, reals)
     )
-
-
-def _is_returned(output: OutputGraph, group: dict[int, Tensor]) -> bool:
-    """AOTAutograd merges such inputs into one flat tensor, from which it cannot remake a view that the graph gives."""
-    nodes = list(output.root_tracer.graph.nodes)
-    inputs = [node for node in nodes if node.op == "placeholder"]
-    memory = {storage for fake in tensors_of(*(inputs[place] for place in group)) for storage in storages_of(fake)}
-    return any(storages_of(fake) & memory for fake in tensors_of(*nodes[-1].all_input_nodes))
 
 
 def guard_overlap(output: OutputGraph) -> None:

@@ -69,7 +69,7 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
 def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     """What a backend would accept, and then get wrong or fail on during the call."""
     if overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
-        return "the graph writes to inputs that share memory and are not views of one tensor"
+        return "the graph writes to inputs that share memory"
     if has_watched_activation(output):
         return "a hook or `retain_grad()` is put on a value that the graph has already used"
     if switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled():
