@@ -64,15 +64,16 @@ def fallback_without_break(outcome: Outcome) -> Fallback | None:
     cause, reason, advice = _WITHOUT_BREAK[outcome.fate]
     detail = outcome.detail.replace("\n  Explanation:", ":")  # Later releases put only a title on the first line.
     reason = reason.format(detail=first_line(detail).rstrip(".: "))
-    if cures := cures_for(f"{outcome.detail}\n{describe_stack(outcome.error_stack)}", outcome.modules):
-        advice = switch_on(cures)
     if outcome.fate is Fate.OVER_LIMIT and outcome.failed_guard:
         reason += f"; the guard that failed last is `{tidy_guard(outcome.failed_guard)}`"
-    return Fallback(*outcome.frame, cause, reason, advice)
+    return Fallback(*outcome.frame, cause, reason, _cure_for(outcome.detail, outcome) or advice)
 
 
 def fallback_for_rescue(outcome: Outcome) -> Fallback:
     advice = "Compile it with `fullgraph=True` to get the traceback, or put it under `torch.compiler.disable`."
-    if cures := cures_for(f"{outcome.rescue}\n{describe_stack(outcome.error_stack)}", outcome.modules):
-        advice = switch_on(cures)
-    return Fallback(*outcome.frame, "subclass-error", outcome.rescue, advice)
+    return Fallback(*outcome.frame, "subclass-error", outcome.rescue, _cure_for(outcome.rescue, outcome) or advice)
+
+
+def _cure_for(error: str, outcome: Outcome) -> str | None:
+    cures = cures_for(f"{error}\n{describe_stack(outcome.error_stack)}", outcome.modules)
+    return switch_on(cures) if cures else None

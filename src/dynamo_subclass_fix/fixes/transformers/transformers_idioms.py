@@ -52,7 +52,8 @@ def install(seams: Seams) -> None:
 def _read_module(original: Original, module: PythonModuleVariable, tx: Translator, name: str) -> VariableTracker:
     """The library asks for a function of a newer torch inside a `try`, and Dynamo crashes on the missing name."""
     is_written = tx.output.side_effects.has_pending_mutation_of_attr(module, name)
-    if is_called_by(tx, *_LIBRARIES) and not is_written and not hasattr(module.value, name):
+    is_missing = not is_written and name not in vars(module.value)
+    if is_missing and is_called_by(tx, *_LIBRARIES) and not hasattr(module.value, name):
         _guard_presence(module, name)
         raise_traced(tx, AttributeError, f"module {module.value.__name__!r} has no attribute {name!r}")
     return original(module, tx, name)
@@ -95,9 +96,9 @@ def _ask_configuration(original: Original, config: VariableTracker, tx: Translat
 
 def _read_configuration(original: Original, config: Any, tx: Translator, name: str) -> VariableTracker:
     """Dynamo runs a property for real, and guards on an object that the next call makes anew."""
-    found = inspect.getattr_static(type(config.obj), name, None)
     if not is_called_by(tx, *_LIBRARIES):
         return original(config, tx, name)
+    found = inspect.getattr_static(type(config.obj), name, None)
     if isinstance(found, property) and hasattr(getattr(config.obj, name, None), "__dict__"):
         return pinned(tx, found.fget).call_function(tx, [config], {})
     if not hasattr(config.obj, name):

@@ -6,9 +6,8 @@ import contextlib
 import gc
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -112,7 +111,7 @@ def _is_called_under_autograds_lock(code: CodeType, compile_arguments: tuple[Any
     scopes = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == _OVERRIDE]
     scopes += compile_arguments[1:2] if code.co_name == _OVERRIDE else []
     values = (value for scope in scopes for value in scope.values())
-    return any(type(value) is types.MethodWrapperType and value.__self__ is _HOOKS for value in values)
+    return any(type(value) is MethodWrapperType and value.__self__ is _HOOKS for value in values)
 
 
 def causes_of(error: BaseException | None) -> list[BaseException]:
