@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -54,3 +55,9 @@ def without_autograd_cache() -> Any:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running may be repeated. Torch 2.4 does not tell."""
     return RELEASE < (2, 5) or _autograd._get_current_graph_task_keep_graph()
+
+
+def forbid_recomputing(node: torch.fx.Node) -> None:
+    """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
+    checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
+    node.meta.setdefault("recompute", 0 if RELEASE < (2, 5) else checkpoint.CheckpointPolicy.MUST_SAVE)

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.tensors import is_flattenable, leaves_of, storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
+    counters_of,
+    is_flattenable,
+    leaves_of,
+    storages_of,
+    tensors_of,
+    times_written,
+)
 
 _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
@@ -34,6 +44,34 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
         targets += node.all_input_nodes[:1] if is_writing(node) else []
         targets += [out] if isinstance(out := node.kwargs.get("out"), Node) else []
     return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
+
+
+def _may_write(node: Node) -> bool:
+    """Only torch's own operations tell by their names."""
+    is_torchs = node.op != "call_module" and not isinstance(
+        node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, types.FunctionType)
+    )
+    return is_writing(node) or "out" in node.kwargs or not is_torchs
+
+
+def start_counting_writes(node: Node) -> None:
+    """Faking an input that shares its memory with an earlier one counts as a write, to either of them."""
+    with torch._C.DisableTorchFunction():
+        if node.op != "placeholder" or not _with_counts(node):
+            return
+        fakes = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder"))
+        if any(map(_may_write, node.graph.nodes)):
+            others = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
+            counting = {id(base_of(other)) for other in others}
+            fakes = [fake for fake in fakes if id(base_of(fake)) not in counting]
+        set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
+        for fake in fakes:
+            set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
+
+
+def _with_counts(*nodes: Node) -> list[Tensor]:
+    counters = (counter for fake in tensors_of(*nodes) for counter in counters_of(fake))
+    return [counter for counter in counters if not counter.is_inference() and counter._version]
 
 
 def is_in_an_input(graph: Graph, fake: Tensor) -> bool:

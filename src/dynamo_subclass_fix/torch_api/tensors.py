@@ -59,6 +59,13 @@ def is_no_grad_view(tensor: Tensor) -> bool:
     return Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad
 
 
+def is_view_with_fixed_history(tensor: Tensor) -> bool:
+    """Whether autograd refuses to record a write to this view."""
+    with torch._C.DisableTorchFunction():
+        is_trained_view = Tensor._is_view(tensor) and tensor_property(tensor, "requires_grad")
+        return is_trained_view and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+
+
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
     values, _ = tree_flatten([node.meta.get("example_value") for node in nodes])
     return [value for value in values if isinstance(value, Tensor)]
@@ -79,18 +86,6 @@ def counters_of(tensor: Tensor) -> list[Tensor]:
 def base_of(tensor: Tensor) -> Tensor:
     with torch._C.DisableTorchFunction():
         return tensor if tensor._base is None else tensor._base
-
-
-def start_counting_writes(node: torch.fx.Node) -> None:
-    """Faking an input that shares its memory with an earlier one counts as a write."""
-    with torch._C.DisableTorchFunction():
-        fakes = counters_of(node.meta["example_value"]) if node.op == "placeholder" else []
-        if fakes := [fake for fake in fakes if not fake.is_inference() and fake._version]:
-            others = tensors_of(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
-            counting = {id(base_of(counter)) for other in others for counter in counters_of(other)}
-            set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
-            for fake in (fake for fake in fakes if id(base_of(fake)) not in counting):
-                set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
 
 
 @contextlib.contextmanager

@@ -65,6 +65,13 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
     return original(builder, ["___check(L)"], args[0], {"___check": quiet_check}, *args[2:], **kwargs)
 
 
+def _look_up_guarded(original: Callable[..., object], builder: Any, *args: object) -> object:
+    """Building a guard on `weight.grad` would fire `__torch_function__`."""
+    is_ours = has_met_a_subclass(builder.check_fn_manager.output_graph)
+    with torch._C.DisableTorchFunctionSubclass() if is_ours else contextlib.nullcontext():
+        return original(builder, *args)
+
+
 def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """The graph breaks at `hasattr(tensor, name)`, with which overrides tell their own arguments from others."""
     if not has_met_a_subclass(tx.output) or not (is_users_wrapper(tensor.python_type()) or works_on_an_instance(tx)):
@@ -142,6 +149,7 @@ def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
     if RELEASE < (2, 7):
+        seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self", "name"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):
         seams.wrap(ConstDictVariable, "clone", _clone_dict, ("self",))

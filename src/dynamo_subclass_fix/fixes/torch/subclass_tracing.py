@@ -73,6 +73,7 @@ def install(seams: Seams) -> None:
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)
     _route_comparisons(seams)
     seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
+    seams.wrap(TensorVariable, GETATTR_HOOK, data.read_plain_view, ("self", "tx", "name"))
     seams.wrap(TensorVariable, "method_attr_data", data.read_plain_data, ("self", "tx"))
     seams.wrap(TensorVariable, "method_attr__version", data.read_plain_version, ("self", "tx"))
     if hasattr(TensorVariable, "method_attr_retain_grad"):

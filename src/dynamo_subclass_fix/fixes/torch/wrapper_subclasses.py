@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     modules_that_run_fakes,
     native_callable_trackers,
 )
-from dynamo_subclass_fix.tracing.backward.wrappers import assume_metadata_stays
+from dynamo_subclass_fix.tracing.backward.wrappers import assume_wrappers_stay
 from dynamo_subclass_fix.tracing.boundary.arguments import attach_assumptions
 from dynamo_subclass_fix.tracing.wrappers import attributes, calls, compiling, inner_tensors, inputs, metadata
 from dynamo_subclass_fix.tracing.wrappers.control_flow import pass_inner_tensors
@@ -54,7 +54,7 @@ def install(seams: Seams) -> None:
         compiling.end_graph,
         metadata.prepare_results,
         inner_tensors.check_for_writes,
-        assume_metadata_stays,
+        assume_wrappers_stay,
     ):
         seams.wrap(OutputGraph, "compile_subgraph", ending, ("self", "tx"))
     for wrapper in (compiling.call_backend, attach_assumptions):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
-from dynamo_subclass_fix.torch_api.tensors import has_history, tensor_property
+from dynamo_subclass_fix.torch_api.tensors import tensor_property
 
 #: Answers, when backward starts, with what has gone wrong since the forward pass, if anything has.
 Check = Callable[[], "str | None"]
@@ -53,7 +53,11 @@ def changed(what: str) -> str:
 
 def before_backward(results: object, hook: Callable[[object], None]) -> None:
     tensors = [result for result in tree_flatten(results)[0] if isinstance(result, Tensor)]
-    for node in {tensor_property(tensor, "grad_fn") for tensor in tensors if has_history(tensor)}:
+    nodes = set()
+    for tensor in tensors:
+        with contextlib.suppress(RuntimeError):  # A view whose base has changed may have no backward pass any more.
+            nodes.add(tensor_property(tensor, "grad_fn"))
+    for node in nodes - {None}:
         node.register_prehook(hook)
 
 

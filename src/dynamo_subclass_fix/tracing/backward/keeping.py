@@ -20,12 +20,12 @@ from torch.fx import Graph
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
-from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saved_for_results
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, counted_writes_reach, saved_for_results
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
-_version, _dtype, _requires_grad = (
-    vars(torch._C.TensorBase)[name].__get__ for name in ("_version", "dtype", "requires_grad")
+_version, _dtype, _requires_grad, _data = (
+    vars(torch._C.TensorBase)[name].__get__ for name in ("_version", "dtype", "requires_grad", "data")
 )
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 _storage_address = vars(torch._C)["_storage_address"]
@@ -38,12 +38,14 @@ class _Use(NamedTuple):
     keeps_view: bool
     #: Whether the backward pass of the graph's results is certain to read the object.
     is_read: bool
+    #: Whether it has the input only through `.data`, and so lets a write between the passes go by.
+    is_uncounted: bool = False
 
 
 class _Call(NamedTuple):
     inputs: Sequence[Any]
-    #: For each backward pass, the instances that eager's would read and that it has not kept.
-    unkept: list[tuple[Any, list[Tensor]]]
+    #: For each backward pass, the instances that eager's would read and that it has not kept, and if it has a view.
+    unkept: list[tuple[Any, list[tuple[Tensor, bool]]]]
 
 
 class _View(NamedTuple):
@@ -80,11 +82,18 @@ def _detached(tensor: Tensor) -> Tensor:
     return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor))
 
 
+def _checksum(values: Tensor) -> Tensor:
+    flat = values.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8).sum()
+
+
 class _Witness:
     """An input that eager's backward reads, where the compiled one has only what was computed from it."""
 
-    def __init__(self, instance: Tensor) -> None:
+    def __init__(self, instance: Tensor, is_saved: bool) -> None:
         self._instance, self._values, self._version = weakref.ref(instance), _detached(instance), _version(instance)
+        # A write through `.data` shows only in the values.
+        self._sum = None if is_saved else _checksum(self._values)
 
     def check(self) -> None:
         instance, old = self._instance(), self._values
@@ -92,9 +101,18 @@ class _Witness:
             return
         now = _detached(instance)
         is_moved = (now.data_ptr(), now.stride()) != (old.data_ptr(), old.stride())
-        if _version(instance) != self._version or (is_moved and not torch.equal(now.to(old.device), old)):
+        is_written = _version(instance) != self._version or (
+            self._sum is not None and not torch.equal(self._sum, _checksum(old))
+        )
+        if is_written or (is_moved and not torch.equal(now.to(old.device), old)):
             what = f"a {type(instance).__name__} was modified by an inplace operation, or its `data`"
             raise RuntimeError(f"dynamo_subclass_fix: {changed(what)}.")
+
+
+def _use_of(fake: Tensor, saved: SavedTensors, read: set[int]) -> _Use:
+    keeps_object, keeps_view = saved.holds(fake), saved.holds_a_view_of(fake)
+    is_uncounted = keeps_view and not keeps_object and not counted_writes_reach(fake, saved.in_memory_of(fake))
+    return _Use(keeps_object, keeps_view, id(fake) in read, is_uncounted)
 
 
 class Keeping:
@@ -110,11 +128,7 @@ class Keeping:
     ) -> None:
         fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
         saved, read = SavedTensors.of(output), saved_for_results(graph)
-        self._uses = {
-            place: _Use(saved.holds(fakes[place]), saved.holds_a_view_of(fakes[place]), id(fakes[place]) in read)
-            for place in places
-            if place not in reassigned
-        }
+        self._uses = {place: _use_of(fakes[place], saved, read) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
@@ -136,7 +150,7 @@ class Keeping:
                 self._running.call = outer
             with torch._C.DisableTorchFunction():  # Only now has the graph made all its own writes.
                 for ctx, instances in call.unkept:
-                    ctx._witnesses = [_Witness(each) for each in instances if not Tensor.is_inference(each)]
+                    ctx._witnesses = [_Witness(*each) for each in instances if not Tensor.is_inference(each[0])]
             return results
 
         return run
@@ -170,18 +184,24 @@ class Keeping:
                     if tensor is not instance:
                         saved[index] = instance
                         ctx._instances.append((index, place in self._likenesses, view))
+            elif use.is_uncounted:
+                saved[index] = _detached(_data(tensor)).requires_grad_(_requires_grad(tensor))
             elif tensor is instance:
                 saved[index] = _detached(tensor)
         if not is_hooked:  # With hooks, eager checks nothing.
-            unkept = [inputs[place] for place, use in self._uses.items() if use.is_read and place not in objects]
-            call.unkept.append((ctx, unkept))
+            unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
+            viewed = set(self._places_by_index[type(ctx)].values()) if unkept else ()
+            call.unkept.append((ctx, [(inputs[place], place in viewed) for place in unkept]))
+        ctx._is_hooked = is_hooked
 
     @staticmethod
     @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
     def _load(ctx: Any) -> tuple[Tensor, ...]:
         # Eager may pass a second time through steps that have saved nothing.
-        saved = [] if getattr(ctx, "_is_empty", False) else list(_saved_tensors(ctx))
+        saved = [] if getattr(ctx, "_is_empty", False) else _unpack(ctx)
         with torch._C.DisableTorchFunction():
+            if getattr(ctx, "_is_hooked", False):
+                _keep_hooks_of_leaves(ctx, saved)
             for witness in getattr(ctx, "_witnesses", ()):
                 witness.check()
             if not keeps_graph():
@@ -190,6 +210,28 @@ class Keeping:
                 alias = alias_of(saved[index], is_likeness)
                 saved[index] = alias if view is None else view.within(alias)
         return tuple(saved)
+
+
+def _unpack(ctx: Any) -> list[Tensor]:
+    try:
+        return list(_saved_tensors(ctx))
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        # Eager may not have saved it: its backward may fetch it from an attribute, or need only a result.
+        advice = "Write to it after the backward pass, or keep its use under `torch.compiler.disable`"
+        raise RuntimeError(
+            f"dynamo_subclass_fix: the compiled backward pass has saved a tensor. {advice}: {error}"
+        ) from None
+
+
+def _keep_hooks_of_leaves(ctx: Any, saved: list[Tensor]) -> None:
+    """Saved-tensor hooks give a leaf back as another object. In older releases, its end clears the leaf's own hooks."""
+    leaves = [node.variable for node, _ in ctx.next_functions if hasattr(node, "variable")]
+    if hooked := [leaf for leaf in leaves if leaf._backward_hooks]:
+        saved[:] = [_detached(each) if each is not None and _memory(each) and each.is_leaf else each for each in saved]
+        for leaf in hooked:
+            leaf._backward_hooks = leaf._backward_hooks
 
 
 def call_with_following(aliases: Aliases, places: Collection[int], run: Callable[..., Any], *inputs: Tensor) -> object:

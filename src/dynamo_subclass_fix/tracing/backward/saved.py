@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Node
 
+from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of
 
@@ -47,6 +48,9 @@ class SavedTensors:
     def holds_a_view_of(self, fake: Tensor) -> bool:
         return any(self._objects_in[storage] - {id(fake)} for storage in storages_of(fake))
 
+    def in_memory_of(self, fake: Tensor) -> list[Tensor]:
+        return [self._objects[key] for storage in storages_of(fake) for key in self._objects_in[storage]]
+
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._objects.values())
 
@@ -67,6 +71,28 @@ def saved_for_results(graph: torch.fx.Graph) -> set[int]:
     nodes, seen = list(graph.nodes), {None}
     ends = [*(node for node in nodes if node.op == "placeholder"), *nodes[-1].all_input_nodes]
     return {id(fake) for node in ends for fake in _saved_by(node, seen)}
+
+
+def save_what_is_computed_from(graph: torch.fx.Graph, places: Collection[int]) -> None:
+    """The compiler may compute a saved value again from these inputs, which `.data` may have changed by then."""
+    waiting = [node for place, node in enumerate(n for n in graph.nodes if n.op == "placeholder") if place in places]
+    while waiting:
+        node = waiting.pop()
+        memory = {storage for fake in tensors_of(node) for storage in storages_of(fake)}
+        for user in node.users:
+            if any(storages_of(fake) & memory for fake in tensors_of(user)):
+                waiting += [user] if user.all_input_nodes[0] is node else []
+            elif tensors_of(user) and not isinstance(user.target, torch._ops.HigherOrderOperator):
+                forbid_recomputing(user)
+
+
+def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:
+    """Whether any of these shares its version with the fake, which one that is taken through `.data` does not."""
+    others = [each for each in saved if not each.is_inference()]
+    before = [each._version for each in others]
+    with torch.autograd._unsafe_preserve_version_counter(fake):
+        torch.autograd.graph.increment_version(fake)
+        return [each._version for each in others] != before
 
 
 def _maybe_saved_by(node: Node) -> list[Tensor]:

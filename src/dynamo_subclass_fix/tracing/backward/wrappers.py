@@ -10,9 +10,11 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.tensors import leaves_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
+from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python.objects import is_changed
@@ -50,10 +52,22 @@ def _names_read_by(cls: type) -> frozenset[str]:
     return frozenset().union(*(names_used(member) for member in members if isinstance(member, types.FunctionType)))
 
 
-def assume_metadata_stays(
+def _inner_tensors_stay(wrapper: Tensor) -> Check:
+    """A compiled backward pass keeps a copy of an input that the graph writes to, and so would miss a later write."""
+    leaves = [leaf for leaf in leaves_of(wrapper) if not leaf.is_inference()]
+    before, what = [leaf._version for leaf in leaves], f"an inner tensor of a {type(wrapper).__name__}"
+    return lambda: None if [leaf._version for leaf in leaves] == before else changed(what)
+
+
+def assume_wrappers_stay(
     original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object
 ) -> object:
     state = existing_state(output)
+    if state is not None and state.wrapper_inputs and not output.export and (written := written_inputs(output)):
+        memory = {storage for fake in tensors_of(*written) for storage in storages_of(fake)}
+        for source, (_, fake) in state.wrapper_inputs.items():
+            if storages_of(fake) & memory and SavedTensors.of(output).first_to_save(fake) is not None:
+                assume(output.root_tx, _inner_tensors_stay, source)
     if state is not None and any(is_mutable(value) for value, _ in state.metadata_origins.values()):
         tx, seen = output.root_tx, set()
         for wrapper in (saved for saved in SavedTensors.of(output) if is_users_wrapper(type(saved))):

@@ -63,7 +63,8 @@ class Aliases:
     ) -> None:
         """Each collection holds places among the graph's inputs."""
         self._places = [(place, place in likenesses) for place in places if place not in detached]
-        self._detached, self._needs_grad_mode = [place for place in places if place in detached], needs_grad_mode
+        self._detached = [(place, place in likenesses) for place in places if place in detached]
+        self._needs_grad_mode = needs_grad_mode
 
     def of(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._needs_grad_mode and not torch.is_grad_enabled():  # The graph turns it on, and needs their history.
@@ -72,8 +73,9 @@ class Aliases:
         aliases = list(inputs)
         for place, is_likeness in self._places:
             aliases[place] = alias_of(inputs[place], is_likeness)
-        for place in self._detached:
-            aliases[place] = Tensor._make_subclass(Tensor, inputs[place])
+        for place, is_likeness in self._detached:
+            alias = Tensor._make_subclass(Likeness if is_likeness else Tensor, inputs[place])
+            aliases[place] = _like(inputs[place], alias) if isinstance(alias, Likeness) else alias
         return aliases
 
     def call(self, compiled: Callable[..., Result], *inputs: Tensor) -> Result:

@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
+from dynamo_subclass_fix.tracing.backward.saved import save_what_is_computed_from
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
     inference_results,
@@ -31,6 +32,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
 )
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
+from dynamo_subclass_fix.tracing.boundary.unused import inputs_without_a_gradient, with_detached
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
 from dynamo_subclass_fix.tracing.boundary.views import take_views_afterwards
 from dynamo_subclass_fix.tracing.classes import (
@@ -143,8 +145,13 @@ def _compile_for(
     is_torchs_alone = noticed != always and not has_callables and _has_only_torchs_code(graph)
     # The backend examines the base of each view, which may be an instance.
     is_quiet = any(map(is_view_of_an_instance, examples)) and _holds_only_plain_tensors(graph)
+    gradientless = inputs_without_a_gradient(graph.graph) if has_backward else []
+    save_what_is_computed_from(graph.graph, reals)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
+    if functions:
+        operands = {place for place, real in reals.items() if id(real) in state.given_to_operators}
+        compiled = with_detached([place for place in gradientless if place not in operands], compiled)
     if noticed and has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)
 

@@ -19,9 +19,10 @@ from dynamo_subclass_fix.torch_api import guards
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
+from dynamo_subclass_fix.torch_api.memory import start_counting_writes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.tensors import start_counting_writes, tensor_property
+from dynamo_subclass_fix.torch_api.tensors import tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_a, is_pin, pin
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (

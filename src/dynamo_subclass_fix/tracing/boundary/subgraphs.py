@@ -13,7 +13,7 @@ from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -157,8 +157,12 @@ def _tensors_in(tracker: VariableTracker) -> Arguments:
 def _call_keeping_instances(
     original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
-    if instances_in(args, kwargs):
+    if given := instances_in(args, kwargs):
         original = without_dispatch(operator, original)
+    if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
+        # Eager compares these with those of what it recomputes, and may then raise.
+        for instance in (each for each in given if overridden_names(each.class_type) & {"shape", "dtype", "device"}):
+            _refuse(instance, "enters")
     bodies: list[Arguments] = []
     effects_within = tx.output.side_effects
     try:

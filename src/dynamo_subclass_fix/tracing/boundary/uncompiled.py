@@ -20,11 +20,14 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.torch_api.tensors import is_view_with_fixed_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
+from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
-from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
+from dynamo_subclass_fix.tracing.dispatch.failures import may_raise_when_run
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state, state_of
 
 Compiled = Callable[..., Any]
 _OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
@@ -42,9 +45,10 @@ def _modes_restored() -> Iterator[None]:
 
 def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule, *args: Any, **kwargs: Any) -> Compiled:
     """Unlike skipping the frame, this keeps the guards, so that other inputs can still be compiled."""
-    state = existing_state(output)
+    state, tx = existing_state(output), output.root_tx  # There is none if a graph is compiled again during a call.
+    cls = next(iter((state and state.classes) or (classes_met_before(tx.f_code) if tx else ())), None)
     # Under compiled autograd, some releases would drop the gradients of a graph that was not compiled.
-    if state is None or not state.classes or is_fullgraph(output.root_tx) or output.export or is_autograd_compiled():
+    if cls is None or is_fullgraph(output.root_tx) or output.export or is_autograd_compiled():
         return original(output, graph, *args, **kwargs)
     _LazyGraphModule.force_recompile(graph)
     as_it_is, backend = graph.forward, output.compiler_fn  # A backend may edit the graph before it fails.
@@ -55,9 +59,9 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
             except BackendCompilerFailed as error:
                 if isinstance(error.inner_exception, RestartAnalysis):
                     raise
-                reason = describe(error, next(iter(state.classes)))
+                reason = describe(error, cls)
             gc.collect()  # An inference mode that the backend has entered lasts as long as its frames.
-    refusals.warn_of_eager_run(next(iter(state.classes)), reason)
+    refusals.warn_of_eager_run(cls, reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)
@@ -71,11 +75,32 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
         return "the graph writes to inputs that share memory"
     if has_watched_activation(output):
         return "a hook or `retain_grad()` is put on a value that the graph has already used"
-    if switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled():
-        written = (node.meta["grapharg"].example for node in written_inputs(output))
-        if any(torch.Tensor.is_inference(value) for value in written):
-            return "the graph enters inference mode and writes to an inference tensor from outside"
+    examples = (node.meta["grapharg"].example for node in written_inputs(output))
+    written = [state_of(output).stand_ins.get(id(value), (value, value))[1] for value in examples]
+    enters_inference_mode = switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled()
+    if enters_inference_mode and any(map(torch.Tensor.is_inference, written)):
+        return "the graph enters inference mode and writes to an inference tensor from outside"
+    if any(map(is_view_with_fixed_history, written)):
+        return "the graph writes to a view that an `autograd.Function` or `no_grad()` has made"
+    if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
+        for node in set(fallible) - nodes_in_use(graph.graph):
+            return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
+    if _has_false_view(graph):
+        return "a result claims the storage of an input, and holds other tensors"
     return None
+
+
+def _has_false_view(graph: GraphModule) -> bool:
+    """In inference mode a wrapper is given `to`, whose schema says "alias". AOTAutograd would return the input."""
+    nodes = list(graph.graph.nodes)
+    inputs, results = (
+        [fake for fake in tensors_of(*some) if is_users_wrapper(type(fake))]
+        for some in ((node for node in nodes if node.op == "placeholder"), nodes[-1].all_input_nodes)
+    )
+    with torch._C.DisableTorchFunction():
+        memory = {fake.untyped_storage()._cdata: storages_of(fake) for fake in inputs} if results else {}
+        claimed = ((fake, memory.get(fake.untyped_storage()._cdata)) for fake in results)
+        return any(inner is not None and not inner & storages_of(fake) for fake, inner in claimed)
 
 
 def compile_or_skip(original: Callable[..., object], code: CodeType, *args: object, **kwargs: object) -> object:

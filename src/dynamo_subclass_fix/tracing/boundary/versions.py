@@ -17,7 +17,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import base_of, counters_of, is_flattenable, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import counters_of, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
@@ -29,9 +29,9 @@ Counts = list[tuple[int, list[int]]]
 
 
 def _uncounted(graph: Graph) -> set[int]:
-    """Older releases put `tensor[index] = value` into the graph without running it on the fake."""
+    """The memory that older releases write to with `tensor[index] = value`, without running that on the fake."""
     targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
-    return {id(base_of(fake)) for fake in targets if not fake.is_inference() and not fake._version}
+    return set().union(*(storages_of(fake) for fake in targets if not fake.is_inference() and not fake._version))
 
 
 def _is_only_replaced(node: Node, graph: Graph) -> bool:
@@ -57,7 +57,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
         for place, (node, example) in enumerate(inputs):
             is_known = type(example) in (Tensor, torch.nn.Parameter) or is_users_wrapper(type(example))
             fakes = counters_of(node.meta["example_value"]) if is_known and tensors_of(node) else []
-            if not fakes or any(fake.is_inference() or id(base_of(fake)) in uncounted for fake in fakes):
+            if not fakes or any(fake.is_inference() or storages_of(fake) & uncounted for fake in fakes):
                 continue
             versions = [0] if _is_only_replaced(node, graph) else [fake._version for fake in fakes]
             if not DATA_HAS_OWN_VERSION and is_flattenable(fakes[0]) and _is_written_as_a_wrapper(fakes[0], graph):

@@ -14,17 +14,17 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
-from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, storages_of, tensors_of
+from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.data import with_new_data
 
 Run = Callable[..., Sequence[Any]]
+_NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def _is_viewing(node: Node) -> bool:
-    is_torchs = node.op == "call_method" or isinstance(
-        node.target, (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverload)
-    )
+    is_torchs = node.op == "call_method" or isinstance(node.target, _NATIVE)
+    is_torchs = is_torchs or (isinstance(node.target, types.FunctionType) and is_torch_code(node.target))
     if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
@@ -58,7 +58,8 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     if chain[-1].target is with_new_data:  # AOTAutograd would remake it from the assigned values, without its history.
         return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
-        return fakes[-1].requires_grad and fakes[0].requires_grad and not has_history(fakes[0])
+        is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
+        return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
     return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad
 
 

@@ -21,7 +21,7 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
@@ -30,6 +30,8 @@ from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
 from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
+
+_VIEWS = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
 
 
 class _KeepGradient(torch.autograd.Function):
@@ -75,7 +77,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     note_assignment(tx, is_to_instance=True)
     values = graph_call(tx, torch.detach, to_plain(value))
     values.as_proxy().node.meta["example_value"] = fake_of(values).data  # Each object counts its own writes.
-    _NEW_DATA.of(tx.output).setdefault(instance, []).append(values.as_proxy().node)
+    _NEW_DATA.of(tx.output).setdefault(instance, []).append(values)
     storage.note_write(tx, instance, "data", values)
     state_of(tx.output).reassigned.add(id(instance.real))
     if old.requires_grad:
@@ -86,13 +88,13 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     rehash_key(tx, instance)
 
 
-_NEW_DATA: Note[dict[Instance, list[Node]]] = Note("new data", dict)
+_NEW_DATA: Note[dict[Instance, list[VariableTracker]]] = Note("new data", dict)
 
 
 def count_writes_to_new_data(tx: Translator) -> None:
     """Call this when the graph ends. The graph makes these writes to the assigned values, and not to the object."""
-    for instance, nodes in _NEW_DATA.of(tx.output).items():
-        if instance.real is not None and (count := sum(times_written(node) or 0 for node in nodes)):
+    for instance, assigned in _NEW_DATA.of(tx.output).items():
+        if instance.real is not None and (count := sum(times_written(each.as_proxy().node) or 0 for each in assigned)):
             record_write(tx, instance.real, instance, "_version", const(count))
 
 
@@ -116,6 +118,34 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker) -> None:
     for value in map(unwrapped, held) if reads else ():
         if type(value) is TensorVariable and value.as_proxy().node in reads and storages_of(fake_of(value)) & memory:
             break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
+
+
+def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
+    """What to take `.data` from. The compiler cannot tell that an instance shares the memory that it was assigned."""
+    is_assigned = is_a(tensor, Instance) and tensor.as_proxy().node.target is with_new_data
+    return _NEW_DATA.of(tx.output)[tensor][-1] if is_assigned and tensor in _NEW_DATA.of(tx.output) else tensor
+
+
+def refuse_replacing_saved_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Dynamo assigns a plain tensor's `.data` with a write, which autograd counts. Torch alone would break sooner."""
+    memory = set().union(*(storages_of(fake_of(each)) for each in (tensor, value) if isinstance(each, TensorVariable)))
+
+    def is_saved() -> bool:
+        return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in SavedTensors.of(tx.output))
+
+    if not is_fullgraph(tx) and proved_wrong(tx, refuse_replacing_saved_data, is_saved):
+        break_graph(Cause.DATA_AFTER_USE, "`data` of a plain tensor is assigned, and the backward pass needs it")
+
+
+def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    """Dynamo would read `x.T` again after the graph: as another object, and in the grad mode that holds by then."""
+    view = original(tensor, tx, name)
+    is_reread = name in _VIEWS and type(view) is TensorVariable and view.source is not None
+    if is_reread and (
+        follows_an_instance(tx.output) or proved_wrong(tx, read_plain_view, lambda: follows_an_instance(tx.output))
+    ):
+        view.source = None
+    return view
 
 
 def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTracker) -> None:

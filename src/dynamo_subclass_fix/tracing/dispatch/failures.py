@@ -28,7 +28,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     if not has_met_a_subclass(tx.output) or is_fullgraph(tx) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    if _may_raise_when_run(node.target) and any(map(has_except_clause, frames_of(tx.output.current_tx))):
+    if may_raise_when_run(node.target) and any(map(has_except_clause, frames_of(tx.output.current_tx))):
         break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
     try:
         return original(node, tx, *args, **kwargs)
@@ -38,7 +38,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
 
 
-def _may_raise_when_run(target: object) -> bool:
+def may_raise_when_run(target: object) -> bool:
     if isinstance(target, (OpOverload, OpOverloadPacket)) and (kernels := kernels_of(name_of(target))):
         return any(step.opname == "RAISE_VARARGS" for step in dis.get_instructions(kernels[0]))
     return str(getattr(target, "__name__", target)).partition(".")[0].removeprefix("linalg_") in _FAIL_FOR_SOME_VALUES

@@ -26,7 +26,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.boundary.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.data import assign_data, note_data_read, read_version
+from dynamo_subclass_fix.tracing.dispatch.data import assign_data, data_holder, note_data_read, read_version
 from dynamo_subclass_fix.tracing.dispatch.plain import refuse_change_of_input, run_builtin, run_plain, working_on_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
@@ -173,7 +173,7 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
         # A backward may not ask such things of its gradient, which is a guess while tracing. An input is no guess.
         is_lifted = (name == "data" or is_input(tensor)) and tx.strict_checks_fn is not None
         with tx.strict_translation_mode(lambda _: False) if is_lifted else contextlib.nullcontext():
-            value = run_builtin(tx, getattr, tensor, const(name))
+            value = run_builtin(tx, getattr, data_holder(tx, tensor) if name == "data" else tensor, const(name))
         if is_a(tensor, Instance) and name == "data":
             note_data_read(tx, tensor, value)
         if not is_a(value, GetAttrVariable):

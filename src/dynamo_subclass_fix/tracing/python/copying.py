@@ -108,6 +108,8 @@ class _Copier:
         if not self.deep and _may_be_in_inference_mode(self.tx, fake_of(original)):
             _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
+        if not self.deep:
+            values.as_proxy().node.meta["example_value"] = fake_of(values).data  # It counts its own writes.
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
         if is_a(original, Instance) and is_a(copy, Instance):
             for key, value in self._items(storage.namespace_of(self.tx, original)):

@@ -13,7 +13,9 @@ from torch._dynamo import utils
 from torch._dynamo.exc import SkipFrame, Unsupported
 from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable, VariableTracker
 
+from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import trace_or_restart
+from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -22,9 +24,11 @@ from dynamo_subclass_fix.torch_api.trackers import (
     add_call,
     call_pinned,
     known_value,
+    pending_writes,
     pinned,
 )
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names, wrapper_class_of
+from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
@@ -88,6 +92,7 @@ def call_method(
     is_override = name in overridden_names(type(fake_of(tensor)))
 
     def trace() -> VariableTracker:
+        _refuse_stale_class_attributes(tx, method)
         with state_of(tx.output).in_wrapper_method:
             return pinned(tx, method).call_function(tx, [tensor, *args], kwargs)
 
@@ -104,6 +109,15 @@ def call_method(
                 if node.op.startswith("call_") and not node.users:
                     tx.output.current_tracer.remove_node(node)
     return trace()
+
+
+def _refuse_stale_class_attributes(tx: Translator, method: types.FunctionType) -> None:
+    """Through an object, Dynamo finds the old value of a class attribute that the compiled code has set."""
+    for tracker in tx.output.side_effects.id_to_variable.values():
+        if type(tracker) is UserDefinedClassVariable and not issubclass(tracker.value, torch.Tensor):
+            for name in pending_writes(tx, tracker).keys() & names_used(method):
+                happened = f"`{method.__qualname__}` reads `{name}`, which the compiled code has changed"
+                break_graph(Cause.WRAPPER_READS_CHANGE, happened)
 
 
 def _run_assignment(tx: Translator) -> None:

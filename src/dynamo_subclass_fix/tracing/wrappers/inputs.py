@@ -18,9 +18,10 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import Check, guard_together, guard_with
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS, stored_attributes
+from dynamo_subclass_fix.torch_api.memory import start_counting_writes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame
-from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, start_counting_writes
+from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
 from dynamo_subclass_fix.torch_api.trackers import Original, is_a
 from dynamo_subclass_fix.tracing.classes import MISSING, is_users_wrapper, overridden_names
 from dynamo_subclass_fix.tracing.state import existing_state, state_of

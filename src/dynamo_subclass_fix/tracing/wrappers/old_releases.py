@@ -43,8 +43,8 @@ def sparing_buffers(written: Sequence[int], run: Callable[..., Any]) -> Callable
 
 
 def drop_references_of_guards(output: OutputGraph) -> None:
-    """2.4 keeps the description of each guard, with a weak reference to its tensor, after the guard is built."""
-    for guard in output.guards if RELEASE < (2, 5) else ():
+    """The description of each guard, with a weak reference to its tensor, may be kept after the guard is built."""
+    for guard in output.guards if RELEASE < (2, 7) else ():
         guard.obj_weakref = None
         getattr(guard.create_fn, "keywords", {}).pop("value", None)
 

@@ -1,0 +1,109 @@
+"""Corners of autograd and aliasing that the random programs have found, in their own words."""
+
+import pytest
+from random_programs import wrappers
+from random_programs.judge import Outcome, judge
+from random_programs.program import Program
+from random_programs.scripts import report
+
+CALL, BACKWARD = "r = program(a, b, p)", "backward(plain_loss(r))"
+HOOKED_CALL = f"with saved_tensors_hooks(pack, lambda tensor: tensor): {CALL}"
+IN_INFERENCE = f"with torch.inference_mode(): {CALL}"
+TRAINED = "a = new(Sub, noise(), True, 2); b = new(Sub, noise(), True, 2); p = noise().requires_grad_()"
+FROZEN = "a = new(Sub, noise(), False, 2); b = new(Sub, noise(), False, 2); p = noise()"
+WRAPPED = "a = wrap(noise(), True); b = wrap(noise()); p = noise().requires_grad_()"
+LOGGING = """\
+@classmethod
+def __torch_function__(cls, func, types, args=(), kwargs=None):
+    LOG.append(func.__name__)
+    return super().__torch_function__(func, types, args, kwargs or {})"""
+
+
+def program(body, result, *steps, members=(), base="torch.Tensor", in_module=False):
+    return Program(0, base, members, (), tuple(body.split("; ")), (result,), steps, in_module, dynamic=False)
+
+
+def over_wrappers(body, result, *steps, members=()):
+    written = program(body, result, *steps, members=members, base="Base")
+    return wrappers.generate(0).but(**vars(written))
+
+
+AS_IN_EAGER = {
+    "data written between the passes": program("v = a * (a * a)", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD),
+    "write after only data was saved": program(
+        "v = a.data * a", "v", TRAINED, CALL, "with torch.no_grad(): a.add_(1)", BACKWARD
+    ),
+    "hook on an input that reaches no result": program(
+        "u = a * a; v = b.sin()", "v", TRAINED, "a.register_hook(note_gradient)", CALL, BACKWARD
+    ),
+    "hook on a leaf that is saved under hooks": program(
+        "v = p * a", "v", TRAINED, "p.register_hook(lambda grad: grad * 2)", HOOKED_CALL, BACKWARD
+    ),
+    "plain data assigned after use": program("v = p.data * p; p.data = a.data", "v", TRAINED, CALL, BACKWARD),
+    "data read after it is assigned": program("a.data += 1; v = a.data", "v", TRAINED, CALL),
+    "plain view taken under no_grad": program(
+        "u = a + b; with torch.no_grad(): v = p.T", "v, v.as_subclass(Sub)", TRAINED, CALL, BACKWARD
+    ),
+    "plain data returned twice": program("v = p.data; u = a * v", "v, (v, u)", FROZEN, CALL),
+    "view through einsum in inference mode": program("v = torch.einsum('ij->ji', a)", "v", TRAINED, IN_INFERENCE),
+    "unused operator that raises": program("v = bounded(a * a + 1)", "p * 2", FROZEN, CALL),
+    "operator given an overlapping input": program("a.add_(1); v = times_k(b)", "v", FROZEN, "b.data = a.data", CALL),
+    "write to a shallow copy": program("v = copy.copy(a); v.mul_(2)", "p * 2", FROZEN, CALL),
+    "item assigned before the instance is met": program(
+        "p[0] = 2; v = b + a", "v", FROZEN, "p = a.as_subclass(torch.Tensor).detach()", CALL
+    ),
+    "write to the view that a function returned": program(
+        "v = Product.apply(a, b); v.data.sub_(1)", "p * 2", TRAINED, CALL
+    ),
+    "guard on a gradient": program(
+        "v = p * (2 if a.grad is None else 3)",
+        "v",
+        TRAINED,
+        CALL,
+        members=(LOGGING,),
+        base="torch.nn.Parameter",
+        in_module=True,
+    ),
+    "checkpoint of a class that lies about its shape": program(
+        "v = checkpoint(torch.sin, a, use_reentrant=False)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+        members=("shape = property(lambda self: (9, 1))",),
+    ),
+    "wrapper cast there and back in inference mode": over_wrappers(
+        "v = b.half().float()", "v", WRAPPED, IN_INFERENCE, members=("is_closed = True",)
+    ),
+    "class attribute of metadata that is set": over_wrappers(
+        "Sub.kind.shared = 0.5; v = a.doubled()",
+        "v",
+        WRAPPED,
+        CALL,
+        members=("def factor(self):\n    return self.recipe.shared",),
+    ),
+    "inner tensor that is also an input": over_wrappers(
+        "u = b.detach(); torch._dynamo.graph_break(); v = a @ (u + b)", "v", WRAPPED, "b = a.inner", CALL
+    ),
+}
+REFUSED = {
+    "data written where only a mask is saved": program(
+        "v = a.clamp(-1, 1)", "v", TRAINED, CALL, "a.data.mul_(9)", BACKWARD
+    ),
+    "inner tensor written after the graph's own write": over_wrappers(
+        "with torch.no_grad(): a.mul_(2); v = a * p", "v", WRAPPED, CALL, "a.inner.add_(1)", BACKWARD
+    ),
+}
+RIGHT = (Outcome.UNBROKEN, Outcome.BROKEN, Outcome.SAVES_OTHERS, Outcome.WRAPPER_VERSION)
+
+
+@pytest.mark.parametrize("case", AS_IN_EAGER.values(), ids=AS_IN_EAGER)
+def test_behaves_as_in_eager(case):
+    verdict = judge(case)
+    assert verdict.outcome in RIGHT, report(case, verdict)
+
+
+@pytest.mark.parametrize("case", REFUSED.values(), ids=REFUSED)
+def test_backward_is_right_or_says_why_not(case):
+    verdict = judge(case)
+    assert verdict.outcome in (*RIGHT, Outcome.REFUSED), report(case, verdict)
