@@ -10,13 +10,16 @@ from dynamo_subclass_fix.switches import apply, disabled, revert, status
 if TYPE_CHECKING:
     from dynamo_subclass_fix.diagnosis import watch
     from dynamo_subclass_fix.opaque_ops import opaque
-    from dynamo_subclass_fix.protocol import TraceableTensor
+    from dynamo_subclass_fix.protocol import TraceableTensor, convert_weights
 
 __version__ = "0.1.0"
-__all__ = ["TraceableTensor", "apply", "disabled", "opaque", "revert", "status", "watch"]
+__all__ = ["TraceableTensor", "apply", "convert_weights", "disabled", "opaque", "revert", "status", "watch"]
 
 # These need torch, which importing this package must not load.
-provide_lazily(__name__, {"TraceableTensor": "protocol", "opaque": "opaque_ops", "watch": "diagnosis"})
+provide_lazily(
+    __name__,
+    {"TraceableTensor": "protocol", "convert_weights": "protocol", "opaque": "opaque_ops", "watch": "diagnosis"},
+)
 
 
 apply()

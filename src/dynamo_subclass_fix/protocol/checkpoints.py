@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from dynamo_subclass_fix.protocol.blanks import STANDS_FOR_TRAINED
 from dynamo_subclass_fix.protocol.old_releases import allow_loading
 from dynamo_subclass_fix.protocol.wrapper import (
     Geometry,
@@ -44,7 +45,11 @@ def stored_form(wrapper: Wrapper) -> tuple[object, ...]:
         "stride": tuple(geometry.stride),
         "dtype": geometry.dtype,
         "requires_grad": wrapper.requires_grad,
-        "attributes": {name: value for name, value in stored_attributes(wrapper).items() if name not in fields},
+        "attributes": {
+            name: value
+            for name, value in stored_attributes(wrapper).items()
+            if name not in (*fields, STANDS_FOR_TRAINED)
+        },
     }
     if not is_real(wrapper):
         # Before they ask for a hash, releases key their compile cache on the pickle of the traced input.

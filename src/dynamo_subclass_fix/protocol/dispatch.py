@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
-from dynamo_subclass_fix.protocol import schemas
-from dynamo_subclass_fix.protocol.fallback import fall_back, finish_view, refuse_passing_views
+from dynamo_subclass_fix.protocol import blanks, distributed, schemas
+from dynamo_subclass_fix.protocol.callers import calling_module
+from dynamo_subclass_fix.protocol.fallback import PassingView, fall_back, finish_view, refuse_passing_views
 from dynamo_subclass_fix.protocol.gradients import differentiable_dense, with_wrapper_gradients
 from dynamo_subclass_fix.protocol.rules import COPYING_RULES, Rule, first_answer, lookup
 from dynamo_subclass_fix.protocol.schemas import Args, Kwargs
@@ -20,16 +21,21 @@ from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 # `differentiable_dense` calls `alias_copy` so that autograd records the step from a wrapper to its values.
-_DEFAULT_RULES = {**COPYING_RULES, torch.ops.aten.alias_copy.default: lambda wrapper: values_of(wrapper).clone()}
-_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
+_DEFAULT_RULES = {
+    **COPYING_RULES,
+    torch.ops.aten.alias_copy.default: lambda wrapper: values_of(wrapper).clone(),
+    torch.ops.aten.empty_like.default: blanks.moved_empty,
+}
+_GET_DATA, _SET_DATA = vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _RAW_ACCESS = (Tensor.__dlpack__, Tensor.apply_)
+_ADDRESSES = (Tensor.untyped_storage, Tensor.storage, Tensor.data_ptr)
 _NATIVE = (python_types.BuiltinFunctionType, python_types.MethodDescriptorType)
 
 
 def call_operator(call: schemas.OperatorCall, types: Sequence[type]) -> object:
     operator, args, kwargs = call
-    rules = lookup((cls for cls in types if issubclass(cls, Wrapper)), operator)
+    rules = distributed.rules_for(call, lookup((cls for cls in types if issubclass(cls, Wrapper)), operator))
     if operator in _DEFAULT_RULES:
         rules.append(_DEFAULT_RULES[operator])
     with torch._C.DisableTorchFunctionSubclass():
@@ -45,6 +51,8 @@ def call_function(function: Rule, types: Sequence[type[Tensor]], args: Args, kwa
     if result is not NotImplemented:
         with torch._C.DisableTorchFunctionSubclass():
             return with_wrapper_gradients(result, function, args, kwargs)
+    if function in blanks.BLANK_RULES and (result := _blank(function, ours, args, kwargs)) is not NotImplemented:
+        return result
     # Tensor's default handler gives up when it sees an unrelated class, so the others are not told of ours.
     others = tuple(cls for cls in types if cls not in ours and cls is not Tensor)
     for cls in others:
@@ -56,8 +64,18 @@ def call_function(function: Rule, types: Sequence[type[Tensor]], args: Args, kwa
             return _without_override_check(inspect.unwrap(function))(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             result = _call_without_rule(function, args, kwargs)
-    refuse_passing_views(*(result if isinstance(result, (tuple, list)) else (result,)))
+    results = result if isinstance(result, (tuple, list)) else (result,)
+    if any(isinstance(each, PassingView) for each in results) and not distributed.is_called_by_distributed():
+        refuse_passing_views(*results)
     return result
+
+
+def _blank(function: Rule, types: Sequence[type], args: Args, kwargs: Kwargs) -> object:
+    operator, rule = blanks.BLANK_RULES[function]
+    is_for_a_shard = function is Tensor.new_zeros and distributed.is_called_by_distributed()
+    if is_for_a_shard or lookup(types, operator):
+        return NotImplemented
+    return rule(*args, **kwargs)
 
 
 def _without_override_check(function: python_types.FunctionType) -> Rule:
@@ -103,6 +121,15 @@ def _call_without_rule(function: Rule, args: Sequence[Any], kwargs: Kwargs) -> o
     if function in _RAW_ACCESS:
         name = type(args[0]).__name__
         raise TypeError(f"A {name} has no memory of its own for {function.__name__}(). Use `.dense()` or a field.")
+    if function in _ADDRESSES and calling_module().startswith("safetensors."):
+        raise TypeError(
+            f"dynamo_subclass_fix: safetensors saves a {type(args[0]).__name__} only with the patch "
+            "`safetensors-files`. Import dynamo_subclass_fix before safetensors, and leave that patch on."
+        )
+    if function == _GET_DATA and args[0].requires_grad:
+        data = _GET_DATA(args[0])
+        vars(data)[blanks.STANDS_FOR_TRAINED] = True
+        return data
     handler: Rule = _set_data if function == _SET_DATA else function
     return handler(*args, **kwargs)
 

@@ -5,13 +5,22 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from dynamo_subclass_fix.protocol import adoption, checkpoints, dispatch, old_releases, rules, wrapper
+from dynamo_subclass_fix.protocol import (
+    adoption,
+    checkpoints,
+    dispatch,
+    distributed,
+    old_releases,
+    rules,
+    sharding,
+    wrapper,
+)
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.fields import FieldTable, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
@@ -59,7 +68,7 @@ class TraceableTensor(Wrapper):
         cls._declaration = declare(cls, TraceableTensor, {**statement.f_globals, **statement.f_locals})
         if "assign" in cls._declaration.fields:
             raise TypeError(f"The field {cls.__name__}.assign has the name of the method that stores values")
-        cls._rules, cls.__signature__ = {}, cls._declaration.signature
+        cls._rules, cls._axes, cls.__signature__ = {}, {}, cls._declaration.signature
         cls._compute_dense = getattr(cls.dense, "_as_written", cls.dense)
         # One that is inherited stays where it is: a copy here would hide a sibling's from a class derived from both.
         if cls.dense is cls._compute_dense and cls.dense is not TraceableTensor.dense:
@@ -123,6 +132,16 @@ class TraceableTensor(Wrapper):
         for operator in (overload for target in operators for overload in rules.overloads_of(target)):
             rules.add_rule(cls, operator, rules.InnerRule(cls, operator, names))
 
+    @classmethod
+    def shard_along(cls, dim: int, fields: Mapping[str, int], *, granularity: int | Callable[[Any], int] = 1) -> None:
+        """Let `torch.distributed` shard this class along `dim`: 0 for the rows, 1 for the columns.
+
+        `fields` gives, for each field that follows that dimension, its own dimension that does. Every shard has the
+        other fields whole. Shards start at multiples of `granularity`, which may be a function of the tensor.
+        """
+        _check_targets(cls, "shard_along", [dim])
+        sharding.declare_axis(cls, dim, fields, granularity)
+
     @staticmethod
     def adopt(foreign: Foreign, *, ignore: Sequence[str] = ()) -> Foreign:
         """Give the flatten protocol to a wrapper subclass that lacks it, and return that class.
@@ -167,6 +186,16 @@ class TraceableTensor(Wrapper):
 
     def __coerce_same_metadata_as_tangent__(self, expected_metadata: object, expected_type: object = None) -> object:
         return differentiable_dense(self) if expected_type is Tensor else None
+
+    def fsdp_pre_all_gather(
+        self, mesh: object, outer_size: Any = None, outer_stride: Any = None, module: Any = None, mp_policy: Any = None
+    ) -> tuple[list[Tensor], object]:
+        return distributed.before_all_gather(self, mesh, outer_size, getattr(mp_policy, "param_dtype", None))
+
+    def fsdp_post_all_gather(
+        self, outputs: Sequence[Tensor], metadata: object, param_dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> object:
+        return distributed.after_all_gather(outputs, metadata, out)
 
     _stable_hash_for_caching = unique_hash
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ class Wrapper(Tensor):
     __signature__: ClassVar[inspect.Signature]
     #: The class's own rules by target. Under its name is each composite operator that has a rule.
     _rules: ClassVar[dict[object, Callable[..., object]]]
+    #: The class's own declarations of sharding, by dimension.
+    _axes: ClassVar[dict[int, Any]]
     #: The author's `dense`, without autograd.
     _compute_dense: ClassVar[Callable[..., Tensor]]
     #: A graph is guarded on these members of the author's class, as on those that the author's code names.

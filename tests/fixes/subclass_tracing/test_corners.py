@@ -39,6 +39,9 @@ AS_IN_EAGER = {
     "hook on a leaf that is saved under hooks": program(
         "v = p * a", "v", TRAINED, "p.register_hook(lambda grad: grad * 2)", HOOKED_CALL, BACKWARD
     ),
+    "hook on an instance after its use": program(
+        "u = a * 2; v = u.sin(); u.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
+    ),
     "plain data assigned after use": program("v = p.data * p; p.data = a.data", "v", TRAINED, CALL, BACKWARD),
     "data read after it is assigned": program("a.data += 1; v = a.data", "v", TRAINED, CALL),
     "plain view taken under no_grad": program(

@@ -44,6 +44,14 @@ PATCHES = (
         audience=_four_bit_users("graph breaks when evaluating on a CPU with AVX512-BF16"),
     ),
     _patch(
+        name="bitsandbytes-sharded-weights",
+        cures="A 4-bit layer is traced under FSDP, which gathers its weight into a plain tensor.",
+        symptom="fix_4bit_weight_quant_state_from_module",
+        relies_on=(_FORWARD, LibraryCode(_LAYERS, "fix_4bit_weight_quant_state_from_module", "0d9f4da20d11")),
+        audience=_four_bit_users("a graph break in each 4-bit layer under FSDP"),
+        requires=("subclass-tracing",),
+    ),
+    _patch(
         name="bitsandbytes-state-attributes",
         cures="A 4-bit layer that asks its `QuantState` for an optional attribute is traced.",
         symptom="Unsupported: hasattr with custom __getattr__",

@@ -2,6 +2,7 @@
 
 from dynamo_subclass_fix.patching.patch import Patch
 
+_NO_STORAGE = "safetensors saves a ... only with the patch\nAttempted to access the data pointer"
 PATCHES = (
     Patch(
         name="ddp-inner-tensors",
@@ -10,6 +11,28 @@ PATCHES = (
         targets=("torch.distributed", "dynamo_subclass_fix.protocol"),
         needed={"torch": ">=2.4"},
         upstream="https://github.com/pytorch/ao/issues/1665",
+    ),
+    Patch(
+        name="wrappers-in-collectives",
+        cures="A collective that takes a list of wrappers gets their values or raises, where torch ends the process.",
+        symptom="a backend was given a tensor without memory",
+        targets=("torch.distributed", "dynamo_subclass_fix.protocol"),
+        needed={"torch": ">=2.4"},
+    ),
+    Patch(
+        name="safetensors-files",
+        cures="`safetensors.torch` saves a TraceableTensor, and loads it again whole, with no pickle.",
+        symptom=_NO_STORAGE,
+        targets=("safetensors.torch",),
+        needed={"torch": ">=2.4"},
+    ),
+    Patch(
+        name="transformers-pretrained",
+        cures="`save_pretrained` and `from_pretrained` keep a model's TraceableTensor weights.",
+        symptom=_NO_STORAGE,
+        targets=("transformers.modeling_utils",),
+        needed={"torch": ">=2.4"},
+        requires=("safetensors-files",),
     ),
     Patch(
         name="convert-after-compile",

@@ -22,6 +22,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     new_dict,
 )
+from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, refuse_watching_after_use
 from dynamo_subclass_fix.tracing.classes import (
     TENSOR_METHOD_NAMES,
     computes_like_tensor,
@@ -53,6 +54,8 @@ def call_torch(tx: Translator, function: Any, args: Arguments, kwargs: Keywords,
         return stock(tx, [*args[:3], new_dict(tx, {})] if is_none == [True] else args, kwargs)
     if name == "__iter__":
         return _iterate(tx, args[0])
+    if name in WATCHING_METHODS and args:
+        refuse_watching_after_use(tx, args[0])
     if is_skipping(tx) and isinstance(function, types.FunctionType):
         return inline(tx, function, args, kwargs)  # Its own check passes, and the calls within it dispatch.
     is_skipped = take_skip(tx)
