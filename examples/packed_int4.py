@@ -18,6 +18,9 @@ class Int4Weight(TraceableTensor):
         return (codes.to(self.scale.dtype) - 8) * self.scale
 
 
+Int4Weight.shard_along(0, {"packed": 0, "scale": 0})
+
+
 def quantize(weight):
     weight = weight.detach()
     scale = weight.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4) / 7

@@ -7,7 +7,6 @@ The packed weights are kept in a floating dtype, as FSDP shards no other. On a C
 
 import argparse
 import functools
-import os
 
 import bitsandbytes as bnb
 import peft
@@ -114,8 +113,6 @@ def main():
         for step, (loss, (_, gradients), (wanted_loss, wanted)) in enumerate(zip(losses, got, expected), start=1):
             differences = f"{abs(loss - wanted_loss):.1e} and the gradients by {(gradients - wanted).abs().max():.1e}"
             print(f"step {step}: loss {loss:.4f}; it differs from one process by {differences}")
-        if any(report.breaks) and os.environ.get("V"):
-            print(report)
     dist.destroy_process_group()
 
 

@@ -113,6 +113,15 @@ def run_python(*arguments, cwd=None, timeout=600, **environment):
     )
 
 
+def run_on_ranks(ranks, *arguments, **options):
+    """Run a script under torchrun, on the loopback interface."""
+    if sys.platform != "linux":
+        pytest.skip("it names Linux's loopback interface")
+    launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return run_python(*launch, *arguments, GLOO_SOCKET_IFNAME="lo", **options)
+
+
 def path_with_side_install(variable, version):
     """A PYTHONPATH that finds this release of a package first, in the folder that the environment variable names."""
     if variable not in os.environ:

@@ -18,6 +18,7 @@ LAYERS = [
     ["tracing"],
     ["opaque_ops"],
     ["protocol", "deferred_output"],
+    ["exporting"],
     ["fixes"],
     ["switches"],
     ["diagnosis"],

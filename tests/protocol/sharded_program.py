@@ -97,7 +97,8 @@ def checkpoints(mesh, folder):
             dcp.load(state, checkpoint_id=folder / f"{name}{number}")
             model.load_state_dict(state)
             assert_same_fields(state["0.weight"].full_tensor(), model_of(make)[0].weight.detach())
-            assert_close(model(BATCHES), model_of(make)(BATCHES))
+            if CAN_GATHER:
+                assert_close(model(BATCHES), model_of(make)(BATCHES))
 
 
 def refusals(mesh, folder):
@@ -110,8 +111,9 @@ def refusals(mesh, folder):
         sharded(model_of(by_rows, rows=4 * mesh.size() - 1), mesh)(BATCHES)
     with pytest.raises(NotImplementedError, match="granularity of 2"):
         sharded(model_of(FORMATS["blocks"], rows=3 * mesh.size()), mesh)
-    with pytest.raises(NotImplementedError, match="same weights"):
-        sharded(model_of(FORMATS["nested"], seed=mesh.get_rank()), mesh)(BATCHES)
+    if CAN_GATHER:
+        with pytest.raises(NotImplementedError, match="same weights"):
+            sharded(model_of(FORMATS["nested"], seed=mesh.get_rank()), mesh)(BATCHES)
 
 
 def lists_of_wrappers(mesh, folder):
@@ -124,18 +126,20 @@ def lists_of_wrappers(mesh, folder):
 
 
 BATCHES = torch.linspace(-1, 1, 128).view(8, 16).sin()
-CHECKS = (fully_sharded_training, distribution, tensor_parallelism, checkpoints, refusals, lists_of_wrappers)
+#: Whether FSDP2 runs on a CPU.
+CAN_GATHER = hasattr(torch.cpu.Stream, "record_event")
+CHECKS = [distribution, tensor_parallelism, checkpoints, refusals, lists_of_wrappers]
+CHECKS += [fully_sharded_training] if CAN_GATHER else []
 
 
-def work(rank, ranks, folder, names):
+def work(rank, ranks, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=ranks)
     for check in CHECKS:
-        if not names or check.__name__ in names:
-            check(init_device_mesh("cpu", (ranks,)), Path(folder))
+        check(init_device_mesh("cpu", (ranks,)), Path(folder))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     ranks = int(sys.argv[2])
-    torch.multiprocessing.start_processes(work, (ranks, sys.argv[1], sys.argv[3:]), ranks, start_method="fork")
+    torch.multiprocessing.start_processes(work, (ranks, sys.argv[1]), ranks, start_method="fork")

@@ -1,6 +1,7 @@
 """Three sound subclasses, and copies of them with one defect each."""
 
 import copy
+import fractions
 import itertools
 
 import torch
@@ -427,3 +428,42 @@ class SizeInContext(Halves):
     @classmethod
     def __tensor_unflatten__(cls, inner, context, size, stride):
         return cls(inner["first"], inner["second"], context[0])
+
+
+class Halved(TraceableTensor):
+    halves: torch.Tensor
+
+    def dense(self):
+        return self.halves * 2
+
+    @classmethod
+    def of(cls, tensor):
+        return cls(tensor / 2)
+
+
+@caught_by("meta_round_trip")
+class EmptiesToDense(Halved):
+    pass
+
+
+EmptiesToDense.implements(aten.empty_like)(lambda x, **options: torch.empty(x.shape, device=options.get("device")))
+
+
+@caught_by("shards_match_dense")
+class StoredUpsideDown(Halved):
+    def dense(self):
+        return self.halves.flip(0) * 2
+
+
+StoredUpsideDown.shard_along(0, {"halves": 0})
+
+
+@caught_by("safetensors_round_trip")
+class HoldsAFraction(Halved):
+    share: object = fractions.Fraction(1, 2)
+
+
+@caught_by("export_matches_eager")
+class ReadsItsValues(Halved):
+    def dense(self):
+        return self.halves * (2 if self.halves.sum() > 0 else 3)

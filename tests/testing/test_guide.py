@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from harness import ROOT, needs_torch, run_python
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from harness import ROOT, needs_torch, run_on_ranks, run_python
 
 pytestmark = needs_torch(2, 4, "there is no flatten protocol to build on")
 
@@ -31,6 +32,25 @@ def test_the_script_and_the_graph(project):
     runpy.run_path(str(project / "test_int8_weight.py"))["test_linear_never_builds_the_scaled_weight"]()
 
 
+def test_saving(project, monkeypatch):
+    pytest.importorskip("safetensors")
+    monkeypatch.chdir(project)
+    runpy.run_path("saving.py")
+
+
+@needs_torch(2, 6, "subclass weights are not exported")
+def test_exporting(project, monkeypatch):
+    monkeypatch.chdir(project)
+    runpy.run_path("exporting.py")
+
+
+@needs_torch(2, 6, "`fully_shard` is not public")
+def test_sharding(project):
+    done = run_on_ranks(2, "sharding.py", cwd=project)
+    assert done.returncode == 0, done.stderr
+    assert (project / "checkpoint" / ".metadata").exists()
+
+
 def test_the_laws_that_need_no_compiler(project):
     test = runpy.run_path(str(project / "test_int8_weight.py"))["test_laws"]
     for case in test.pytestmark[0].args[1]:
@@ -41,7 +61,7 @@ def test_the_laws_that_need_no_compiler(project):
 @pytest.mark.slow
 def test_the_test_file_under_pytest(project):
     run = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", cwd=project)
-    assert "19 passed in" in run.stdout or "19 passed, " in run.stdout, run.stdout
+    assert re.search(rf"\b{23 if RELEASE >= (2, 6) else 22} passed\b", run.stdout), run.stdout
 
 
 @pytest.mark.parametrize("name", ["packed_int4.py", "trainable_split.py"])

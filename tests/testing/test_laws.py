@@ -2,7 +2,9 @@
 
 import copy
 import importlib.util
+import re
 import sys
+import types
 import unittest
 from pathlib import Path
 
@@ -18,6 +20,7 @@ if RELEASE < (2, 4):
 
 from torch.testing._internal.two_tensor import TwoTensor
 
+from dynamo_subclass_fix import TraceableTensor
 from dynamo_subclass_fix.testing import LAWS, LawViolation
 
 
@@ -32,15 +35,18 @@ planted = load(Path(__file__).with_name("planted.py"))
 packed, trainable = (load(ROOT / "examples" / name) for name in ("packed_int4.py", "trainable_split.py"))
 BY_NAME = {law.name: law for law in LAWS}
 FOR_WRAPPERS = {"flatten_round_trip", "inner_tensors_declared", "metadata_comparable", "outer_matches_content"}
+FOR_TRACEABLE = {"rules_match_dense", "meta_round_trip", "shards_match_dense", "safetensors_round_trip"}
+FOR_TRACEABLE |= {"export_matches_eager"}
+UNEXPORTED = {"export_matches_eager"} if RELEASE < (2, 6) else set()
 
 #: Each sound factory, with the laws that do not apply to it. Any other skip would hide a fault in the kit.
 SOUND = {
-    "packed_int4": (packed.quantize, {"metadata_guarded"}),
-    "trainable_split": (trainable.split, {"metadata_guarded"}),
-    "TwoTensor": (lambda t: TwoTensor(t, copy.deepcopy(t).add_(1)), {"rules_match_dense", "metadata_guarded"}),
-    "Halves": (planted.Halves.of, {"rules_match_dense"}),
-    "Box": (planted.Box.of, {"rules_match_dense", "metadata_guarded"}),
-    "Tagged": (planted.Tagged.of, {"rules_match_dense", "no_side_effects", *FOR_WRAPPERS}),
+    "packed_int4": (packed.quantize, {"metadata_guarded", *UNEXPORTED}),
+    "trainable_split": (trainable.split, {"metadata_guarded", "shards_match_dense", *UNEXPORTED}),
+    "TwoTensor": (lambda t: TwoTensor(t, copy.deepcopy(t).add_(1)), {*FOR_TRACEABLE, "metadata_guarded"}),
+    "Halves": (planted.Halves.of, FOR_TRACEABLE),
+    "Box": (planted.Box.of, {*FOR_TRACEABLE, "metadata_guarded"}),
+    "Tagged": (planted.Tagged.of, {*FOR_TRACEABLE, "no_side_effects", *FOR_WRAPPERS}),
 }
 
 
@@ -59,6 +65,8 @@ def test_a_sound_class_keeps_every_law(name, law, examples):
 @pytest.mark.parametrize("name", planted.DEFECTS)
 def test_a_planted_defect_is_caught(name):
     factory, law = planted.DEFECTS[name]
+    if law in UNEXPORTED:
+        pytest.skip("before torch 2.6: subclass weights are not exported")
     try:
         with pytest.raises(LawViolation):
             BY_NAME[law].check(factory)
@@ -97,6 +105,33 @@ def test_a_law_does_not_pass_when_nothing_was_compiled(name, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     with pytest.raises(unittest.SkipTest, match="nothing was compiled"):
         BY_NAME[name].check(planted.Box.of, examples=1)
+
+
+class Float8(TraceableTensor):
+    codes: torch.Tensor
+
+    def dense(self):
+        return self.codes.float()
+
+
+def test_class_is_not_blamed_for_torchs_failure_to_pickle_float8(monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(Float8=Float8))
+    assert BY_NAME["serialisation_keeps_everything"].check(lambda t: Float8(t.to(torch.float8_e4m3fn)), examples=2)
+
+
+class BranchesOnItsValues(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            return -result if func is torch.Tensor.sin and result.sum() > 0 else result
+
+
+def test_class_that_is_no_wrapper_is_not_told_of_the_flatten_protocol():
+    with pytest.raises(LawViolation) as caught:
+        BY_NAME["compiled_forward"].check(lambda tensor: tensor.as_subclass(BranchesOnItsValues), examples=1)
+    cures = [str(caught.value), *(BY_NAME[name]._plain_cure for name in ("dynamic_shapes", "metadata_guarded"))]
+    assert not any(re.search("flatten|inner tensor", cure) for cure in cures)
 
 
 def broken_backend(graph, inputs):

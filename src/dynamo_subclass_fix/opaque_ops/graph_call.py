@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,11 @@ from dynamo_subclass_fix.opaque_ops.operator import Operands, call_operator
 from dynamo_subclass_fix.opaque_ops.skeleton import Builder, Node, Pieces
 from dynamo_subclass_fix.torch_api.frames import is_trial_run
 from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storages_of
+
+#: Set while a program is exported, which must not hold an operator of ours.
+IS_EXPORTING = ContextVar("is exporting", default=False)
+#: Opaque functions of our own that use torch's operators alone, and so can be exported as those.
+EXPORTABLE: set[object] = set()
 
 
 class _Forward(NamedTuple):
@@ -135,6 +141,11 @@ def call_opaque(
     templates = [tensor for index, tensor in enumerate(results.tensors) if index not in returned]
 
     forward = _Forward(declaration, skeletons, result, returned)
+    if IS_EXPORTING.get():
+        if declaration.function not in EXPORTABLE:
+            raise RuntimeError(declaration.says("it cannot be exported. Make it a `torch.library.custom_op`."))
+        found = forward(inputs.tensors, inputs.integers)
+        return tuple(found[index] for _, index in results.places)
     first_labels = {index: label for label, index in reversed(inputs.places)}
     labels = tuple(first_labels.get(index, "") for index in range(len(inputs.tensors)))
     operands = Operands(

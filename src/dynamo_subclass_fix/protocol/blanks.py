@@ -62,9 +62,8 @@ def _can_be_zero(wrapper: Wrapper) -> bool:
         outer = Geometry.of(wrapper)
         fields = {name: _real_zeros(value) for name, value in fields_of(wrapper).items()}
         if (key := (type(wrapper), *map(kind_of, fields.values()))) not in _zero_fields_give_zeros:
-            zeros = assemble(
-                type(wrapper), fields, Geometry(*(list(map(int, each)) for each in outer[:2]), outer.dtype)
-            )
+            shape, stride = ([int(length) for length in lengths] for lengths in outer[:2])
+            zeros = assemble(type(wrapper), fields, Geometry(shape, stride, outer.dtype))
             _zero_fields_give_zeros[key] = not values_of(zeros).ne(0).any()
         return _zero_fields_give_zeros[key]
 

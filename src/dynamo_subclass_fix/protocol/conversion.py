@@ -29,7 +29,7 @@ def slots_in(model: nn.Module) -> Iterator[tuple[str, WeightSlot]]:
     for path, module in model.named_modules(remove_duplicate=False):
         for table in (module._parameters, module._buffers):
             for name in (name for name, tensor in table.items() if tensor is not None):
-                yield f"{path}.{name}".lstrip("."), WeightSlot(module, name, table)  # type: ignore[arg-type]
+                yield f"{path}.{name}".lstrip("."), WeightSlot(module, name, table)
 
 
 def replace_weights(model: nn.Module, new: Mapping[int, Tensor]) -> None:

@@ -21,11 +21,11 @@ from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 # `differentiable_dense` calls `alias_copy` so that autograd records the step from a wrapper to its values.
-_DEFAULT_RULES = {
+_DEFAULT_RULES: dict[object, Rule] = {
     **COPYING_RULES,
     torch.ops.aten.alias_copy.default: lambda wrapper: values_of(wrapper).clone(),
-    torch.ops.aten.empty_like.default: blanks.moved_empty,
 }
+_DEFAULT_RULES[torch.ops.aten.empty_like.default] = blanks.moved_empty
 _GET_DATA, _SET_DATA = vars(torch._C.TensorBase)["data"].__get__, vars(torch._C.TensorBase)["data"].__set__
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _RAW_ACCESS = (Tensor.__dlpack__, Tensor.apply_)

@@ -5,6 +5,7 @@ A program gets none of these rules. A write to its slice could change a field th
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -111,14 +112,14 @@ def _from_gathered(shard: Wrapper, ranks: int, parts: Sequence[Tensor]) -> Wrapp
 
 def _exchange(call: OperatorCall) -> object:
     """One collective for each innermost tensor. The last has ended too when this returns."""
-    wrappers = tensors_in(call.args)
+    wrappers: list[Any] = tensors_in(call.args)
     if not _are_alike(wrappers) or any(metadata_of(each) != metadata_of(wrappers[0]) for each in wrappers):
         return NotImplemented
     for leaves in zip(*map(leaves_of, wrappers)):
         # Gloo knows few dtypes, and takes only contiguous memory.
         buffers = [leaf.detach().contiguous() for leaf in leaves]
-        as_bytes = {id(each): buffer.view(-1).view(torch.uint8) for each, buffer in zip(wrappers, buffers)}
-        _, work = call.operator(*tree_map_only(Wrapper, lambda each, sent=as_bytes: sent[id(each)], call.args))
+        as_bytes = iter([buffer.view(-1).view(torch.uint8) for buffer in buffers])
+        _, work = call.operator(*tree_map_only(Wrapper, functools.partial(next, as_bytes), call.args))
         if work is not None:
             torch.distributed.Work.unbox(work).wait()
         for leaf, buffer in zip(leaves, buffers):

@@ -7,7 +7,7 @@ of a JSON text. Nothing is in the file's header, so a library may spread the ent
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dynamo_subclass_fix.protocol import checkpoints
 from dynamo_subclass_fix.protocol.json_metadata import decode, encode
 from dynamo_subclass_fix.protocol.metadata import own_attributes
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, inner_tensors
+from dynamo_subclass_fix.torch_api.introspection import subclasses_of
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 FORMAT = 1
@@ -137,15 +138,9 @@ def _name_of(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _descendants(cls: type[Wrapper]) -> Iterator[type[Wrapper]]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def _class_named(name: str) -> type[Wrapper]:
     """Among the classes that exist already, as a file must not cause an import. A class defined again wins."""
-    found = [cls for cls in _descendants(Wrapper) if _name_of(cls) == name]
+    found = [cls for cls in subclasses_of(Wrapper) if _name_of(cls) == name]
     if not found:
         raise _Unreadable(f"no TraceableTensor is named {name!r:.200}. Import the module that defines it first")
     return found[-1]

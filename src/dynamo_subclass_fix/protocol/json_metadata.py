@@ -42,7 +42,7 @@ def encode(value: Any, classes: Mapping[str, type], where: str) -> object:
         )
     if isinstance(value, enum.Enum):
         return ["object", [name, encode(value.value, classes, where)]]
-    names = value._fields if isinstance(value, tuple) else [field.name for field in dataclasses.fields(value)]
+    names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
     return ["object", [name, {each: encode(getattr(value, each), classes, where) for each in names}]]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, fields_of, inner_tensors, is_real
+from dynamo_subclass_fix.torch_api.tensors import bytes_of
 
 #: Makes a plain tensor of a result from the like tensors of the wrappers, and from the dimension that it follows.
 LeafMap = Callable[[Sequence[Tensor], "Extent | None"], Tensor]
@@ -195,7 +196,7 @@ def joined(wrappers: Sequence[Wrapper], dim: int) -> Wrapper:
 def one_for_all(wrapper: Wrapper, copies: Sequence[Tensor]) -> Tensor:
     """The shards' copies of a field that each has whole."""
     if is_real(copies[0]) and not copies[0].is_meta:
-        first, *others = (copy.reshape(-1).contiguous().view(torch.uint8) for copy in copies)
+        first, *others = map(bytes_of, copies)
         if not all(torch.equal(first, other) for other in others):
             raise ShardingError(
                 f"dynamo_subclass_fix: the shards of a {type(wrapper).__name__} differ in a field that `shard_along` "

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from dynamo_subclass_fix.testing import strategies
 from dynamo_subclass_fix.testing.programs import Program, Sample
 from dynamo_subclass_fix.testing.subject import Case, Factory, SampleRejected, Subject, explore
+from dynamo_subclass_fix.torch_api.tensors import is_wrapper_class
 
 # A compilation takes a thousand times as long as the other checks, so laws that compile try and shrink less.
 _SHRINKING_TRIES = {False: 300, True: 8}
@@ -45,9 +46,9 @@ class Example(NamedTuple):
 class LawViolation(AssertionError):
     """A law does not hold. The message has the law, the smallest example found, what was seen and the likely cure."""
 
-    def __init__(self, law: Law, example: Example, seen: str) -> None:
+    def __init__(self, law: Law, example: Example, seen: str, cure: str) -> None:
         self.law, self.example, self.seen = law, example, seen
-        parts = {"law": law.statement, "example": str(example), "seen": seen, "cure": law.cure}
+        parts = {"law": law.statement, "example": str(example), "seen": seen, "cure": cure}
         lines = [f"  {label + ':':9}{textwrap.indent(text, ' ' * 11).lstrip()}" for label, text in parts.items()]
         super().__init__("\n".join([f"{law.name} does not hold", *lines]))
 
@@ -62,6 +63,8 @@ class Law:
     #: Tried first, on a typical sample. A law that has some is given a program as well as a sample.
     _programs: Sequence[Program] = dataclasses.field(repr=False)
     _compiles: bool = dataclasses.field(repr=False)
+    #: For a class that is no wrapper, where `cure` speaks of the flatten protocol.
+    _plain_cure: str | None = dataclasses.field(repr=False)
 
     def check(self, factory: Factory, *, backend: str = "aot_eager", examples: int | None = None, seed: int = 0) -> int:
         """Return the number of examples on which the law held.
@@ -78,17 +81,25 @@ class Law:
         if search.failure is not None:
             example, error = search.failure
             cause = error.__cause__ if isinstance(error, Broken) else error
-            raise LawViolation(self, example, describe(error)) from cause
+            is_plain = not is_wrapper_class(type(Case(search.subject, search.subject.typical).make()))
+            cure = self._plain_cure if is_plain and self._plain_cure else self.cure
+            raise LawViolation(self, example, describe(error), cure) from cause
         if not search.held:
             raise unittest.SkipTest(search.reasons.most_common(1)[0][0])
         return search.held
 
 
 def law(
-    statement: str, *, cure: str, examples: int = 30, programs: Sequence[Program] = (), compiles: bool = False
+    statement: str,
+    *,
+    cure: str,
+    examples: int = 30,
+    programs: Sequence[Program] = (),
+    compiles: bool = False,
+    plain_cure: str | None = None,
 ) -> Callable[[Callable[..., None]], Law]:
     """Make a law of `test(case)`, or of `test(case, program)` if there are `programs`."""
-    return lambda test: Law(test.__name__, statement, cure, test, examples, tuple(programs), compiles)
+    return lambda test: Law(test.__name__, statement, cure, test, examples, tuple(programs), compiles, plain_cure)
 
 
 def describe(error: BaseException) -> str:

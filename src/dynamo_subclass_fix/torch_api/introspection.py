@@ -55,3 +55,9 @@ def equals_its_copy(value: object, is_equal: Callable[[Any, Any], object] = oper
         return bool(is_equal(copy.deepcopy(value), value))
     except Exception:  # noqa: BLE001 - it holds itself, a lock or an array, and the guard would raise the same
         return False
+
+
+def subclasses_of(cls: Any) -> Iterator[Any]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from subclasses_of(child)

@@ -66,6 +66,11 @@ def is_view_with_fixed_history(tensor: Tensor) -> bool:
         return is_trained_view and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT"
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """For comparing values exactly, NaNs included."""
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+
+
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
     values, _ = tree_flatten([node.meta.get("example_value") for node in nodes])
     return [value for value in values if isinstance(value, Tensor)]

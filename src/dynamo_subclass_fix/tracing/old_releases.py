@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch._dynamo import guards, trace_rules
+from torch._dynamo.exc import SkipFrame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import LocalSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstDictVariable,
     DeletedVariable,
@@ -39,7 +41,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_users_wrapper
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
+from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
 
@@ -72,6 +74,13 @@ def _look_up_guarded(original: Callable[..., object], builder: Any, *args: objec
         return original(builder, *args)
 
 
+def _break_at_store(original: Callable[..., None], tx: Translator, instruction: object) -> None:
+    """Unlike at other breaks, Dynamo would resume inside a loop, and then read past the end of the loop's iterator."""
+    if (has_met_a_subclass(tx.output) or follows_an_instance(tx.output)) and tx.maybe_has_backedge():
+        raise SkipFrame("the graph breaks at an assignment within a loop")
+    original(tx, instruction)
+
+
 def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """The graph breaks at `hasattr(tensor, name)`, with which overrides tell their own arguments from others."""
     if not has_met_a_subclass(tx.output) or not (is_users_wrapper(tensor.python_type()) or works_on_an_instance(tx)):
@@ -90,6 +99,12 @@ def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, n
 def _set_name_hint(original: Callable[..., None], tracker: VariableTracker, name: str) -> None:
     """Storing a value in a local variable would realise it, and so guard on it."""
     if not (is_unrealised(tracker) and is_under_an_instance(Translator.current_tx().output, tracker.source)):
+        original(tracker, name)
+
+
+def _name_node(original: Callable[..., None], tracker: VariableTracker, name: str) -> None:
+    """Constructors call their new instance `self`. A node of that name would hide the graph's own module."""
+    if name != "self" or not has_met_a_subclass(Translator.current_tx().output):
         original(tracker, name)
 
 
@@ -148,6 +163,10 @@ def _leave_kernels_alone(original: Callable[..., None], output: OutputGraph) -> 
 def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
+    if "set_name_hint" in vars(TensorVariable):
+        seams.wrap(TensorVariable, "set_name_hint", _name_node, ("self", "name"))
+    if hasattr(InstructionTranslatorBase, "store_attr_graph_break"):
+        seams.wrap(InstructionTranslatorBase, "store_attr_graph_break", _break_at_store, ("self", "inst"))
     if RELEASE < (2, 7):
         seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self", "name"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))

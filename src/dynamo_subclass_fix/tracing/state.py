@@ -98,6 +98,8 @@ class Pass(NamedTuple):
     is_fullgraph: bool
 
 
+#: Whether the graph is made to be exported, and so will be given plain tensors alone.
+IS_FOR_EXPORT = ContextVar("is for export", default=False)
 #: Those of the frame that this thread is compiling.
 PASSES: ContextVar[list[Pass] | None] = ContextVar("passes", default=None)
 

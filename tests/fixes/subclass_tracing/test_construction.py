@@ -2,7 +2,7 @@ import numpy
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
+from subclass_zoo import Bare, Reversed, Shifting, Weight, of, plain, weight
 from torch import nn
 
 from harness import Compiler
@@ -146,3 +146,10 @@ def test_made_from_a_list_of_tensors(same_result):
 
 def test_made_from_a_list_of_instances(same_result):
     same_result(lambda x: Bare([x[0, 0], x[1, 1]]), of(Shifting), graphs=None)
+
+
+def test_constructors_self_does_not_hide_the_graphs_module(same_result):
+    def program(w, x):
+        return Reversed.apply(Weight(w.data, False, scale=2.0) * x)
+
+    same_result(program, weight(), lambda: plain().requires_grad_(), backend="eager")

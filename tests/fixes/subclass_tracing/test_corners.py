@@ -42,6 +42,38 @@ AS_IN_EAGER = {
     "hook on an instance after its use": program(
         "u = a * 2; v = u.sin(); u.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
     ),
+    "hook through a call that returns the object": program(
+        "u = p * a.detach().as_subclass(torch.Tensor); v = u.sin(); u.float().register_hook(lambda grad: grad * 3)",
+        "v + u",
+        TRAINED,
+        CALL,
+        BACKWARD,
+    ),
+    "gradient of an activation after a break": program(
+        "u = p * a; v = u.sin(); torch._dynamo.graph_break(); g = torch.autograd.grad((u + v).sum(), u)[0]",
+        "g",
+        TRAINED,
+        CALL,
+        base="torch.nn.Parameter",
+    ),
+    "hook on an input that is used under no_grad": program(
+        "v = a * 2; with torch.no_grad(): u = p * 3", "v * u", TRAINED, "p.register_hook(note_gradient)", CALL, BACKWARD
+    ),
+    "reentrant checkpoint without a trained argument": program(
+        "v = checkpoint(lambda x: x * a, p.detach(), use_reentrant=True)",
+        "v * p",
+        TRAINED,
+        CALL,
+        BACKWARD,
+        base="torch.nn.Parameter",
+    ),
+    "old data of a plain tensor kept in a container": program(
+        "u = a * 2; a.notes.append(p.data); p.data = u.as_subclass(torch.Tensor)", "u", FROZEN, CALL
+    ),
+    "wrapper made in inference mode": over_wrappers("with torch.inference_mode(): v = b.clone()", "v", WRAPPED, CALL),
+    "hook after use beside a wrapper": over_wrappers(
+        "u = a * p; v = u.sin(); u.register_hook(lambda grad: grad * 3)", "v + u", WRAPPED, CALL, BACKWARD
+    ),
     "plain data assigned after use": program("v = p.data * p; p.data = a.data", "v", TRAINED, CALL, BACKWARD),
     "data read after it is assigned": program("a.data += 1; v = a.data", "v", TRAINED, CALL),
     "plain view taken under no_grad": program(
@@ -92,6 +124,9 @@ AS_IN_EAGER = {
 REFUSED = {
     "data written where only a mask is saved": program(
         "v = a.clamp(-1, 1)", "v", TRAINED, CALL, "a.data.mul_(9)", BACKWARD
+    ),
+    "inner tensor replaced between the passes": over_wrappers(
+        "v = a * p", "v", WRAPPED, CALL, "a.inner = a.inner * 5", BACKWARD
     ),
     "inner tensor written after the graph's own write": over_wrappers(
         "with torch.no_grad(): a.mul_(2); v = a * p", "v", WRAPPED, CALL, "a.inner.add_(1)", BACKWARD

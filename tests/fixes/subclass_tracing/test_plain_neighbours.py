@@ -127,3 +127,19 @@ def test_view_of_an_input_that_overlaps_another_has_its_own_strides_after_a_writ
         return compile(program)(a, a.t())
 
     same_as_eager(case, graphs=None)
+
+
+def test_averages_are_swapped_in_within_a_loop(same_as_eager):
+    def case(compile):
+        weights = {"weight": weight()(), "bias": torch.nn.Parameter(plain())}
+        averages, backups = {name: plain() for name in weights}, {}
+
+        def swap():
+            for name, each in weights.items():
+                backups[name] = each.data
+                each.data = averages[name]
+
+        compile(swap)()
+        return weights, backups
+
+    same_as_eager(case, graphs=None)

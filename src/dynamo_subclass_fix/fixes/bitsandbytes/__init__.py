@@ -46,7 +46,7 @@ PATCHES = (
     _patch(
         name="bitsandbytes-sharded-weights",
         cures="A 4-bit layer is traced under FSDP, which gathers its weight into a plain tensor.",
-        symptom="fix_4bit_weight_quant_state_from_module",
+        symptom="a graph break where a 4-bit layer restores its weight",
         relies_on=(_FORWARD, LibraryCode(_LAYERS, "fix_4bit_weight_quant_state_from_module", "0d9f4da20d11")),
         audience=_four_bit_users("a graph break in each 4-bit layer under FSDP"),
         requires=("subclass-tracing",),

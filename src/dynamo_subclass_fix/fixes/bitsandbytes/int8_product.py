@@ -14,6 +14,7 @@ from bitsandbytes.autograd import _functions
 from torch import Tensor
 
 from dynamo_subclass_fix.opaque_ops import opaque
+from dynamo_subclass_fix.opaque_ops.graph_call import EXPORTABLE
 from dynamo_subclass_fix.torch_api.comptime import Asked, ask
 from dynamo_subclass_fix.torch_api.operators import active_autocasts
 
@@ -68,6 +69,7 @@ def int8_linear(
     return bitsandbytes.matmul(x, codes, bias=bias, state=state).to(dtype).contiguous()
 
 
+EXPORTABLE.add(int8_linear)
 _with_outliers = opaque(int8_linear, like=_like_result, pure=True)  # Counting them waits for the GPU.
 _without_outliers = opaque(int8_linear, like=_like_result, capturable=True, pure=True)
 

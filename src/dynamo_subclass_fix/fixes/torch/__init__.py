@@ -23,6 +23,14 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/133858",
     ),
     Patch(
+        name="subclass-export",
+        cures="`torch.export` takes a model with subclass weights, which stay packed in the program.",
+        symptom="the program ignores the weight's class",
+        targets=("torch.export._trace",),
+        needed={"torch": ">=2.6"},
+        requires=("subclass-tracing",),
+    ),
+    Patch(
         name="disallow-in-graph-message",
         cures="The error from `disallow_in_graph` on a plain function says what to use instead.",
         symptom="disallow_in_graph is expected to be used on an already allowed callable",

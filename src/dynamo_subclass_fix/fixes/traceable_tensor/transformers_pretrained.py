@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
 import re
@@ -29,12 +30,12 @@ _LAST_STEPS: contextvars.ContextVar[contextlib.ExitStack | None] = contextvars.C
 
 
 def install(seams: Seams) -> None:
-    seams.wrap(PreTrainedModel, "save_pretrained", _save, ("self", "save_directory"))
+    seams.wrap(PreTrainedModel, "save_pretrained", functools.partial(_save, seams), ("self", "save_directory"))
     seams.wrap(PreTrainedModel, "from_pretrained", _from_pretrained)
     seams.wrap(PreTrainedModel, "_load_pretrained_model", _load)
 
 
-def _save(original: Run, self: PreTrainedModel, *args: Any, **kwargs: Any) -> object:
+def _save(seams: Seams, original: Run, self: PreTrainedModel, *args: Any, **kwargs: Any) -> object:
     if "dynamo_subclass_fix.protocol" not in sys.modules:
         return original(self, *args, **kwargs)
     signature = inspect.signature(PreTrainedModel.save_pretrained)
@@ -45,6 +46,7 @@ def _save(original: Run, self: PreTrainedModel, *args: Any, **kwargs: Any) -> ob
         return original(self, *args, **kwargs)
     if not call.arguments.get("safe_serialization", True):
         raise ValueError("dynamo_subclass_fix: a model with a TraceableTensor needs `safe_serialization=True`")
+    seams.count_use()
     call.arguments["state_dict"] = {key: value.detach() for key, value in flat_files().packed(state).items()}
     if "save_original_format" in signature.parameters:  # It would rename and split the fields as if they were weights.
         call.arguments["save_original_format"] = False
@@ -84,7 +86,8 @@ def _load(original: Run, *args: Any, **kwargs: Any) -> object:
         files = _Files(list(dict.fromkeys(paths)), reading)
         if steps is not None and any(map(describes_a_wrapper, files)):
             model = next(value for value in given if isinstance(value, nn.Module))
-            _make_room(model, *flat_files().wrappers_in(files, os.path.dirname(paths[0])), steps)
+            stored, used = flat_files().wrappers_in(files, os.path.dirname(paths[0]))
+            _make_room(model, stored, used, steps)
     return original(*args, **kwargs)
 
 

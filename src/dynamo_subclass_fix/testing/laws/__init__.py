@@ -4,7 +4,7 @@ from dynamo_subclass_fix.torch_api.release import require_release
 
 require_release("dynamo_subclass_fix.testing", 2, 4)
 
-from dynamo_subclass_fix.testing.laws import compiled, copies, state, structure, writes  # noqa: E402
+from dynamo_subclass_fix.testing.laws import compiled, copies, routes, state, structure, writes  # noqa: E402
 
 LAWS = (
     structure.flatten_round_trip,
@@ -18,6 +18,9 @@ LAWS = (
     writes.writes_land,
     copies.copies_independent,
     copies.serialisation_keeps_everything,
+    routes.meta_round_trip,
+    routes.shards_match_dense,
+    routes.safetensors_round_trip,
     state.no_hidden_state,
     state.no_side_effects,
     compiled.compiled_forward,
@@ -25,4 +28,5 @@ LAWS = (
     compiled.metadata_guarded,
     compiled.no_needless_recompilation,
     compiled.dynamic_shapes,
+    routes.export_matches_eager,
 )

@@ -70,6 +70,8 @@ def _fitted(program: Program, case: Case) -> tuple[Program, list[Tensor]]:
     cure="Make operators depend only on the inner tensors and the flatten context. Under the compiler tensors have "
     "no data: no `.item()`, `data_ptr()`, NumPy, or branching on values. A write to an input ends in `copy_` "
     "between two instances, which must copy inner tensor to inner tensor.",
+    plain_cure="Under the compiler tensors have no data, so an override must not use `.item()`, `data_ptr()` or NumPy, "
+    "nor branch on values.",
     examples=6,
     programs=[EVERY_READ, Program((WRITE,))],
     compiles=True,
@@ -96,6 +98,7 @@ def _gradients(loss: Callable[..., object], x: Tensor, operands: Sequence[Tensor
     "Compiled, a program gives eager's gradients, for the tensor itself if it can be trained and for plain operands.",
     cure="Check the operators that the backward pass uses (`t`, `mm`, `sum`, `expand`, `detach`) as for the forward "
     "pass. If torch guessed the gradient's class wrongly, define `__coerce_same_metadata_as_tangent__`.",
+    plain_cure="Check what `__torch_function__` and your `autograd.Function`s do to a tensor that requires grad.",
     examples=4,
     programs=[EVERY_READ],
     compiles=True,
@@ -153,6 +156,7 @@ def _with_attribute(case: Case, name: str, value: object) -> Tensor:
     "When an attribute that affects results changes, compiled code notices.",
     cure="Return the attribute in the context of `__tensor_flatten__`, and compare it in `__metadata_guard__` or "
     "`__eq__` if you define them. Dynamo guards nothing else of a wrapper.",
+    plain_cure="Read the attribute in code that is traced, not in a custom operator or a cache.",
     examples=2,
     compiles=True,
 )
@@ -208,6 +212,7 @@ def _step_that_tells_apart(first: Make, second: Make, data_only: bool) -> tuple[
     "Instances that differ only in their values share one compiled graph.",
     cure="Keep whatever depends on the values, such as a scale, in a tensor, and keep ids, counters and objects "
     "without `__eq__` out of the metadata.",
+    plain_cure="Keep whatever depends on the values, such as a scale, in a tensor.",
     examples=2,
     programs=[_FIRST_STEPS],
     compiles=True,
@@ -231,6 +236,7 @@ def _without_data(x: Tensor) -> Picture:
     "With `dynamic=True`, compiled code is right at each size and does not compile anew for every one.",
     cure="Take sizes from the inner tensors or from `outer_size` in `__tensor_unflatten__`. "
     "A size in the metadata, or passed through `int()`, fixes the graph to that size.",
+    plain_cure="Take sizes from the tensor. A size in an attribute, or passed through `int()`, fixes the graph to it.",
     examples=2,
     programs=[_FIRST_STEPS],
     compiles=True,

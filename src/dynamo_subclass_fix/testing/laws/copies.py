@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ def _is_carried_by_operators(x: torch.Tensor) -> bool:
     return type(result) is type(x) and own_attributes(x).keys() <= own_attributes(result).keys()
 
 
-def _require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = True) -> None:
+def require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = True) -> None:
     seen = difference(picture(y, "y"), picture(x, "y")) if whole else None
     if seen := seen or observing.content_difference(y, x):
         raise Broken(f"after y = {how}, {seen}")
@@ -36,11 +37,12 @@ def _require_same(how: str, y: torch.Tensor, x: torch.Tensor, *, whole: bool = T
     "`detach()` gives the same tensor in the same memory, outside autograd.",
     cure="Handle `aten.detach` by detaching each inner tensor and wrapping them with the same metadata. "
     "`nn.Parameter`, `state_dict` and the compiler all call it.",
+    plain_cure="Have `__torch_function__`, and any `detach` of your own, pass the attributes on and copy no data.",
 )
 def detach_aliases(case: Case) -> None:
     x = case.make()
     y = x.detach()
-    _require_same("x.detach()", y, x, whole=_is_carried_by_operators(x))
+    require_same("x.detach()", y, x, whole=_is_carried_by_operators(x))
     if y.requires_grad:
         raise Broken("x.detach() requires grad")
     ours, theirs = (data_of(t) if is_wrapper(x) else {"x": observing.unwrapped(t)} for t in (x, y))
@@ -64,14 +66,15 @@ def parameter_keeps_class(case: Case) -> None:
     if [name for name, _ in module.named_parameters()] != ["weight"]:
         raise Broken("a module does not list nn.Parameter(x) among its parameters")
     whole = _is_carried_by_operators(x)
-    _require_same("nn.Parameter(x)", module.weight, x, whole=whole)
-    _require_same("module.state_dict()['weight']", module.state_dict()["weight"], x, whole=whole)
+    require_same("nn.Parameter(x)", module.weight, x, whole=whole)
+    require_same("module.state_dict()['weight']", module.state_dict()["weight"], x, whole=whole)
 
 
 @law(
     "`clone()` and `copy.deepcopy` give an equal tensor that no write to the other can change.",
     cure="Handle `aten.clone` by cloning every inner tensor and keeping the metadata. "
     "A Parameter subclass with state needs its own `__deepcopy__`.",
+    plain_cure="Define `__deepcopy__` and `clone` so that they copy the data and every attribute.",
     examples=15,
 )
 @with_control
@@ -84,13 +87,17 @@ def copies_independent(case: Case) -> None:
         y, before = make_copy(x), only_data(picture(x))
         # A clone may be dense, as long as deepcopy does not rely on it.
         is_whole = make_copy is copy.deepcopy or (type(y) is type(x) and _is_carried_by_operators(x))
-        _require_same(how, y, x, whole=is_whole)
+        require_same(how, y, x, whole=is_whole)
         # Sharing what is never written, such as a table of codes, is sound; sharing everything is not.
         if before and all(any(shares_memory(a, b) for b in data_of(y).values()) for a in data_of(x).values()):
             raise Broken(f"{how} shares all its memory with x")
         for write in WRITES:
             if try_write(write, y, other) and (seen := difference(only_data(picture(x)), before)):
                 raise Broken(f"after {how}.{write.text}, {seen}")
+
+
+def _pickled(value: Any) -> Any:
+    return pickle.loads(pickle.dumps(value))
 
 
 def _saved_and_loaded(x: torch.Tensor) -> torch.Tensor:
@@ -112,8 +119,10 @@ def serialisation_keeps_everything(case: Case) -> None:
     if isinstance(attempt(pickle.dumps, type(x)), Raised):
         raise NotApplicable(f"pickle cannot import {type(x).__qualname__}; define it at the top of a module")
     x = x if x.is_leaf else x.detach()
-    loaded = {"pickle.loads(pickle.dumps(x))": pickle.loads(pickle.dumps(x)), "torch.load(...)": _saved_and_loaded(x)}
+    loaded = {"torch.load(...)": _saved_and_loaded(x)}
+    if not isinstance(attempt(_pickled, list(data_of(x).values())), Raised):  # Torch cannot pickle float8, for one.
+        loaded["pickle.loads(pickle.dumps(x))"] = _pickled(x)
     for how, y in loaded.items():
-        _require_same(how, y, x)
+        require_same(how, y, x)
         if y.requires_grad != x.requires_grad:
             raise Broken(f"after y = {how}, y.requires_grad is {y.requires_grad}")

@@ -14,6 +14,7 @@ from dynamo_subclass_fix.tracing.wrappers.own_code.recording import CodeRecorder
 @law(
     "The same operators on an equal tensor, with the same seed, give the same values.",
     cure="Keep counters and statistics in inner tensors, and draw random numbers with torch.",
+    plain_cure="Keep counters and statistics in tensors, and draw random numbers with torch.",
     examples=6,
     programs=[EVERY_READ],
 )

@@ -40,6 +40,7 @@ def try_write(write: Write, target: Tensor, other: Tensor) -> bool:
     "A view sees writes to its base, and a write to a view reaches the base or raises.",
     cure="Build a view from views of the inner tensors, never from copies or dense values, and write into the inner "
     "tensors without rebinding them. Raise for a view that you cannot make.",
+    plain_cure="Have your overrides return views of the tensor itself, never of a copy, or raise.",
     examples=10,
 )
 def views_alias(case: Case) -> None:
@@ -74,6 +75,7 @@ def _values_differ(got: Tensor, want: Tensor) -> str | None:
     "An in-place operator changes the tensor as its out-of-place twin would, in every inner tensor, or raises.",
     cure="Apply the write to each inner tensor that it concerns. A fallback that computes on dense values must "
     "refuse operators whose schema `is_mutable`.",
+    plain_cure="Have your overrides pass a write on to the tensor itself, or raise.",
     examples=15,
 )
 def writes_land(case: Case) -> None:

@@ -11,26 +11,26 @@ from collections.abc import Callable, Iterator
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
+from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
-from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, is_a
-from dynamo_subclass_fix.tracing.state import follows_an_instance
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const
+from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.trackers import fake_of
 
 WATCHING_METHODS = ("register_hook", "retain_grad")
-#: For each activation that is watched after its use, whether it is an instance.
-_WATCHED: Note[set[bool]] = Note("watched activations", set, Lifetime.FRAME)
+_BREAKS_TO_WATCH = Note("breaks to watch a gradient", bool, Lifetime.FRAME)
 
 
 def watch_gradient(
     tx: Translator, tensor: VariableTracker, name: str, stock: Callable[[], VariableTracker]
 ) -> VariableTracker:
     refuse_watching_after_use(tx, tensor)
-    with _noting_a_break(tx, tensor):
+    with _noting_a_break(tx):
         if name != "retain_grad":
             return stock()
         if (fake := fake_of(tensor)).requires_grad and not has_history(fake):
@@ -40,36 +40,50 @@ def watch_gradient(
 
 def refuse_watching_after_use(tx: Translator, tensor: VariableTracker) -> None:
     """Newer releases would trace a hook, and give it the gradient of the later uses alone."""
-    node = tensor.as_proxy().node
-    is_used = node.op != "placeholder" and any(result.requires_grad for result in tensors_of(*node.users))
-    if is_used and not is_autograd_compiled():
-        with _noting_a_break(tx, tensor):
+    if _is_used(tensor.as_proxy().node) and not is_autograd_compiled():
+        with _noting_a_break(tx):
             break_graph(Cause.TENSOR_PROPERTY, "the gradient of a value is watched after the graph has used the value")
+
+
+def _is_used(node: Node) -> bool:
+    """Whether the graph has computed this value, and has passed a gradient to it by any of the nodes that hold it."""
+    holders, fake = [node], node.meta.get("example_value")
+    for holder in holders:  # Such calls as `float()` and `relu_()` return the very object.
+        near = (*holder.all_input_nodes, *holder.users)
+        holders += [each for each in near if each.meta.get("example_value") is fake and each not in holders]
+    users = {user for holder in holders for user in holder.users}.difference(holders)
+    is_computed = all(holder.op != "placeholder" for holder in holders)
+    return is_computed and any(result.requires_grad for result in tensors_of(*users))
 
 
 def read_method(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
     """Newer releases break at the mere mention of `retain_grad`."""
-    with _noting_a_break(tx, tensor) if follows_an_instance(tx.output) else contextlib.nullcontext():
+    with _noting_a_break(tx):
         return original(tensor, tx)
 
 
 @contextlib.contextmanager
-def _noting_a_break(tx: Translator, tensor: VariableTracker) -> Iterator[None]:
+def _noting_a_break(tx: Translator) -> Iterator[None]:
     try:
         yield
     except Unsupported:
-        node = tensor.as_proxy().node
-        if node.op != "placeholder" and node.users:
-            _WATCHED.of(tx.output).add(is_a(tensor, Instance))
+        _BREAKS_TO_WATCH.set(tx.output, True)
         raise
 
 
-def has_watched_activation(output: OutputGraph) -> bool:
-    """Whether the graph ends at such a call, on a value that it has both computed and used.
+def has_watched_activation(output: OutputGraph, graph: Graph) -> bool:
+    """Whether the graph hands a value that it has used to code that may ask for its gradient.
 
-    If that is an instance, this has Dynamo leave the whole frame to eager.
+    An instance is made after the graph, and so is no step on the way to the other results. If there may be one, this
+    has Dynamo leave the whole frame to eager.
     """
-    if True in (watched := _WATCHED.peek(output) or ()):
-        # The object is made after the graph, and so is no step on the way to the graph's other results.
-        break_graph(Cause.TENSOR_PROPERTY, "the gradient of an instance is watched after the graph has used it")
-    return bool(watched)
+    names = set(output.root_tx.f_code.co_names)
+    is_asked = _BREAKS_TO_WATCH.peek(output) or not names.isdisjoint(WATCHING_METHODS) or {"autograd", "grad"} <= names
+    if not (is_asked and output.compile_subgraph_reason.graph_break):
+        return False
+    results = list(graph.nodes)[-1].all_input_nodes
+    if not any(_is_used(node) and any(fake.requires_grad for fake in tensors_of(node)) for node in results):
+        return False
+    if state_of(output).instances_made:
+        break_graph(Cause.TENSOR_PROPERTY, "the gradient of an instance may be watched after the graph has used it")
+    return True

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from dynamo_subclass_fix.torch_api.autograd import keeps_graph
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.tensors import tensor_property
 
@@ -81,6 +82,8 @@ class Assumptions:
         def check(_: object) -> None:
             for problem in filter(None, (check() for check in checks)):
                 raise RuntimeError(f"dynamo_subclass_fix: {problem}.")
+            if not keeps_graph():
+                checks.clear()  # Some hold tensors, which autograd lets go of now.
 
         self._latest.checks = checks
         before_backward(results, check)

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.tensors import has_history
+from dynamo_subclass_fix.torch_api.tensors import bytes_of, has_history
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, counted_writes_reach, saved_for_results
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
@@ -83,8 +83,7 @@ def _detached(tensor: Tensor) -> Tensor:
 
 
 def _checksum(values: Tensor) -> Tensor:
-    flat = values.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8).sum()
+    return bytes_of(values).view(torch.int32 if values.element_size() % 4 == 0 else torch.uint8).sum()
 
 
 class _Witness:

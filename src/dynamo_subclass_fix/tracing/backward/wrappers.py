@@ -6,15 +6,17 @@ import types
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
-from dynamo_subclass_fix.torch_api.tensors import leaves_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.tensors import bytes_of, leaves_of, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
-from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python.objects import is_changed
@@ -52,22 +54,41 @@ def _names_read_by(cls: type) -> frozenset[str]:
     return frozenset().union(*(names_used(member) for member in members if isinstance(member, types.FunctionType)))
 
 
-def _inner_tensors_stay(wrapper: Tensor) -> Check:
-    """A compiled backward pass keeps a copy of an input that the graph writes to, and so would miss a later write."""
-    leaves = [leaf for leaf in leaves_of(wrapper) if not leaf.is_inference()]
-    before, what = [leaf._version for leaf in leaves], f"an inner tensor of a {type(wrapper).__name__}"
-    return lambda: None if [leaf._version for leaf in leaves] == before else changed(what)
+class _InnerTensorsStay(NamedTuple):
+    """Eager's backward pass reads whatever inner tensors the wrapper has by then. They may move, but not change."""
+
+    #: A compiled backward pass keeps a copy of an input that the graph writes to, and so would miss a later write.
+    is_written: bool
+
+    def __call__(self, wrapper: Tensor) -> Check:
+        # Hooks on saved tensors keep the values that they were given, and may want the memory freed.
+        before = [] if has_saved_tensor_hooks() else list(leaves_of(wrapper))
+        copies = [leaf.detach().clone() for leaf in before] if self.is_written else before
+
+        def check() -> str | None:
+            pairs = zip(copies, leaves_of(wrapper))
+            stays = all(old is now or _has_values_of(old, now) for old, now in pairs)
+            return None if stays else changed(f"an inner tensor of a {type(wrapper).__name__}")
+
+        return check
+
+
+def _has_values_of(old: Tensor, now: Tensor) -> bool:
+    if now.is_meta or (old.device == now.device and Tensor.is_set_to(old, now)):
+        return True
+    return old.dtype == now.dtype and torch.equal(*(bytes_of(each.to(old.device)) for each in (old, now)))
 
 
 def assume_wrappers_stay(
     original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object
 ) -> object:
     state = existing_state(output)
-    if state is not None and state.wrapper_inputs and not output.export and (written := written_inputs(output)):
-        memory = {storage for fake in tensors_of(*written) for storage in storages_of(fake)}
-        for source, (_, fake) in state.wrapper_inputs.items():
-            if storages_of(fake) & memory and SavedTensors.of(output).first_to_save(fake) is not None:
-                assume(output.root_tx, _inner_tensors_stay, source)
+    if state is not None and state.wrapper_inputs and not output.export:
+        saved = SavedTensors.of(output)
+        kept = {source: fake for source, (_, fake) in state.wrapper_inputs.items() if saved.holds(fake)}
+        written = written_memory(output.root_tracer.graph, state.written_by_wrappers) if kept else set()
+        for source, fake in kept.items():
+            assume(output.root_tx, _InnerTensorsStay(bool(storages_of(fake) & written)), source)
     if state is not None and any(is_mutable(value) for value, _ in state.metadata_origins.values()):
         tx, seen = output.root_tx, set()
         for wrapper in (saved for saved in SavedTensors.of(output) if is_users_wrapper(type(saved))):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, storages_of, tensors_of, unflatten_wrapper
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 
 def switches_inference_mode(graph: Graph) -> bool:
@@ -62,6 +64,16 @@ def _converting(positions: list[int], run: Callable[..., Sequence[object]], *inp
     results = list(run(*inputs))
     with torch.inference_mode():
         for position in positions:
-            if type(values := results[position]) is Tensor and not values.is_inference():
-                results[position] = values.new_empty(0).set_(values)  # type: ignore[call-overload]
+            results[position] = _as_inference_tensor(results[position])
     return results
+
+
+def _as_inference_tensor(value: Any) -> object:
+    if type(value) is Tensor and not value.is_inference():
+        return value.new_empty(0).set_(value)  # type: ignore[call-overload]
+    if not is_users_wrapper(type(value)) or value.is_inference():
+        return value
+    inner = {name: _as_inference_tensor(getattr(value, name)) for name in inner_names(value)}
+    wrapper = unflatten_wrapper(type(value), inner, metadata_of(value), value.size(), value.stride())
+    vars(wrapper).update({**vars(value), **inner})
+    return wrapper

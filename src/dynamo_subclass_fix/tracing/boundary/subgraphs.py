@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch._dynamo import variables
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import VariableTracker, higher_order_ops
@@ -22,6 +23,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Original,
     Translator,
     is_a,
+    known_value,
     new_tuple,
     sequence_items,
 )
@@ -38,7 +40,7 @@ from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
-from dynamo_subclass_fix.tracing.trackers import Instance, instances_in, is_tensor
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
 
 _AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"
 #: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
@@ -161,8 +163,10 @@ def _call_keeping_instances(
         original = without_dispatch(operator, original)
     if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
         # Eager compares these with those of what it recomputes, and may then raise.
-        for instance in (each for each in given if overridden_names(each.class_type) & {"shape", "dtype", "device"}):
-            _refuse(instance, "enters")
+        for each in given:
+            if overridden_names(each.class_type) & {"shape", "dtype", "device"}:
+                _refuse(each, "enters")
+    is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
     effects_within = tx.output.side_effects
     try:
@@ -175,6 +179,8 @@ def _call_keeping_instances(
         break_graph(Cause.SAVED_VIEW, happened)
     if not has_met_a_subclass(tx.output):
         return result.items[0]
+    if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
+        _refuse_gradients_of_reentrant(is_reentrant, args[1:], result)
     _remember_inputs(tx, effects_within)
     places = list(_containers_and_tensors(result))
     inside = bodies[0] if bodies else [tensor for _, _, tensor in places]
@@ -185,6 +191,17 @@ def _call_keeping_instances(
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside)
     return result.items[0]
+
+
+def _refuse_gradients_of_reentrant(is_reentrant: bool, args: Arguments, result: VariableTracker) -> None:
+    """Eager's reentrant checkpoint records nothing unless an argument requires grad. Dynamo's records all the same."""
+
+    def is_trained(tracker: VariableTracker) -> bool:
+        return any(fake_of(tensor).requires_grad for tensor in _tensors_in(tracker.realize()))
+
+    if is_reentrant and torch.is_grad_enabled() and is_trained(result) and not any(map(is_trained, args)):
+        happened = "no argument of a reentrant checkpoint requires grad, so eager gives the weights in it no gradient"
+        break_graph(Cause.SUBGRAPH_BOUNDARY, happened, "Pass use_reentrant=False")
 
 
 def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:

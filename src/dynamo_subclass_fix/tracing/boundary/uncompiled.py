@@ -73,8 +73,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     """What a backend would accept, and then get wrong or fail on during the call."""
     if overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
         return "the graph writes to inputs that share memory"
-    if has_watched_activation(output):
-        return "a hook or `retain_grad()` is put on a value that the graph has already used"
+    if has_watched_activation(output, graph.graph):
+        return "a hook, `retain_grad()` or `autograd.grad` may ask for the gradient of a value that the graph has used"
     examples = (node.meta["grapharg"].example for node in written_inputs(output))
     written = [state_of(output).stand_ins.get(id(value), (value, value))[1] for value in examples]
     enters_inference_mode = switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled()

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 
 
 def nodes_in_use(graph: Graph, passes: Callable[[Node], bool] = lambda _: True) -> set[Node]:
@@ -33,17 +38,46 @@ def _has_effect(node: Node, written: set[int]) -> bool:
 
 def inputs_without_a_gradient(graph: Graph) -> list[int]:
     """The places of those that require grad, though none can reach them. Their hooks would be called with None."""
-    reached = nodes_in_use(graph, _may_pass_a_gradient)
-    inputs = enumerate(node for node in graph.nodes if node.op == "placeholder")
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    reached = None if any(map(_hides_history, graph.nodes)) else _reached_by_autograd(graph, inputs)
+    reached = nodes_in_use(graph, _may_pass_a_gradient) if reached is None else reached
+    fakes = ((place, node.meta.get("example_value")) for place, node in enumerate(inputs) if node not in reached)
     return [
-        place
-        for place, node in inputs
-        if node not in reached and type(fake := node.meta.get("example_value")) is FakeTensor and fake.requires_grad
+        at for at, fake in fakes if (type(fake) is FakeTensor or is_users_wrapper(type(fake))) and fake.requires_grad
     ]
 
 
+def _hides_history(node: Node) -> bool:
+    """Whether the history of its fakes may be another than that of the real tensors."""
+    if isinstance(node.target, types.FunctionType):
+        return not is_torch_code(node.target) or node.target.__closure__ is not None
+    is_whole = node.op == "call_module" or isinstance(node.target, (torch._ops.HigherOrderOperator, type))
+    return is_whole or node.target in (operator.setitem, "backward", "requires_grad_", torch.autograd.grad)
+
+
+def _reached_by_autograd(graph: Graph, inputs: list[Node]) -> set[Node] | None:
+    """None if autograd cannot say, as for some views once their base has changed."""
+    memory = written_memory(graph)
+    written = {node for node in inputs if any(storages_of(fake) & memory for fake in tensors_of(node))}
+    ends = tensors_of(*written, *list(graph.nodes)[-1].all_input_nodes)
+    with contextlib.suppress(RuntimeError):
+        waiting = [tensor_property(fake, "grad_fn") for fake in ends]
+        steps, leaves = {None}, {id(each) for fake in ends for each in (fake, tensor_property(fake, "_base"))}
+        while waiting:
+            if (step := waiting.pop()) not in steps:
+                steps.add(step)
+                leaves.add(id(getattr(step, "variable", step)))
+                waiting += [earlier for earlier, _ in step.next_functions]
+        steps.remove(None)
+        return written | {
+            node
+            for node in inputs
+            if any(id(fake) in leaves or tensor_property(fake, "grad_fn") in steps for fake in tensors_of(node))
+        }
+    return None
+
+
 def _may_pass_a_gradient(node: Node) -> bool:
-    """Its fake cannot tell, as those of modules and higher-order operators have no true history."""
     is_cut = getattr(node.target, "__name__", node.target) in ("detach", "_get_data_attr")
     return not is_cut and any(fake.is_floating_point() or fake.is_complex() for fake in tensors_of(node))
 
@@ -55,5 +89,6 @@ def with_detached(places: list[int], run: Callable[..., Any]) -> Callable[..., A
 def _detaching(places: list[int], run: Callable[..., Any], *inputs: Tensor) -> object:
     given = list(inputs)
     for place in places:
-        given[place] = Tensor._make_subclass(Tensor, inputs[place])
+        tensor = inputs[place]
+        given[place] = tensor.detach() if is_flattenable(tensor) else Tensor._make_subclass(Tensor, tensor)
     return run(*given)

@@ -72,7 +72,7 @@ def intercept(
             and is_users_wrapper(data.python_type())
         ):
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
-        refuse_losing_old_data(tx, seen[0].realize())
+        refuse_losing_old_data(tx, seen[0].realize(), seen[-1].realize())
         refuse_replacing_saved_data(tx, seen[0].realize(), seen[-1].realize())
         note_assignment(tx, is_to_instance=False)
     if vars(callee).get("fn") is setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
@@ -155,7 +155,7 @@ def call_plain_method(
         return construction.as_subclass(tx, tensor, *given)
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)
-    if name in WATCHING_METHODS and follows_an_instance(tx.output):
+    if name in WATCHING_METHODS and (has_met_a_subclass(tx.output) or follows_an_instance(tx.output)):
         return watch_gradient(tx, tensor, name, lambda: original(tensor, tx, name, args, kwargs))
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)

@@ -28,7 +28,7 @@ from dynamo_subclass_fix.tracing.dispatch.data import is_data_written
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 _ASKS_FOR_ANYTHING = frozenset(("__class__", "__dict__", "vars", "dir", "type"))
@@ -48,7 +48,7 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
-        is_copied = any(schema.is_mutable for schema in schemas) or _is_written(tx, instance)
+        is_copied = IS_FOR_EXPORT.get() or any(schema.is_mutable for schema in schemas) or _is_written(tx, instance)
         # It also copies an input that requires grad and is written later, before anything else.
         is_copied = is_copied or (
             fake_of(instance).requires_grad

@@ -21,14 +21,14 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
-from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
+from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 _VIEWS = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
@@ -109,15 +109,32 @@ def note_assignment(tx: Translator, is_to_instance: bool) -> None:
         break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
 
 
-def refuse_losing_old_data(tx: Translator, tensor: VariableTracker) -> None:
-    """Once a plain tensor's `.data` is assigned, Dynamo may take an earlier reading of it for the new one."""
-    reads, memory = _DATA_NODES.peek(tx.output) or (), storages_of(fake_of(tensor))
-    held = (
-        value for frame in frames_of(tx.output.current_tx) for value in (*frame.stack, *frame.symbolic_locals.values())
-    )
-    for value in map(unwrapped, held) if reads else ():
-        if type(value) is TensorVariable and value.as_proxy().node in reads and storages_of(fake_of(value)) & memory:
-            break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
+def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Once a plain tensor's `.data` is assigned, the compiler takes an earlier view of it for one of the new data."""
+    memory = storages_of(fake_of(tensor))
+    is_viewed = any(storages_of(fake) & memory for fake in tensors_of(*tensor.as_proxy().node.users))
+    if not is_viewed or (isinstance(value, TensorVariable) and storages_of(fake_of(value)) & memory):
+        return
+    views = []
+
+    def look(held: VariableTracker) -> None:
+        if is_a(held, TensorVariable) and fake_of(held) is not fake_of(tensor) and not is_input(held):
+            views.extend(storages_of(fake_of(held)) & memory)
+
+    effects, frames = tx.output.side_effects, frames_of(tx.output.current_tx)
+    stored = [effects.store_attr_mutations, effects.id_to_variable]
+    VariableTracker.visit(look, [[[frame.stack, frame.symbolic_locals] for frame in frames], stored])
+    if views and _is_ours_by_the_end(tx, refuse_losing_old_data):
+        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
+
+
+def _is_ours_by_the_end(tx: Translator, topic: object) -> bool:
+    """Whether this graph is beside a subclass, which it may meet only later."""
+
+    def is_ours() -> bool:
+        return has_met_a_subclass(tx.output) or follows_an_instance(tx.output)
+
+    return is_ours() or proved_wrong(tx, topic, is_ours)
 
 
 def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
@@ -141,10 +158,8 @@ def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator,
     """Dynamo would read `x.T` again after the graph: as another object, and in the grad mode that holds by then."""
     view = original(tensor, tx, name)
     is_reread = name in _VIEWS and type(view) is TensorVariable and view.source is not None
-    if is_reread and (
-        follows_an_instance(tx.output) or proved_wrong(tx, read_plain_view, lambda: follows_an_instance(tx.output))
-    ):
-        view.source = None
+    if is_reread and _is_ours_by_the_end(tx, read_plain_view):
+        vars(view)["source"] = None
     return view
 
 

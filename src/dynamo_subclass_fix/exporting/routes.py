@@ -1,0 +1,100 @@
+"""Which way a model takes to its program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from dynamo_subclass_fix.exporting.capture import Dimension, captured
+from dynamo_subclass_fix.exporting.errors import ExportError
+from dynamo_subclass_fix.exporting.wrapper_weights import lowered
+from dynamo_subclass_fix.opaque_ops.graph_call import IS_EXPORTING
+from dynamo_subclass_fix.protocol.conversion import slots_in
+from dynamo_subclass_fix.protocol.wrapper import Wrapper
+from dynamo_subclass_fix.torch_api.introspection import subclasses_of
+from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
+
+#: Torch's own export, with all but the model and `strict` given.
+Export = Callable[..., ExportedProgram]
+
+
+def export_model(export: Export, model: nn.Module, args: Any, kwargs: Any) -> ExportedProgram:
+    classes = {type(slot.tensor) for _, slot in slots_in(model)}
+    has_instances = any(map(is_traced_class, classes))
+    if not has_instances and not any(issubclass(cls, Wrapper) for cls in classes):
+        return _as_torch_does_or_lowered(export, model)
+    for each in tree_leaves((args, kwargs)):
+        if is_traced_class(type(each)) or is_users_wrapper(type(each)):
+            raise ExportError(f"it is given a {type(each).__name__}. A program takes plain tensors.")
+    if has_instances:
+        model = captured(model, args, kwargs or {}, _dynamic_dimensions(export, model))
+    with lowered(model):
+        return _standing_alone(export, model)
+
+
+def _as_torch_does_or_lowered(export: Export, model: nn.Module) -> ExportedProgram:
+    """Whether `forward` builds a wrapper shows only when it runs."""
+    try:
+        program = export(model)
+    except Exception as failure:
+        if not any(map(is_users_wrapper, subclasses_of(Tensor))):
+            raise
+        with lowered(model) as lowering:
+            try:
+                program = _standing_alone(export, model)
+            except Exception:
+                if lowering.has_met_a_wrapper:
+                    raise
+        if not lowering.has_met_a_wrapper:
+            raise failure from failure.__cause__
+        return program
+    values = (*program.constants.values(), *(node.meta.get("val") for node in program.graph.nodes))
+    if not any(isinstance(value, Wrapper) for value in values):
+        return program
+    with lowered(model):  # Nobody could load that program without this package.
+        return _standing_alone(export, model)
+
+
+def _standing_alone(export: Export, model: nn.Module) -> ExportedProgram:
+    """Strict tracing would add nothing, as Dynamo does not run the code of a wrapper but only records it."""
+    token = IS_EXPORTING.set(True)
+    try:
+        program = export(model, strict=False)
+    finally:
+        IS_EXPORTING.reset(token)
+    if any(map(is_fake, program.constants.values())):
+        raise ExportError(
+            "it makes a tensor in a way that export does not record, such as `as_subclass` or `Parameter`."
+        )
+    return program
+
+
+class _SeenEnough(Exception):
+    """Ends an export whose only purpose was to show us its inputs."""
+
+
+def _dynamic_dimensions(export: Export, model: nn.Module) -> list[Dimension]:
+    """`dynamic_shapes` has many forms, so export itself is asked what it makes of the inputs."""
+    probe, found = nn.Module(), list[Dimension]()
+
+    @functools.wraps(model.forward)
+    def forward(*args: object, **kwargs: object) -> None:
+        for at, each in enumerate(tree_leaves((args, kwargs))):
+            if isinstance(each, torch.SymInt):
+                raise ExportError("an integer argument is dynamic. Pass a tensor.")
+            sizes = each.shape if isinstance(each, Tensor) else ()
+            found.extend((at, dim) for dim, size in enumerate(sizes) if isinstance(size, torch.SymInt))
+        raise _SeenEnough
+
+    probe.forward = forward
+    with contextlib.suppress(_SeenEnough):
+        export(probe, strict=False)
+    return found

@@ -1,0 +1,35 @@
+"""Export a model with subclass weights to a program over plain tensors, which loads without this package."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import _trace
+
+from dynamo_subclass_fix.patching.seams import Seams
+
+#: One of torch's two functions calls the other.
+_IS_UNDER_WAY = contextvars.ContextVar("an export is under way", default=False)
+
+
+def install(seams: Seams) -> None:
+    for name in ("_export", "_export_for_training"):
+        seams.wrap(_trace, name, _export, ("mod", "args", "kwargs"))
+
+
+def _export(original: Callable[..., Any], mod: Any, args: Any, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
+    if _IS_UNDER_WAY.get() or isinstance(mod, torch.jit.ScriptModule) or not isinstance(mod, torch.nn.Module):
+        return original(mod, args, kwargs, *rest, **options)
+    from dynamo_subclass_fix.exporting.routes import export_model  # Most programs import export and never use it.
+
+    def export(model: torch.nn.Module, **changed: object) -> Any:
+        return original(model, args, kwargs, *rest, **{**options, **changed})
+
+    token = _IS_UNDER_WAY.set(True)
+    try:
+        return export_model(export, mod, args, kwargs)
+    finally:
+        _IS_UNDER_WAY.reset(token)
