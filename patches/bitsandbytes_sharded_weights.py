@@ -2,6 +2,7 @@
 
 import bitsandbytes as bnb
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import dynamo_subclass_fix  # noqa: F401
 
@@ -10,7 +11,7 @@ def main():
     layer = bnb.nn.Linear4bit(64, 64, compute_dtype=torch.float32, quant_type="nf4")
     x = torch.randn(2, 64)
     expected, packed = layer.to("cpu")(x), layer.weight.data
-    compiled = torch.compile(lambda x: layer(x), backend="eager")
+    compiled = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), backend="eager")
     layer.weight = torch.nn.Parameter(packed, requires_grad=False)
     layer._is_fsdp_managed_module = layer._fsdp_use_orig_params = True
     torch._dynamo.utils.counters.clear()

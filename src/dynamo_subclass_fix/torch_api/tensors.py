@@ -72,7 +72,9 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
-    values, _ = tree_flatten([node.meta.get("example_value") for node in nodes])
+    values = [node.meta.get("example_value") for node in nodes]
+    if not all(value is None or isinstance(value, Tensor) for value in values):
+        values = tree_flatten(values)[0]
     return [value for value in values if isinstance(value, Tensor)]
 
 

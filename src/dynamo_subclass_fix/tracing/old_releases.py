@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import guards, trace_rules
+from torch._dynamo import guards, symbolic_convert, trace_rules
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import LocalSource
@@ -26,6 +26,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
+from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
 from dynamo_subclass_fix.torch_api.release import RELEASE
@@ -102,6 +103,18 @@ def _set_name_hint(original: Callable[..., None], tracker: VariableTracker, name
         original(tracker, name)
 
 
+_INSTRUCTIONS: Note[dict[types.CodeType, object]] = Note("instructions", dict, Lifetime.FRAME)
+
+
+def _disassemble_once(original: Callable[..., object], code: types.CodeType) -> object:
+    """An override is inlined at each use of an instance, and Dynamo would disassemble it each time."""
+    output = Translator.current_tx().output
+    if not has_met_a_subclass(output):
+        return original(code)
+    known = _INSTRUCTIONS.of(output)
+    return known.get(code) or known.setdefault(code, original(code))
+
+
 def _name_node(original: Callable[..., None], tracker: VariableTracker, name: str) -> None:
     """Constructors call their new instance `self`. A node of that name would hide the graph's own module."""
     if name != "self" or not has_met_a_subclass(Translator.current_tx().output):
@@ -167,6 +180,8 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(TensorVariable, "set_name_hint", _name_node, ("self", "name"))
     if hasattr(InstructionTranslatorBase, "store_attr_graph_break"):
         seams.wrap(InstructionTranslatorBase, "store_attr_graph_break", _break_at_store, ("self", "inst"))
+    if RELEASE < (2, 8):
+        seams.wrap(symbolic_convert, "cleaned_instructions", _disassemble_once, ("code",))
     if RELEASE < (2, 7):
         seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self", "name"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
