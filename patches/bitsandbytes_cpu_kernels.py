@@ -1,20 +1,21 @@
-"""On a CPU, Inductor calls bitsandbytes' slow 4-bit kernel instead of generating a loop of its own."""
+"""On a CPU, bitsandbytes dequantises the whole of a 4-bit weight to multiply it by a few tokens."""
 
-import bitsandbytes.functional as F
+import bitsandbytes as bnb
 import torch
 
 import dynamo_subclass_fix  # noqa: F401
 
 
 def main():
-    packed, state = F.quantize_4bit(torch.randn(64, 64), quant_type="nf4")
-    dequantise = torch.compile(lambda: F.dequantize_4bit(packed, state), fullgraph=True)
-    assert torch.equal(dequantise(), F.dequantize_4bit(packed, state))
+    packed, state = bnb.functional.quantize_4bit(torch.randn(128, 64), quant_type="nf4")
+    x = torch.randn(2, 64)
+    multiply = torch.compile(lambda: bnb.matmul_4bit(x, packed.t(), state), fullgraph=True)
+    torch.testing.assert_close(multiply(), bnb.matmul_4bit(x, packed.t(), state))
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        dequantise()
+        multiply()
     called = [event.name for event in profile.events()]
-    assert "bitsandbytes::dequantize_4bit" not in called, "compiled code is slow in bitsandbytes::dequantize_4bit"
+    assert "bitsandbytes::dequantize_4bit" not in called, "compiled code dequantises a whole weight for one token"
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def wheel(tmp_path, monkeypatch):
 
 def test_wheel_holds_every_source_file_and_no_other(wheel):
     source = ROOT / "src"
-    files = {path.relative_to(source).as_posix() for path in source.rglob("*.py")}
+    files = {path.relative_to(source).as_posix() for kind in ("py", "cpp") for path in source.rglob(f"*.{kind}")}
     assert "dynamo_subclass_fix/cli/startup/sitecustomize.py" in files
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {*files, "dynamo_subclass_fix/py.typed"}
 

@@ -1,4 +1,3 @@
-import importlib
 import itertools
 
 import pytest
@@ -6,108 +5,100 @@ import torch
 import torch._inductor.graph
 from torch._inductor.utils import run_and_get_code
 
-import dynamo_subclass_fix
-from dynamo_subclass_fix.fixes.bitsandbytes.old_releases import CAN_PREVENT_FUSION
-from dynamo_subclass_fix.patching.seams import Seams
-from harness import assert_same
+from harness import assert_same, run_python
 
-F = pytest.importorskip("bitsandbytes", minversion="0.46").functional
-cpu_kernels = importlib.import_module("dynamo_subclass_fix.fixes.bitsandbytes.bitsandbytes_cpu_kernels")
+bnb = pytest.importorskip("bitsandbytes", minversion="0.46")
+F = bnb.functional
+
+from dynamo_subclass_fix.fixes.bitsandbytes import cpu_operators  # noqa: E402
+from dynamo_subclass_fix.fixes.bitsandbytes.old_releases import CPU_TAKES_ANY_WEIGHT, HAS_NATIVE_DEQUANTISATION  # noqa: E402
+
 pytestmark = [
     pytest.mark.inductor,
     pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="x86 only"),
 ]
-IS_NEEDED = next(s for s in dynamo_subclass_fix.status() if s.name == "bitsandbytes-cpu-kernels").state != "not needed"
-needs_patch = pytest.mark.skipif(not IS_NEEDED, reason="this bitsandbytes has fast kernels of its own")
-
-
-@pytest.fixture
-def loops_on_any_release():
-    """Only releases that need no patch have fp4 on CPUs among those that CI installs."""
-    seams = Seams()
-    if not IS_NEEDED:
-        cpu_kernels.install(seams)
-        seams.commit()
-    yield
-    seams.revert()
+KINDS = ["nf4", "fp4"] if CPU_TAKES_ANY_WEIGHT else ["nf4"]
+STORAGES = [torch.uint8, torch.bfloat16] if CPU_TAKES_ANY_WEIGHT else [torch.uint8]
 
 
 def quantised(shape=(8, 1024), dtype=torch.float32, quant_type="nf4", **settings):
-    try:
-        return F.quantize_4bit(torch.randn(shape, dtype=dtype), quant_type=quant_type, **settings)
-    except RuntimeError as error:
-        pytest.skip(f"this bitsandbytes cannot do it on a CPU: {error}")
+    return F.quantize_4bit(torch.randn(shape, dtype=dtype) / 16, quant_type=quant_type, **settings)
 
 
 def generate(program, *arguments, **settings):
     """The compiled program's result, and whether it still calls one of bitsandbytes' 4-bit kernels."""
     result, (code,) = run_and_get_code(torch.compile(program, fullgraph=True, **settings), *arguments)
-    return result, "_4bit.default(" in code[code.index("def call(") :]
+    lines = [line for line in code[code.index("def call(") :].splitlines() if not line.strip().startswith("#")]
+    return result, any("bitsandbytes." in line and "_4bit.default(" in line for line in lines)
 
 
-@pytest.mark.usefixtures("loops_on_any_release")
-@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
-def test_dequantisation_is_exact(quant_type):
-    # From 2048 on, newer releases compile their own kernel with Inductor, which takes long.
-    blocksizes = [64, 128, 256, 512, 1024, *([2048, 4096] if IS_NEEDED else [32])]
-    weights = [
-        quantised(quant_type=quant_type, blocksize=size, compress_statistics=nested)
-        for size, nested in itertools.product(blocksizes, [False, True])
-    ]
-
-    def program():
-        return [F.dequantize_4bit(*weight) for weight in weights]
-
-    results, calls_kernel = generate(program)
-    assert not calls_kernel
-    torch.testing.assert_close(results, program(), rtol=0, atol=0)
+@pytest.mark.parametrize("dtype", cpu_operators.PRECISIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_loops_dequantise_exactly_and_multiply_any_number_of_rows(kind, dtype):
+    for blocksize, shape in ((64, (6, 96)), (128, (520, 256)), (1024, (4, 1024))):
+        packed, state = quantised(shape, dtype, kind, blocksize=blocksize)
+        weight, bias = F.dequantize_4bit(packed, state), torch.randn(shape[0], dtype=dtype)
+        assert torch.equal(cpu_operators.dequantise(packed, state.absmax, blocksize, kind, shape, dtype), weight)
+        for rows in range(10):
+            x = torch.randn(rows, 1, 2 * shape[1], dtype=dtype)[..., ::2]
+            got = cpu_operators.multiply(x, packed, shape, state.absmax, blocksize, kind, bias, [], None)
+            assert_same(got, torch.nn.functional.linear(x, weight, bias))
 
 
-@needs_patch
-def test_rounding_to_the_weights_dtype_survives_a_cast_back():
-    weights = [quantised(dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
-
-    def program():
-        return [F.dequantize_4bit(*weight).float() for weight in weights]
-
-    results, calls_kernel = generate(program)
-    assert calls_kernel != CAN_PREVENT_FUSION
-    torch.testing.assert_close(results, program(), rtol=0, atol=0)
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests run on AVX2")
+def test_loops_are_right_on_avx2_and_two_threads():
+    test = f"{__file__}::{test_loops_dequantise_exactly_and_multiply_any_number_of_rows.__name__}"
+    done = run_python("-m", "pytest", "-q", test, ATEN_CPU_CAPABILITY="avx2", OMP_NUM_THREADS="2")
+    assert done.returncode == 0, done.stdout
 
 
-@needs_patch
-def test_one_token_product_matches_eager():
-    cases = [
-        (torch.randn(1, 1, 512, dtype=dtype)[..., ::2] / 16, *quantised((5, 256), compress_statistics=nested))
-        for dtype, nested in itertools.product([torch.float32, torch.bfloat16], [False, True])
-    ]
+def test_few_tokens_are_multiplied_without_dequantising():
+    cases = []
+    for rows, dtype, kind, storage, nested in itertools.product(
+        [1, 8], [torch.float32, torch.bfloat16], KINDS, STORAGES, [False, True]
+    ):
+        weight = quantised((72, 256), dtype, kind, compress_statistics=nested, quant_storage=storage)
+        cases.append(
+            (torch.randn(rows, 1, 256, dtype=dtype), *weight, torch.randn(72, dtype=dtype) if nested else None)
+        )
 
     def program():
-        return [F.gemv_4bit(x, packed, state=state) for x, packed, state in cases]
+        return [bnb.matmul_4bit(x, packed.t(), state, bias=bias) for x, packed, state, bias in cases]
 
     results, calls_kernel = generate(program)
     assert not calls_kernel
     assert_same(results, program())
 
 
-@needs_patch
-def test_loops_are_generated_under_dynamic_shapes():
-    packed, state = quantised()
-    result, calls_kernel = generate(F.dequantize_4bit, packed, state, dynamic=True)
-    assert not calls_kernel
-    assert torch.equal(result, F.dequantize_4bit(packed, state))
+def test_graph_for_dynamic_sizes_takes_many_rows_too():
+    packed, state = quantised(compress_statistics=True)
+
+    def program(x):
+        return bnb.matmul_4bit(x, packed.t(), state)
+
+    few, many, compiled = torch.randn(3, 1024), torch.randn(40, 1024), torch.compile(program, fullgraph=True)
+    torch._dynamo.mark_dynamic(few, 0)
+    assert_same(compiled(few), program(few))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same(compiled(many), program(many))
 
 
-@needs_patch
-def test_weight_that_does_not_start_at_a_word_keeps_the_kernel():
-    packed, state = quantised()
-    shifted = torch.cat([packed[:1], packed])[1:]
-    result, calls_kernel = generate(lambda: F.dequantize_4bit(shifted, state))
+def test_dequantisation_is_ours_unless_the_librarys_is_native():
+    packed, state = quantised(dtype=torch.bfloat16)
+    result, calls_kernel = generate(lambda: F.dequantize_4bit(packed, state).float(), dynamic=True)
+    assert calls_kernel == HAS_NATIVE_DEQUANTISATION
+    assert torch.equal(result, F.dequantize_4bit(packed, state).float())
+
+
+@pytest.mark.skipif(not CPU_TAKES_ANY_WEIGHT, reason="0.46 cannot quantise it")
+def test_last_block_that_is_not_full_keeps_the_kernel():
+    (packed, state), x = quantised((3, 32)), torch.randn(2, 32)
+    result, calls_kernel = generate(lambda: bnb.matmul_4bit(x, packed.t(), state))
     assert calls_kernel
-    assert torch.equal(result, F.dequantize_4bit(packed, state))
+    assert_same(result, bnb.matmul_4bit(x, packed.t(), state))
 
 
-@needs_patch
+@pytest.mark.skipif(CPU_TAKES_ANY_WEIGHT, reason="the message is that of 0.46")
 def test_arguments_that_the_kernel_refuses_still_raise():
     packed, state = quantised()
     state.quant_type = "int4"

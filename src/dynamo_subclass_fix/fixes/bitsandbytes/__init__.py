@@ -74,10 +74,12 @@ PATCHES = (
     ),
     _patch(
         name="bitsandbytes-cpu-kernels",
-        cures="On x86 CPUs, Inductor generates vectorised loops for 4-bit dequantisation and the one-token product.",
-        symptom="compiled code is slow in bitsandbytes::dequantize_4bit",
+        cures="On x86 CPUs under Inductor, a 4-bit weight is multiplied by a few tokens without being dequantised.",
+        symptom="compiled code dequantises a whole weight for one token",
         targets=("torch._inductor.graph", "bitsandbytes"),
-        needed={"bitsandbytes": ">=0.46,<0.49"},
+        needed={"bitsandbytes": ">=0.46"},
+        relies_on=(LibraryCode("bitsandbytes.backends.default.ops", "_gemm_4bit_default_impl", "20224fa9b34b"),),
+        audience=_four_bit_users("slower tokens on a CPU"),
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/pull/1789",
     ),
     _patch(

@@ -1,9 +1,8 @@
-"""How the releases of bitsandbytes, and of Inductor, differ inside function bodies, where no seam shows it."""
+"""How the releases of bitsandbytes differ inside function bodies, where no seam shows it."""
 
 import bitsandbytes
 
 from dynamo_subclass_fix.patching.versions import major_and_minor
-from dynamo_subclass_fix.torch_api.release import RELEASE
 
 _release = major_and_minor(bitsandbytes.__version__)
 
@@ -15,5 +14,7 @@ BIAS_FOLLOWS_COMPUTE_DTYPE = _release >= (0, 50)
 MATMUL_STORES_DTYPE = _release == (0, 49)
 #: Whether the fake kernel of `gemv_4bit` takes several rows, as the real one does for a repacked weight.
 FAKE_GEMV_TAKES_ROWS = _release >= (0, 50)
-#: Whether Inductor can be told to keep a buffer out of fused loops.
-CAN_PREVENT_FUSION = RELEASE >= (2, 5)
+#: Whether the CPU's kernels take fp4, and packed weights that are stored in another dtype than `uint8`.
+CPU_TAKES_ANY_WEIGHT = _release >= (0, 47)
+#: Whether dequantisation on a CPU is native code.
+HAS_NATIVE_DEQUANTISATION = _release >= (0, 49)
