@@ -30,7 +30,7 @@ def main():
             raise InterruptedError
 
     with StandIn(), contextlib.suppress(InterruptedError):
-        dist.ProcessGroup(dist.HashStore(), 0, 1).scatter([received], [[weight]], dist.ScatterOptions())
+        dist.ProcessGroup(0, 1).scatter([received], [[weight]], dist.ScatterOptions())
     assert torch.equal(received, torch.ones(2, 2))
 
 

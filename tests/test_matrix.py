@@ -29,6 +29,8 @@ def versions_of(requirements, python="3.11"):
 def environments():
     for release, (version, _, libraries) in NOXFILE["RELEASES"].items():
         installed = {"torch": version, "dynamo_subclass_fix": "0", **versions_of(libraries)}
+        if "transformers" in installed:
+            installed["safetensors"] = "0"  # It comes with transformers, and no patch asks for a version of it.
         yield installed
         _, sides = NOXFILE["SIDE_INSTALLS"].get(release, (None, []))
         yield from ({**installed, "bitsandbytes": side} for side in sides)

@@ -46,7 +46,7 @@ def test_a_line_for_each_law_and_status_0(capsys, tmp_path):
 def test_a_broken_law_gives_status_1(source, capsys):
     assert main(["check", f"{source}:Forgetful.of", "--law", "serialisation_keeps_everything"]) == 1
     printed = capsys.readouterr().out
-    assert printed.startswith("FAILED   serialisation_keeps_everything  after y = pickle.loads")
+    assert printed.startswith("FAILED   serialisation_keeps_everything  after y = torch.load")
     assert "example: x = factory(<shape (1,)" in printed
     assert "cure:" in printed
 

@@ -1,16 +1,14 @@
 """A 4-bit layer chooses its compute dtype at its first call."""
 
-import copy
 import itertools
 import warnings
 
 import pytest
 import torch
-from qlora_models import four_bit, twins
-from torch._dynamo.testing import CompileCounter
+from qlora_models import twins
 
 import dynamo_subclass_fix
-from harness import Compiler, assert_same, needs_torch
+from harness import Compiler, assert_same
 
 pytest.importorskip("bitsandbytes", minversion="0.46")
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -64,25 +62,6 @@ def test_layer_with_accelerates_hook_from_before_the_patches():
     compiled = compiler(lambda x: layer(x))
     assert_same([compiled(x), compiled(x)], [eager(x), eager(x)])
     assert len(compiler.graphs) == 1
-
-
-@needs_torch(2, 5, "modules never share a graph")
-def test_blocks_that_are_compiled_one_by_one_share_their_graphs():
-    class Block(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = four_bit(torch.nn.Linear(64, 64))
-
-        def forward(self, x):
-            return self.layer(x).relu()
-
-    blocks = [Block() for _ in range(12)]
-    eager, counter, x = torch.nn.Sequential(*copy.deepcopy(blocks)), CompileCounter(), torch.randn(2, 64)
-    compiled = torch.nn.Sequential(*(torch.compile(block, backend=counter, fullgraph=True) for block in blocks))
-    with torch.no_grad():
-        assert_same([compiled(x), compiled(x)], [eager(x), eager(x)])
-    assert counter.frame_count == 2
-    assert [block.layer.compute_dtype for block in blocks] == [FP32] * 12
 
 
 @pytest.mark.parametrize("in_helper", [False, True])

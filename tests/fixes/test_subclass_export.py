@@ -169,3 +169,18 @@ def test_program_without_a_subclass_is_unchanged(strict):
     assert str(export(layers(), (X,), strict=strict)) == str(stock)
     with pytest.raises(Exception, match="cannot be multiplied|same reduction dim"):
         export(layers(), (X.t(),), strict=strict)
+
+
+def test_trained_weight_keeps_its_gradient_unless_the_model_stops_some():
+    def scaled(model, x):
+        return x * model.weight * model.gain
+
+    def partly_stopped(model, x):
+        with torch.no_grad():
+            stopped = model.gain * 2
+        return scaled(model, x) * stopped
+
+    weights = {"weight": Weight(torch.ones(64), requires_grad=False), "gain": nn.Parameter(torch.ones(64))}
+    exported = export(Applying(scaled, **weights), (X,)).module()
+    assert_close(torch.autograd.grad(exported(X).sum(), exported.gain), [X.sum(0)])
+    assert not export(Applying(partly_stopped, **weights), (X,)).module()(X).requires_grad

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.torch_api.refusals import summary_of
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable, leaves_of, storages_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
-from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT
+from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, SWITCHES_GRAD_MODE
 
 #: Among the flattened arguments, the position of a tensor and one of its dimensions.
 Dimension = tuple[int, int]
@@ -60,6 +60,7 @@ class _Recorder:
                 node.target = torch.detach
         graph.recompile()
         self.graph, self.shape_env = graph, tx.output.shape_env
+        self.has_lost_grad_modes = bool(SWITCHES_GRAD_MODE.peek(tx.output))
         self.size_guards = self.shape_env.produce_guards_expression(sizes, ignore_static=False) if sizes else None
         self.symbols = {str(size): dimension for size, dimension in zip(sizes, self.dynamic)}
         return self._run
@@ -114,12 +115,14 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
                 yield path, re.sub(r"\W+", "_", route).strip("_"), tensor
 
 
-def _keep(module: nn.Module, path: str, name: str, tensor: Tensor, is_parameter: bool) -> Callable[[], Tensor]:
+def _keep(
+    module: nn.Module, path: str, name: str, tensor: Tensor, weight: Tensor, is_frozen: bool
+) -> Callable[[], Tensor]:
     for step in filter(None, path.split(".")):
         module = module._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
     plain = tensor if is_flattenable(tensor) else Tensor._make_subclass(Tensor, tensor)
-    if is_parameter:
-        module._parameters[name] = nn.Parameter(plain, requires_grad=False)
+    if isinstance(weight, nn.Parameter):
+        module._parameters[name] = nn.Parameter(plain, requires_grad=weight.requires_grad and not is_frozen)
     else:
         module._buffers[name] = plain
     return functools.partial(getattr, module, name)
@@ -140,7 +143,7 @@ def captured(model: nn.Module, args: Any, kwargs: Any, dynamic: Collection[Dimen
         if id(value) in positions:
             return lambda given: given[positions[id(value)]]
         path, name, weight = names.get(str(_layout(value)), ("", f"constant_{place}", value))
-        read = _keep(module, path, name, value, isinstance(weight, nn.Parameter))
+        read = _keep(module, path, name, value, weight, is_frozen=recorder.has_lost_grad_modes)
         return lambda _: read()
 
     nodes = [node for node in recorder.graph.graph.nodes if node.op == "placeholder"]

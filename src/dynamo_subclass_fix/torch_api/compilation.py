@@ -47,6 +47,10 @@ class Note(Generic[Value]):
         value = self.peek(output)
         return self.set(output, self._make()) if value is None else value
 
+    def take_from(self, frame_state: dict[str, Any] | None) -> Value | None:
+        """Remove a note of a function, once the compilation that wrote it is over."""
+        return None if frame_state is None else frame_state.pop(self._key, None)
+
     def set(self, output: OutputGraph, value: Value) -> Value:
         self._home(output)[self._key] = value
         return value

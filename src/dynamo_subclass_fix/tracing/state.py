@@ -100,6 +100,8 @@ class Pass(NamedTuple):
 
 #: Whether the graph is made to be exported, and so will be given plain tensors alone.
 IS_FOR_EXPORT = ContextVar("is for export", default=False)
+#: Such a trace runs under `no_grad()`, so its graph does not show where the model itself stops gradients.
+SWITCHES_GRAD_MODE = Note("switches grad mode", bool)
 #: Those of the frame that this thread is compiling.
 PASSES: ContextVar[list[Pass] | None] = ContextVar("passes", default=None)
 

@@ -11,8 +11,14 @@ _FORWARD = LibraryCode(_LAYERS, "Linear4bit.forward", "757bc263ad06")
 _four_bit_users = functools.partial(Audience, _LAYERS, "Linear4bit")
 _RELEASES = {"torch": TRACEABLE_TORCH, "bitsandbytes": ">=0.43,<=0.51.0"}
 _patch = functools.partial(Patch, targets=("torch._dynamo", "bitsandbytes"), supported=_RELEASES)
+_first_call = functools.partial(_patch, requires=("bitsandbytes-shared-graphs",))
 PATCHES = (
     _patch(
+        name="bitsandbytes-shared-graphs",
+        cures="Blocks that are compiled one by one share their graphs from the first step, with no eager pass.",
+        symptom="a block of fresh quantised layers is compiled again",
+    ),
+    _first_call(
         name="bitsandbytes-compute-dtype",
         cures="A 4-bit layer chooses its compute dtype before it is traced, so the second step is not compiled again.",
         symptom="Recompiling function ... compute_type_is_set\nMutating a variable ... set_compute_type\n"
@@ -21,7 +27,7 @@ PATCHES = (
         audience=_four_bit_users("a second compilation, and graph breaks under checkpointing"),
         upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1184",
     ),
-    _patch(
+    _first_call(
         name="bitsandbytes-bias-cast",
         cures="A 4-bit layer whose bias has another dtype than its input is traced.",
         symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype",
@@ -29,7 +35,7 @@ PATCHES = (
         audience=_four_bit_users("a graph break or an error where a bias has another dtype than the input"),
         upstream="https://github.com/pytorch/pytorch/issues/152162",
     ),
-    _patch(
+    _first_call(
         name="bitsandbytes-cpu-repacking",
         cures="A 4-bit layer that repacks its weight at its first evaluation on a CPU is compiled once.",
         symptom="Recompiling function ... ['weight']' size mismatch\nA must be a vector with leading dimensions of 1\n"
@@ -90,7 +96,7 @@ PATCHES = (
         needed={"bitsandbytes": "<0.46"},
         upstream="https://github.com/pytorch/pytorch/issues/128095",
     ),
-    _patch(
+    _first_call(
         name="bitsandbytes-int8",
         cures="A frozen `Linear8bitLt`, outliers included, is one operator in a graph that is compiled once.",
         symptom="dynamic shape operator: bitsandbytes.int8_vectorwise_quant\n"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from bitsandbytes.nn import Linear4bit
 
-from dynamo_subclass_fix.fixes.bitsandbytes.first_call import TracedCall, before_tracing, replace_data
+from dynamo_subclass_fix.fixes.bitsandbytes.first_call import TracedCall, before_tracing
 from dynamo_subclass_fix.fixes.bitsandbytes.old_releases import BIAS_FOLLOWS_COMPUTE_DTYPE
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -33,5 +33,5 @@ def _cast_bias(call: TracedCall, layer: Linear4bit, x: torch.Tensor) -> bool:
             f"a Linear4bit casts its bias from {layer.bias.dtype} to {dtype} after the compiled code has used it",
             f"Convert the bias to {dtype} beforehand, and give the layer inputs of one dtype",
         )
-    replace_data(layer, "bias", layer.bias.data.to(dtype))
+    call.cast_bias(layer, dtype)
     return True

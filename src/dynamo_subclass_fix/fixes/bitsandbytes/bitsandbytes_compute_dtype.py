@@ -6,6 +6,7 @@ and inside a checkpointed region it is refused.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import bitsandbytes
@@ -33,15 +34,17 @@ def install(seams: Seams) -> None:
 def _choose_compute_dtype(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
     if layer.compute_type_is_set:
         return False
-    if call.is_one_of_many(layer, x.dtype) and call.allows_side_effects:
-        return False
     if layer.compute_dtype != x.dtype and call.may_have_read("compute_dtype"):
         return False
     # The choice depends on the dtype, and the wording of a warning on whether there is one row.
     is_one_row = all(isinstance(size, int) and size == 1 for size in x.shape[:-1])
-    layer.set_compute_type(torch.empty(1 if is_one_row else 2, layer.in_features, dtype=x.dtype, device="meta"))
-    layer.compute_type_is_set = True
+    call.change(layer, functools.partial(_choose, rows=1 if is_one_row else 2, dtype=x.dtype))
     return True
+
+
+def _choose(layer: Linear4bit, rows: int, dtype: torch.dtype) -> None:
+    layer.set_compute_type(torch.empty(rows, layer.in_features, dtype=dtype, device="meta"))
+    layer.compute_type_is_set = True
 
 
 @never_a_root_frame

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.graph import GraphLowering
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix.fixes.bitsandbytes import cpu_operators
@@ -96,7 +96,7 @@ def _dequantisation(node: Node) -> Replacement | None:
 
 def _product(node: Any) -> Replacement | None:
     if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
-        given = _with_dequantised(*node.args[-2:], node.args[0] if len(node.args) == 3 else None)
+        given = _with_dequantised(node.args[-2], node.args[-1], node.args[0] if len(node.args) == 3 else None)
     elif _name_of(node) in ("gemm_4bit", "gemv_4bit") and not node.target._schema.is_mutable:
         given = _arguments(node)
     else:
@@ -142,7 +142,7 @@ def _fits(
     """The loops check nothing, so every length and dtype is checked here."""
     if not all(isinstance(size, int) for size in (blocksize, *shape)) or blocksize not in _BLOCKSIZES:
         return False
-    weight, *others = map_arg([packed, scales, *nested], lambda node: node.meta["val"])  # type: ignore[misc]
+    weight, *others = (node.meta["val"] for node in (packed, scales, *nested))
     count = math.prod(shape)
     blocks, is_flat = count // blocksize, weight.dim() < 2 or 1 in weight.shape  # A repacked weight is a matrix.
     wanted = [(torch.float32, -(-blocks // 256)), (torch.uint8, blocks), (torch.float32, 256), (torch.float32, 1)]

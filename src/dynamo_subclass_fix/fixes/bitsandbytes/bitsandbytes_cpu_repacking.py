@@ -33,15 +33,17 @@ def _repack(call: TracedCall, layer: Linear4bit, x: Tensor) -> bool:
     state = getattr(layer.weight, "quant_state", None)
     if state is None or not layer.support_avx512bf16_for_cpu or getattr(state, "packing_format_for_cpu", False):
         return False
-    if call.is_one_of_many(layer, _repack):  # `state_dict()` undoes the repacking, so the same layer comes again too.
-        return False
     if call.has_read(layer.weight) or call.has_read(state.absmax):
         break_graph(
             Cause.WEIGHT_REPACKING, "a Linear4bit repacks its weight for this CPU after the compiled code has used it"
         )
-    repacked, _ = functional._convert_weight_packed_for_cpu(layer.weight.data, state)
-    replace_data(layer, "weight", repacked)
+    call.change(layer, _replace_weight)
     return True
+
+
+def _replace_weight(layer: Linear4bit) -> None:
+    repacked, _ = functional._convert_weight_packed_for_cpu(layer.weight.data, layer.weight.quant_state)
+    replace_data(layer, "weight", repacked)
 
 
 @never_a_root_frame

@@ -87,10 +87,10 @@ def _settle(call: TracedCall, layer: Linear8bitLt, x: torch.Tensor) -> bool:
         call.guard_bias_dtype()
     is_shared_again = not call.has_read(weight) and _share_codes(layer)
     moves_codes, casts_bias = weight.CB is not None, bias is not None and bias.dtype != x.dtype
-    if not (moves_codes or casts_bias) or call.is_one_of_many(layer, x.dtype, moves_codes, casts_bias):
+    if not (moves_codes or casts_bias):
         return is_shared_again
     if moves_codes and not call.has_read(weight.CB) and not call.has_read(weight.SCB):
-        layer.init_8bit_state()
+        call.change(layer, type(layer).init_8bit_state)
     if casts_bias and not call.has_read(bias):
-        replace_data(layer, "bias", bias.data.to(x.dtype))
+        call.cast_bias(layer, x.dtype)
     return True

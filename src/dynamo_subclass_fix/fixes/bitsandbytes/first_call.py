@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -15,9 +15,25 @@ from torch._dynamo.variables import NNModuleVariable
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.frames import frames_of
+from dynamo_subclass_fix.torch_api.sources import is_in_frame
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
-_LAYERS_MET: Note[set[object]] = Note("layers met", set, Lifetime.FUNCTION)
+
+class Change(NamedTuple):
+    source: Source
+    kind: type
+    #: `condition_of` the layer, just before.
+    condition: tuple[object, ...]
+    make: Callable[[Any], object]
+
+
+class _Record(NamedTuple):
+    changes: list[Change]
+    #: The layers that the latest pass over the frame has called.
+    entered: set[Source]
+
+
+_RECORD: Note[_Record] = Note("first calls", lambda: _Record([], set()), Lifetime.FUNCTION)
 
 
 class TracedCall:
@@ -28,8 +44,6 @@ class TracedCall:
         self._layer: Any = tx.symbolic_locals["self"].realize()
         #: Such a graph serves this very layer. Any other may also run for layers of the same structure.
         self._is_specialised = isinstance(self._layer, NNModuleVariable)
-        #: False inside a checkpointed region or another higher-order operator.
-        self.allows_side_effects = self._output.is_root_tracer()
 
     def real_layer(self) -> torch.nn.Module | None:
         """None if the traced code built it or has written to it."""
@@ -56,16 +70,35 @@ class TracedCall:
             dtype = AttrSource(AttrSource(self._layer.source, "bias"), "dtype")
             install_guard(dtype.make_guard(GuardBuilder.EQUALS_MATCH))
 
-    def is_one_of_many(self, layer: torch.nn.Linear, *details: object) -> bool:
-        """Whether this code was compiled before for a layer just like this one, as when each block is compiled alone.
+    def change(self, layer: torch.nn.Module, make: Callable[[Any], object]) -> None:
+        """Call `make(layer)`, and note that a layer in the same place and condition needs the same."""
+        change = Change(self._layer.source, type(layer), condition_of(layer), make)
+        make(layer)
+        if not self._is_specialised and is_in_frame(change.source):
+            _RECORD.of(self._output).changes.append(change)
 
-        If each were changed, each would fail the guards and be compiled again. One more graph serves them as they are.
-        """
-        place = (self._layer.source, layer.in_features, layer.out_features, *details)
-        met = _LAYERS_MET.of(self._output)
-        is_repeat = place in met
-        met.add(place)
-        return is_repeat and not self._is_specialised
+    def cast_bias(self, layer: torch.nn.Module, dtype: torch.dtype) -> None:
+        self.change(layer, lambda each: replace_data(each, "bias", each.bias.data.to(dtype)))
+
+    def note_entry(self) -> None:
+        _RECORD.of(self._output).entered.add(self._layer.source)
+
+
+def condition_of(layer: Any) -> tuple[object, ...]:
+    """All that the changes of a first call depend on, but for the input."""
+    return (
+        layer.training,
+        *map(vars(layer).get, ("compute_type_is_set", "compute_dtype", "support_avx512bf16_for_cpu")),
+        None if layer.bias is None else layer.bias.dtype,
+        getattr(layer.weight, "CB", None) is None,
+        getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False),
+    )
+
+
+def take_changes(frame_state: dict[str, Any] | None) -> list[Change]:
+    """Those of the compilation that has just ended. Its guards say nothing of a layer that only an earlier pass met."""
+    record = _RECORD.take_from(frame_state) or _Record([], set())
+    return [change for change in record.changes if change.source in record.entered]
 
 
 def _is_attribute(source: Any, owner: Source, attribute: str) -> bool:
@@ -88,10 +121,14 @@ def before_tracing(seams: Seams, forward: Callable[..., object], prepare: Callab
         call = TracedCall(tx)
         layer, proxy = call.real_layer(), vars(tx.symbolic_locals["x"].realize()).get("proxy")
         x = None if proxy is None else proxy.node.meta.get("example_value")
-        if layer is not None and x is not None and prepare(call, layer, x):
-            seams.count_use()
+        if layer is not None and x is not None:
+            call.note_entry()
+            if prepare(call, layer, x):
+                seams.count_use()
 
     def run_outermost(original: Callable[..., object], tx: Translator, *args: object, **kwargs: object) -> object:
+        if record := _RECORD.peek(tx.output):
+            record.entered.clear()
         enter(tx)
         return original(tx, *args, **kwargs)
 

@@ -26,7 +26,7 @@ PATCHES = (
         name="subclass-export",
         cures="`torch.export` takes a model with subclass weights, which stay packed in the program.",
         symptom="the program ignores the weight's class",
-        targets=("torch.export._trace",),
+        targets=("torch._dynamo", "torch.export._trace"),
         needed={"torch": ">=2.6"},
         requires=("subclass-tracing",),
     ),

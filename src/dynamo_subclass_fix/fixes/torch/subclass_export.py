@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.variables import GradModeVariable
 from torch.export import _trace
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, SWITCHES_GRAD_MODE
 
 #: One of torch's two functions calls the other.
 _IS_UNDER_WAY = contextvars.ContextVar("an export is under way", default=False)
@@ -18,6 +21,13 @@ _IS_UNDER_WAY = contextvars.ContextVar("an export is under way", default=False)
 def install(seams: Seams) -> None:
     for name in ("_export", "_export_for_training"):
         seams.wrap(_trace, name, _export, ("mod", "args", "kwargs"))
+    seams.wrap(GradModeVariable, "enter", _note_grad_mode, expects=("self", "tx"))
+
+
+def _note_grad_mode(original: Callable[..., object], mode: object, tx: Translator) -> object:
+    if IS_FOR_EXPORT.get():
+        SWITCHES_GRAD_MODE.set(tx.output, True)
+    return original(mode, tx)
 
 
 def _export(original: Callable[..., Any], mod: Any, args: Any, kwargs: Any = None, *rest: Any, **options: Any) -> Any:

@@ -35,6 +35,13 @@ PATCHES = (
         needed={"torch": ">=2.6,<2.9"},
     ),
     Patch(
+        name="transformers-block-caches",
+        cures="Quantised blocks that are compiled one by one share their graphs in `generate`.",
+        symptom="Recompiling function ... layer_idx",
+        targets=("torch._dynamo", "transformers"),
+        needed={"torch": ">=2.5"},  # Before, modules never share a graph.
+    ),
+    Patch(
         name="transformers-regular-expressions",
         cures="The search with which transformers 4.46 and 4.47 find a model's loss function is traced.",
         symptom="re.findall(loss_groups",
