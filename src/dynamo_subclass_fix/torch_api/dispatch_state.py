@@ -15,6 +15,8 @@ from dynamo_subclass_fix.torch_api.trackers import Translator
 
 TRACES_MODES = RELEASE >= (2, 6)
 TRACES_DISABLING_ALL = RELEASE >= (2, 8)
+#: Later releases break the graph there. A hook after one of our breaks may meet this, with no subclass in sight.
+CRASHES_AT_DISABLING_ALL = RELEASE < (2, 5)
 #: What `redispatch_function` calls. Dynamo passes its arguments on to the function among them.
 REDISPATCH = getattr(torch._C, "_skip_one_hop_torch_function", None)
 

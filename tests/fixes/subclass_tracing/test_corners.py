@@ -39,6 +39,15 @@ AS_IN_EAGER = {
     "hook on a leaf that is saved under hooks": program(
         "v = p * a", "v", TRAINED, "p.register_hook(lambda grad: grad * 2)", HOOKED_CALL, BACKWARD
     ),
+    "hooks on a plain leaf and on an instance that are saved under hooks": program(
+        "p.register_hook(lambda grad: grad * 2); a.register_hook(lambda grad: grad * 3); v = p * a",
+        "v",
+        TRAINED,
+        HOOKED_CALL,
+        BACKWARD,
+        members=(LOGGING.replace("LOG.append(func.__name__)", "pass"),),
+        base="torch.nn.Parameter",
+    ),
     "hook on an instance after its use": program(
         "u = a * 2; v = u.sin(); u.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
     ),

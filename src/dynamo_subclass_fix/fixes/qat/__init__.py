@@ -16,6 +16,14 @@ PATCHES = (
         upstream="https://github.com/pytorch/pytorch/issues/157998",
     ),
     Patch(
+        name="qat-fusion",
+        cures="on a CPU, Inductor fuses fake quantisation with the operations around it",
+        symptom="eager's fake-quantising kernel is given the whole tensor",
+        targets=("torch._inductor.compile_fx", "torch.ao.quantization"),
+        needed={"torch": ">=2.4"},  # Older releases compile C++ with flags that change rounding.
+        requires=("qat",),
+    ),
+    Patch(
         name="qat-compiled-model",
         cures="prepare_qat_fx and prepare_fx accept a model that is compiled, whole or in part",
         symptom='Module [OptimizedModule] is missing the required "forward" function',

@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
 
 
 _recipes: dict[str, Recipe] = {}
+recipe_named = _recipes.__getitem__
 
 
 def _module(cls: Any, attributes: dict[str, object]) -> Any:

@@ -226,7 +226,9 @@ def _unpack(ctx: Any) -> list[Tensor]:
 
 def _keep_hooks_of_leaves(ctx: Any, saved: list[Tensor]) -> None:
     """Saved-tensor hooks give a leaf back as another object. In older releases, its end clears the leaf's own hooks."""
-    leaves = [node.variable for node, _ in ctx.next_functions if hasattr(node, "variable")]
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    nodes += [behind for node in nodes for behind, _ in node.next_functions]  # An instance may be given as an alias.
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     if hooked := [leaf for leaf in leaves if leaf._backward_hooks]:
         saved[:] = [_detached(each) if each is not None and _memory(each) and each.is_leaf else each for each in saved]
         for leaf in hooked:

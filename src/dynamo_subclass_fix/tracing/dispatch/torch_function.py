@@ -137,7 +137,7 @@ def disable_all_dispatch(tx: Translator, callee: VariableTracker) -> VariableTra
     """`torch._C.DisableTorchFunction()`, where the release lacks it and the program has a subclass."""
     if dispatch_state.TRACES_DISABLING_ALL or vars(callee).get("value") is not torch._C.DisableTorchFunction:
         return None
-    if tx.output.export or not has_subclass(tx):
+    if tx.output.export or not (has_subclass(tx) or dispatch_state.CRASHES_AT_DISABLING_ALL):
         return None
     _refuse_untraced_modes(tx)
     return variables.ctx_manager.TorchFunctionDisableVariable.create(tx)  # On those releases it turns modes off too.
