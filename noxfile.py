@@ -38,6 +38,8 @@ LINTERS = ["ruff==0.17.8", MYPY, "packaging==26.4", *TESTING_EXTRA]
 SETUPTOOLS = pinned("setuptools", "84.2.1", "82.0.1")
 NUMPY_2 = [*pinned("numpy", "2.4.6", "2.0.2"), *SETUPTOOLS]
 NUMPY_1 = ["numpy==1.26.4", *SETUPTOOLS]
+#: torch 2.11 and 2.12 ask for a setuptools before 82.
+CAPPED_TOOLS = [*pinned("numpy", "2.4.6", "2.0.2"), "setuptools==81.0.0"]
 OLD_TOOLS = ["numpy==1.26.4", "setuptools==69.5.1"]
 
 PINNED_STACK = stack("0.46.1")
@@ -61,8 +63,8 @@ RELEASES = {
     "2.8": ("2.8.0", "3.13", NUMPY_2 + stack("0.48.2")),
     "2.9": ("2.9.1", "3.13", NUMPY_2 + stack("0.49.2", "4.57.1", "0.18.0")),
     "2.10": ("2.10.0", "3.13", NUMPY_2 + stack("0.50.2", "5.27.1", "0.22.0", "1.16.0")),
-    "2.11": ("2.11.0", "3.13", NUMPY_2 + NEWEST_STACK),
-    "2.12": ("2.12.1", "3.13", NUMPY_2 + NEWEST_STACK),
+    "2.11": ("2.11.0", "3.13", CAPPED_TOOLS + NEWEST_STACK),
+    "2.12": ("2.12.1", "3.13", CAPPED_TOOLS + NEWEST_STACK),
     "2.13": ("2.13.0", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.14": ("2.14.1", "3.13", NUMPY_2 + NEWEST_STACK),
     "2.15": ("2.15.0", "3.13", NUMPY_2 + NEWEST_STACK),
