@@ -57,6 +57,7 @@ def shard(model, version, backend):
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in (*blocks, model):
         fully_shard(unit, mesh=mesh)
+        unit.set_force_sum_reduction_for_comms(True)  # In torch 2.8, gloo sums where it is asked for the mean.
     return model
 
 

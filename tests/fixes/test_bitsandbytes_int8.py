@@ -96,7 +96,7 @@ def test_layers_compiled_one_by_one_share_graphs():
 
     for run in (compiled, compiled, model, compiled):
         assert_same(step(run, model, x), step(eager, eager, x))
-    assert len(compiler.graphs) == 2
+    assert len(compiler.graphs) == 1
 
 
 def test_forward_that_was_bound_before_the_patch_went_on():

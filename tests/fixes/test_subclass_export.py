@@ -184,3 +184,8 @@ def test_trained_weight_keeps_its_gradient_unless_the_model_stops_some():
     exported = export(Applying(scaled, **weights), (X,)).module()
     assert_close(torch.autograd.grad(exported(X).sum(), exported.gain), [X.sum(0)])
     assert not export(Applying(partly_stopped, **weights), (X,)).module()(X).requires_grad
+
+
+def test_export_leaves_no_hook_on_other_modules():
+    export(MODELS["plain subclass"](), (X,), dynamic_shapes=ROWS)
+    assert not nn.modules.module._global_buffer_registration_hooks

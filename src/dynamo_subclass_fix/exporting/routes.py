@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
+from torch.fx import map_arg
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.exporting.capture import Dimension, captured
@@ -20,7 +21,7 @@ from dynamo_subclass_fix.opaque_ops.graph_call import IS_EXPORTING
 from dynamo_subclass_fix.protocol.conversion import slots_in
 from dynamo_subclass_fix.protocol.wrapper import Wrapper
 from dynamo_subclass_fix.torch_api.introspection import subclasses_of
-from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import computes_like_tensor, is_traced_class, is_users_wrapper
 
 #: Torch's own export, with all but the model and `strict` given.
 Export = Callable[..., ExportedProgram]
@@ -34,10 +35,31 @@ def export_model(export: Export, model: nn.Module, args: Any, kwargs: Any) -> Ex
     for each in tree_leaves((args, kwargs)):
         if is_traced_class(type(each)) or is_users_wrapper(type(each)):
             raise ExportError(f"it is given a {type(each).__name__}. A program takes plain tensors.")
-    if has_instances:
-        model = captured(model, args, kwargs or {}, _dynamic_dimensions(export, model))
-    with lowered(model):
-        return _standing_alone(export, model)
+    plain = captured(model, args, kwargs or {}, _dynamic_dimensions(export, model)) if has_instances else model
+    with lowered(plain):
+        program = _standing_alone(export, plain)
+    are_only_marked = has_instances and all(_is_only_a_mark(slot.tensor) for _, slot in slots_in(model))
+    return _torchs_if_alike(export, model, program) if are_only_marked else program
+
+
+def _is_only_a_mark(weight: Tensor) -> bool:
+    cls = type(weight)
+    return cls in (Tensor, nn.Parameter) or (is_traced_class(cls) and computes_like_tensor(cls) and not vars(weight))
+
+
+def _torchs_if_alike(export: Export, model: nn.Module, ours: ExportedProgram) -> ExportedProgram:
+    """Torch can export such weights itself, but drops their class, and so is wrong for a model that asks for it."""
+    try:
+        theirs = export(model)
+    except Exception:  # noqa: BLE001 - the model needs the class, and our program is the answer.
+        return ours
+    return theirs if _steps_of(theirs) == _steps_of(ours) else ours
+
+
+def _steps_of(program: ExportedProgram) -> list[object]:
+    places = {node: place for place, node in enumerate(program.graph.nodes)}
+    steps = (node for node in places if node.op != "placeholder")
+    return [(node.target, map_arg((node.args, node.kwargs), lambda used: f"%{places[used]}")) for node in steps]
 
 
 def _as_torch_does_or_lowered(export: Export, model: nn.Module) -> ExportedProgram:

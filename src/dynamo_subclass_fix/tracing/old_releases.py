@@ -68,11 +68,11 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
     return original(builder, ["___check(L)"], args[0], {"___check": quiet_check}, *args[2:], **kwargs)
 
 
-def _look_up_guarded(original: Callable[..., object], builder: Any, *args: object) -> object:
+def _look_up_guarded(original: Callable[..., object], builder: Any, *args: object, **kwargs: object) -> object:
     """Building a guard on `weight.grad` would fire `__torch_function__`."""
     is_ours = has_met_a_subclass(builder.check_fn_manager.output_graph)
     with torch._C.DisableTorchFunctionSubclass() if is_ours else contextlib.nullcontext():
-        return original(builder, *args)
+        return original(builder, *args, **kwargs)
 
 
 def _break_at_store(original: Callable[..., None], tx: Translator, instruction: object) -> None:
@@ -182,8 +182,9 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(InstructionTranslatorBase, "store_attr_graph_break", _break_at_store, ("self", "inst"))
     if RELEASE < (2, 8):
         seams.wrap(symbolic_convert, "cleaned_instructions", _disassemble_once, ("code",))
+    if RELEASE < (2, 16):
+        seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self",))
     if RELEASE < (2, 7):
-        seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self", "name"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):
         seams.wrap(ConstDictVariable, "clone", _clone_dict, ("self",))

@@ -17,6 +17,8 @@ PATCHES = (
         name="bitsandbytes-shared-graphs",
         cures="Blocks that are compiled one by one share their graphs from the first step, with no eager pass.",
         symptom="a block of fresh quantised layers is compiled again",
+        relies_on=(_FORWARD, LibraryCode(_LAYERS, "Linear8bitLt.forward", "dccfe8e94a1a")),
+        audience=_four_bit_users("a second compilation, and graph breaks under checkpointing"),
     ),
     _first_call(
         name="bitsandbytes-compute-dtype",
@@ -30,7 +32,8 @@ PATCHES = (
     _first_call(
         name="bitsandbytes-bias-cast",
         cures="A 4-bit layer whose bias has another dtype than its input is traced.",
-        symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype",
+        symptom="Could not set tensor of type c10::BFloat16\nFailed to mutate tensor data attribute to different dtype\n"
+        "`data` of a plain tensor is assigned while its old value is still held",
         relies_on=(_FORWARD,),
         audience=_four_bit_users("a graph break or an error where a bias has another dtype than the input"),
         upstream="https://github.com/pytorch/pytorch/issues/152162",

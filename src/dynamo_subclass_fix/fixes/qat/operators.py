@@ -97,3 +97,8 @@ LIBRARY.impl("fake_quantize", lambda *arguments: list(_StraightThrough.apply(*ar
 LIBRARY.define("snapshot(Tensor x) -> Tensor")
 LIBRARY.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
 LIBRARY.impl("snapshot", torch.empty_like, "Meta")
+
+# Inductor would fold a cast into the loop that makes the bytes.
+LIBRARY.define("as_mask(Tensor flags) -> Tensor")
+LIBRARY.impl("as_mask", lambda flags: flags.clone().view(torch.bool), "CompositeExplicitAutograd")
+LIBRARY.impl("as_mask", lambda flags: torch.empty_like(flags, dtype=torch.bool), "Meta")

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import compile_fx
+from torch._inductor import decomposition
 from torch.ao.quantization import HistogramObserver
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -23,7 +23,8 @@ aten = torch.ops.aten
 
 
 def install(seams: Seams) -> None:
-    seams.wrap(compile_fx, "select_decomp_table", _add_decompositions)
+    # Its caller, `select_decomp_table`, must stay as it is: caches pickle that function.
+    seams.wrap(decomposition, "fast_random_decomps", _add_decompositions)
 
 
 def _add_decompositions(original: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
@@ -86,7 +87,9 @@ def _rounded(
 ) -> tuple[Tensor, Tensor]:
     shape = [-1 if dim == axis else 1 for dim in range(x.dim())]
     result, mask = _formula(x, scale.view(shape), zero_point.view(shape), *limits, _overflow_wraps(axis is not None))
-    return torch.where(is_on, result, x), mask | ~is_on
+    # Inductor's loops store bytes many times as fast as booleans.
+    flags = torch.where(mask | ~is_on, 1.0, 0.0).to(torch.uint8)
+    return torch.where(is_on, result, x), torch.ops.dynamo_subclass_fix.as_mask(flags)
 
 
 def _formula(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import GradModeVariable
 from torch.export import _trace
+from torch.nn.modules.module import _global_buffer_registration_hooks
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -36,7 +37,13 @@ def _export(original: Callable[..., Any], mod: Any, args: Any, kwargs: Any = Non
     from dynamo_subclass_fix.exporting.routes import export_model  # Most programs import export and never use it.
 
     def export(model: torch.nn.Module, **changed: object) -> Any:
-        return original(model, args, kwargs, *rest, **{**options, **changed})
+        hooks = set(_global_buffer_registration_hooks)
+        try:
+            return original(model, args, kwargs, *rest, **{**options, **changed})
+        finally:  # In some releases an export that fails leaves a hook behind, on every module of the process.
+            for key in _global_buffer_registration_hooks.keys() - hooks:
+                if _global_buffer_registration_hooks[key].__module__.startswith("torch."):
+                    del _global_buffer_registration_hooks[key]
 
     token = _IS_UNDER_WAY.set(True)
     try:

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import Check, add_check, guarded_value
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of
+from dynamo_subclass_fix.torch_api.tensors import inner_names, leaves_of, metadata_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 #: Whether torch can fake a wrapper that starts within its storage and is no view.
@@ -117,6 +117,15 @@ def _compile_module(
     return original(module, inputs, **options)
 
 
+def _fakes_of_operands(original: Callable[..., list[object]], operands: Sequence[Any]) -> list[object]:
+    """The test for aliasing in `cond` and its kin takes only plain fakes."""
+    found: list[object] = []
+    for operand in operands:
+        fake = getattr(getattr(operand, "node", operand), "meta", {}).get("example_value")
+        found += leaves_of(fake) if is_users_wrapper(type(fake)) else original([operand])
+    return found
+
+
 class _CannotCapture(Exception):
     """Raised before any step of the backward pass has run."""
 
@@ -147,6 +156,8 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))
         seams.wrap(torch.autograd, "_engine_run_backward", _run_backward)
         seams.change(lambda: never_a_root_frame(torch.autograd._engine_run_backward), lambda: None)
+    if (2, 8) <= RELEASE < (2, 16):
+        seams.wrap(importlib.import_module("torch._higher_order_ops.utils"), "_collect_fake_inputs", _fakes_of_operands)
     if (2, 6) <= RELEASE < (2, 12):
         seams.wrap(SubclassCreationMeta, "compute_outer_size_and_stride", _compute_geometry, ("self", "all_args"))
     if RELEASE < (2, 5):
