@@ -189,3 +189,16 @@ def test_trained_weight_keeps_its_gradient_unless_the_model_stops_some():
 def test_export_leaves_no_hook_on_other_modules():
     export(MODELS["plain subclass"](), (X,), dynamic_shapes=ROWS)
     assert not nn.modules.module._global_buffer_registration_hooks
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_model_that_asks_for_a_weights_class_gets_eagers_answer(strict):
+    class Marked(nn.Parameter):
+        pass
+
+    def program(model, x):
+        first, second = (model.b, model.a) if isinstance(model.a, Marked) else (model.a, model.b)
+        return x * first + second
+
+    model = Applying(program, a=Marked(torch.full((64,), 2.0)), b=nn.Parameter(torch.full((64,), 3.0)))
+    assert_close(export(model, (X,), strict=strict).module()(X), model(X))

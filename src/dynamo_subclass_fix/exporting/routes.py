@@ -57,9 +57,13 @@ def _torchs_if_alike(export: Export, model: nn.Module, ours: ExportedProgram) ->
 
 
 def _steps_of(program: ExportedProgram) -> list[object]:
-    places = {node: place for place, node in enumerate(program.graph.nodes)}
-    steps = (node for node in places if node.op != "placeholder")
-    return [(node.target, map_arg((node.args, node.kwargs), lambda used: f"%{places[used]}")) for node in steps]
+    """What it computes, with each weight known by its memory and not by its name."""
+    signature, steps = program.graph_signature, [node for node in program.graph.nodes if node.op != "placeholder"]
+    weights = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    stored: dict[str, Any] = {**program.constants, **program.state_dict}
+    known = {name: f"at {stored[key].data_ptr()}" for name, key in weights.items()}
+    known |= {node.name: f"step {place}" for place, node in enumerate(steps)}
+    return [(node.target, map_arg((node.args, node.kwargs), lambda n: known.get(n.name, n.name))) for node in steps]
 
 
 def _as_torch_does_or_lowered(export: Export, model: nn.Module) -> ExportedProgram:
