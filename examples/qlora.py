@@ -1,6 +1,7 @@
 """Fine-tune a language model in 4 bits three times: eagerly, compiled by stock torch, and compiled with the patches.
 
-Prints each run's graphs, graph breaks and losses. In a program of your own, the import below is the only change.
+Each block is compiled on its own, so that all of them share one graph. Prints each run's graphs, graph breaks, step
+times and losses. In a program of your own, the import below is the only change.
 """
 
 import argparse
@@ -31,6 +32,7 @@ SEQUENCES_IN_BATCH = 2
 @dataclasses.dataclass
 class Run:
     losses: list = dataclasses.field(default_factory=list)
+    seconds: list = dataclasses.field(default_factory=list)
     graphs: int = 0
     breaks: int = 0
 
@@ -51,8 +53,7 @@ def parse_arguments():
     add("--checkpointing", action="store_true", help="use gradient checkpointing")
     add("--no-comparison", action="store_true", help="run only the last of the three")
     add("--output", type=Path, help="a new folder in which to save the last run's adapter")
-    # On a CPU, Inductor takes several times as long as the rest of this program to compile the model.
-    add("--backend", default="inductor" if HAS_GPU else "aot_eager", help="the torch.compile backend")
+    add("--backend", default="inductor", help="the torch.compile backend")
     arguments = parser.parse_args()
     if arguments.backend not in torch.compiler.list_backends(exclude_tags=()):
         parser.error(f"torch has no backend named {arguments.backend!r}; try inductor or aot_eager")
@@ -106,9 +107,14 @@ def load_in_4_bits(name):
 def load_with_adapters(arguments):
     model = load_in_4_bits(arguments.model)
     model.config.use_cache = False
-    model = peft.prepare_model_for_kbit_training(model, arguments.checkpointing, {"use_reentrant": True})
+    model = peft.prepare_model_for_kbit_training(model, arguments.checkpointing, {"use_reentrant": False})
+    model.enable_input_require_grads()  # The first block is then like the others, and needs no graph of its own.
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")).train()
+
+
+def blocks_of(model):
+    return max((each for each in model.modules() if isinstance(each, torch.nn.ModuleList)), key=len)
 
 
 def fine_tune(title, arguments, batches, compiled, output=None):
@@ -116,18 +122,20 @@ def fine_tune(title, arguments, batches, compiled, output=None):
     model, run = load_with_adapters(arguments), Run()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
 
-    forward = torch.compile(model, backend=arguments.backend) if compiled else model
     if compiled:
-        print(f"  compiling with {arguments.backend} during step 1, which can take minutes", flush=True)
+        for block in blocks_of(model):
+            block.compile(backend=arguments.backend)
+        print(f"  compiling with {arguments.backend} during step 1, which can take a minute or two", flush=True)
     with dynamo_subclass_fix.watch() if compiled else contextlib.nullcontext() as report:
         for step, ids in enumerate(batches, start=1):
             start = time.perf_counter()
-            loss = forward(input_ids=ids, labels=ids).loss
+            loss = model(input_ids=ids, labels=ids).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             run.losses.append(loss.item())
-            print(f"  step {step}/{len(batches)}: loss {loss:.4f}, {time.perf_counter() - start:.1f} s", flush=True)
+            run.seconds.append(time.perf_counter() - start)
+            print(f"  step {step}/{len(batches)}: loss {loss:.4f}, {run.seconds[-1]:.1f} s", flush=True)
     if compiled:
         run.graphs, run.breaks = report.graphs, sum(found.count for found in report.breaks)
     if output:
@@ -144,6 +152,9 @@ def print_comparison(eager, stock, patched):
     row(f"torch {torch.__version__.partition('+')[0]}", "eager", "without the import", "with the import")
     row("graphs", "", stock.graphs, patched.graphs)
     row("graph breaks", "", stock.breaks, patched.breaks)
+    row("first step", *(f"{run.seconds[0]:.1f} s" for run in (eager, stock, patched)))
+    if len(eager.seconds) > 1:
+        row("last step", *(f"{run.seconds[-1]:.1f} s" for run in (eager, stock, patched)))
     for step, losses in enumerate(zip(eager.losses, stock.losses, patched.losses), start=1):
         row(f"loss, step {step}", *(f"{loss:.4f}" for loss in losses))
 

@@ -29,7 +29,12 @@ def parse_arguments():
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="what to measure (default: all but gpu)")
     add("--rounds", type=int, default=21, help="turns that each variant takes (default: %(default)s)")
-    add("--layers", type=int, default=30, help="depth of the model in the peak sections (default: %(default)s)")
+    add(
+        "--layers",
+        type=int,
+        default=30,
+        help="depth of the model in the depth and peak sections (default: %(default)s)",
+    )
     add("--write", action="store_true", help="put the tables and the chart in docs/performance.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections).difference(SECTIONS):

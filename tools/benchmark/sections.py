@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import importlib.metadata
+import shutil
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+from counting import instructions
 from report import Table
 from workers import Spread, show_progress, take_turns, worker
 
@@ -45,15 +47,60 @@ def qlora(arguments):
         graphs = {name: ask("graphs") for name, ask in workers.items()}
         steps = _compare("qlora, step", workers, arguments.rounds, "step_seconds")
         saved = {name: ask("saved_bytes") for name, ask in workers.items()}
-        tokens = _compare("qlora, one token", workers, arguments.rounds, "token_seconds")
+        tokens = _compare("qlora, one token", workers, arguments.rounds, "token_seconds", 1)
+        fours = _compare("qlora, four sequences", workers, arguments.rounds, "token_seconds", 4)
     panels = {
         "step time": _ratios(steps),
         "saved for backward": {name: size / saved[EAGER] for name, size in saved.items()},
-        "one-token time": _ratios(tokens),
+        "token, one sequence": _ratios(tokens),
+        "token, four sequences": _ratios(fours),
     }
-    rows = [[EAGER, "", _milliseconds(steps[EAGER]), f"{saved[EAGER] / MIB:.1f} MiB", _milliseconds(tokens[EAGER])]]
+    times = [_milliseconds(samples[EAGER]) for samples in (steps, tokens, fours)]
+    rows = [[EAGER, "", times[0], f"{saved[EAGER] / MIB:.1f} MiB", *times[1:]]]
     rows += [[name, graphs[name], *(panel[name] for panel in panels.values())] for name in (STOCK, PATCHED, FLOOR)]
     return Table(["", "graphs in step 1", *panels], rows, panels, highlight=PATCHED)
+
+
+@contextlib.contextmanager
+def _with_empty_caches(*arguments, patched=True):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        worker("Qlora", *arguments, patched=patched, TORCHINDUCTOR_CACHE_DIR=folder) as ask,
+    ):
+        yield ask
+
+
+def blocks(arguments):
+    """The first two steps of eight layers with empty caches, and later steps as ratios to eager."""
+    variants = {
+        "whole model, patched": (True, True, True),
+        "each block, stock": ("blocks", True, False),
+        "each block, patched": ("blocks", True, True),
+        "each block, not quantised": ("blocks", False, False),
+    }
+    with contextlib.ExitStack() as stack:
+        workers, first = {EAGER: stack.enter_context(worker("Qlora", False, True, 8, patched=False))}, {}
+        for name, (compiled, quantised, patched) in variants.items():
+            show_progress(f"blocks: first steps of {name}")
+            ask = workers[name] = stack.enter_context(_with_empty_caches(compiled, quantised, 8, patched=patched))
+            first[name] = [f"{ask('first_steps_seconds'):.0f} s", ask("graphs")]
+        steps = _ratios(_compare("blocks, step", workers, min(arguments.rounds, 7), "step_seconds"))
+    return Table(
+        ["", "first two steps", "graphs", "later steps"], [[name, *first[name], steps[name]] for name in first]
+    )
+
+
+def depth(arguments):
+    """The first two steps with checkpointing and each block compiled, for a shallow and a deep model."""
+    rows = []
+    for layers in (2, arguments.layers):
+        show_progress(f"depth: {layers} layers")
+        with _with_empty_caches("blocks", True, layers, True) as ask:
+            rows.append([layers, ask("first_steps_seconds"), ask("graphs"), 2 * ask("step_seconds")])
+    table = [
+        [count, f"{first:.0f} s", first / rows[0][1], graphs, f"{later:.1f} s"] for count, first, graphs, later in rows
+    ]
+    return Table(["blocks", "first two steps", "ratio", "graphs", "two later steps"], table)
 
 
 def gpu(arguments):
@@ -125,16 +172,19 @@ def kernels(arguments):
 
 
 def overhead(arguments):
-    """A model with no subclass, patched as a ratio to stock."""
-    with worker("NoSubclass", patched=False) as stock, worker("NoSubclass") as patched:
-        workers = {STOCK: stock, PATCHED: patched}
-        compiling = _compare("overhead, compiling", workers, arguments.rounds, "compile_seconds")
-        calling = _compare("overhead, calling", workers, arguments.rounds * 3, "call_seconds")
-    rows = [
-        [title, _milliseconds(samples[STOCK]), _ratios(samples)[PATCHED]]
-        for title, samples in (("compile time", compiling), ("time per call", calling))
-    ]
-    return Table(["", "stock", "patched / stock"], rows)
+    """Instructions with the patches, as ratios. It needs valgrind."""
+    if shutil.which("valgrind") is None:
+        raise SystemExit("the section overhead needs valgrind")
+    show_progress("overhead: four runs under callgrind, of some minutes each")
+    pairs = {
+        "no subclass, over stock": (instructions("NoSubclass"), instructions("NoSubclass", patched=False)),
+        "`__torch_function__`, over `nn.Parameter`": (
+            instructions("Chain", "intercepting"),
+            instructions("Chain", "plain"),
+        ),
+    }
+    rows = [[name, *(f"{ours / base:.3f}" for ours, base in zip(*pair))] for name, pair in pairs.items()]
+    return Table(["", "compiling", "each call"], rows)
 
 
 @contextlib.contextmanager
@@ -187,5 +237,5 @@ def caches(arguments):
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (qlora, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
+    for section in (qlora, blocks, depth, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
 }

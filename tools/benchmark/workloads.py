@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import time
 import tracemalloc
 import weakref
@@ -16,13 +17,24 @@ SMOLLM2_VOCABULARY = 49152
 
 
 class Qlora:
+    """`compiled` is False, True for the whole model, or "blocks"."""
+
     def __init__(self, compiled, quantised=True, layers=2, checkpointing=False, whole_vocabulary=False):
         settings = {"vocab_size": SMOLLM2_VOCABULARY, "tie_word_embeddings": True} if whole_vocabulary else {}
         model = base_model(four_bit if quantised else None, size="small", layers=layers, **settings)
         self.model = with_adapters(model, checkpointing)
-        self.forward = torch.compile(self.model) if compiled else self.model
+        for block in self.model.get_base_model().model.layers if compiled == "blocks" else ():
+            block.compile()
+        self.forward = torch.compile(self.model) if compiled is True else self.model
         self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], lr=0.01)
         self.batch = batch(tokens=128)
+
+    def first_steps_seconds(self):
+        """The C++ compiler's time is included."""
+        start = sum(os.times()[:4])
+        self.step()
+        self.step()
+        return sum(os.times()[:4]) - start
 
     def step(self):
         self.forward(**self.batch).loss.backward()
@@ -48,9 +60,9 @@ class Qlora:
         return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
     @torch.no_grad()
-    def token_seconds(self):
+    def token_seconds(self, sequences):
         self.model.eval()
-        token = torch.ones(1, 1, dtype=torch.long)
+        token = torch.ones(sequences, 1, dtype=torch.long)
         return cpu_seconds(lambda: self.forward(input_ids=token), repeats=10)
 
     def cache_lookups(self):
@@ -132,16 +144,14 @@ class Kernels:
 
 class NoSubclass:
     def __init__(self):
-        self.model, self.tokens = base_model(None, layers=2).model, batch()["input_ids"]
+        self.model, self.tokens = base_model(None).model, batch()["input_ids"]
         self.compiled = torch.compile(self.model, backend="aot_eager")
 
-    def compile_seconds(self):
+    def forget(self):
         torch._dynamo.reset()
-        gc.collect()
-        return cpu_seconds(lambda: self.compiled(self.tokens))
 
-    def call_seconds(self):
-        return cpu_seconds(lambda: self.compiled(self.tokens), repeats=100)
+    def call(self):
+        self.compiled(self.tokens)
 
 
 class Tagged(torch.nn.Parameter):
@@ -211,3 +221,16 @@ class ManyWeights:
         for _ in range(2):
             gc.collect()
         return sum(weight() is not None for weight in weights)
+
+
+class Chain(ManyWeights):
+    """Forty such layers, for counting instructions."""
+
+    def __init__(self, weight_class):
+        super().__init__(weight_class)
+        self.compile_seconds(40, True)
+
+    forget = NoSubclass.forget
+
+    def call(self):
+        self.compiled(self.x)

@@ -68,6 +68,9 @@ AS_IN_EAGER = {
     "hook on an input that is used under no_grad": program(
         "v = a * 2; with torch.no_grad(): u = p * 3", "v * u", TRAINED, "p.register_hook(note_gradient)", CALL, BACKWARD
     ),
+    "result of a view that was taken under no_grad": program(
+        "with torch.no_grad(): u = b.view(3, 3); v = u * a.k", "v", TRAINED, CALL, base="torch.nn.Parameter"
+    ),
     "reentrant checkpoint without a trained argument": program(
         "v = checkpoint(lambda x: x * a, p.detach(), use_reentrant=True)",
         "v * p",

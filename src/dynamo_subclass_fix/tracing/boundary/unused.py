@@ -63,6 +63,9 @@ def _reached_by_autograd(graph: Graph, inputs: list[Node]) -> set[Node] | None:
     with contextlib.suppress(RuntimeError):
         waiting = [tensor_property(fake, "grad_fn") for fake in ends]
         steps, leaves = {None}, {id(each) for fake in ends for each in (fake, tensor_property(fake, "_base"))}
+        # A view from `no_grad()` passes no gradient, yet its results require one if its base does.
+        views = (fake for fake in tensors_of(*graph.nodes) if tensor_property(fake, "grad_fn") is None)
+        leaves.update(id(tensor_property(view, "_base")) for view in views if tensor_property(view, "requires_grad"))
         while waiting:
             if (step := waiting.pop()) not in steps:
                 steps.add(step)
