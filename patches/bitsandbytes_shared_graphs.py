@@ -15,7 +15,8 @@ def main():
 
     layers = [bnb.nn.Linear4bit(64, 64, quant_type="nf4").to("cpu") for _ in range(3)]
     compiled = torch.compile(lambda layer, x: layer(x), backend=backend)
-    with torch._dynamo.config.patch(inline_inbuilt_nn_modules=True):  # This is the default from torch 2.5.
+    settings = {"inline_inbuilt_nn_modules": True} if torch.__version__ < "2.5" else {}
+    with torch._dynamo.config.patch(settings):
         for layer in layers * 2:
             compiled(layer, torch.randn(2, 64))
     assert len(graphs) == 1, "a block of fresh quantised layers is compiled again"

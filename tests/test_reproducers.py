@@ -20,6 +20,7 @@ MET_FIRST = {
     "inductor-removed-operations": "qat",
     "model-output-from-dict": "transformers-idioms",
     "peft-dora": "bitsandbytes-compute-dtype",
+    "transformers-block-caches": "subclass-tracing",
 }
 
 

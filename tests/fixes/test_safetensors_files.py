@@ -111,3 +111,21 @@ def test_what_needs_pickle_is_refused_before_the_file_is_touched(tmp_path):
 def test_without_the_patch_the_error_names_it():
     with dynamo_subclass_fix.disabled(), pytest.raises(TypeError, match=f"{Int8.__name__} only with the patch"):
         files.save({"w": int8()})
+
+
+def test_dense_tied_file_loads_into_a_converted_model(tmp_path):
+    files.save_model(tied_model(), tmp_path / "file")
+    model = dynamo_subclass_fix.convert_weights(tied_model(), by_rows)
+    model[2].weight.zero_()
+    files.load_model(model, tmp_path / "file")
+    torch.testing.assert_close(model[2].weight.dense(), tied_model()[2].weight.detach(), rtol=0, atol=0.02)
+
+
+def test_loading_ties_nothing_and_a_failure_converts_nothing(tmp_path):
+    files.save_model(dynamo_subclass_fix.convert_weights(tied_model(), by_rows), tmp_path / "file")
+    untied, wider = (nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 4), nn.Linear(4, rows)) for rows in (6, 7))
+    files.load_model(untied, tmp_path / "file")
+    assert untied[0].weight.codes.data_ptr() != untied[2].weight.codes.data_ptr()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        files.load_model(wider, tmp_path / "file")
+    assert {type(weight) for weight in wider.parameters()} == {nn.Parameter}

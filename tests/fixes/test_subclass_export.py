@@ -202,3 +202,31 @@ def test_model_that_asks_for_a_weights_class_gets_eagers_answer(strict):
 
     model = Applying(program, a=Marked(torch.full((64,), 2.0)), b=nn.Parameter(torch.full((64,), 3.0)))
     assert_close(export(model, (X,), strict=strict).module()(X), model(X))
+
+
+def test_buffer_that_is_assigned_changes_in_the_program_and_not_in_the_model():
+    def program(model, x):
+        model.total = model.total + x.mean(0)
+        return x * model.weight + model.total, model.fixed
+
+    def make():
+        model = Applying(program, weight=Weight(torch.full((64,), 2.0), requires_grad=False))
+        model.register_buffer("total", torch.zeros(64))
+        model.register_buffer("fixed", torch.ones(2))
+        return model
+
+    model, eager = make(), make()
+    exported = export(model, (X,)).module()
+    assert not model.total.any()
+    assert_close([exported(X), exported(X)], [eager(X), eager(X)])
+
+
+def test_hook_on_the_model_itself_sees_its_weight():
+    model = MODELS["by_rows"]()[0]
+    model.register_forward_pre_hook(lambda layer, given: (given[0].to(layer.weight.dtype) * 2,))
+    assert_close(export(model, (X,)).module()(X), model(X))
+
+
+def test_int8_layer_in_training_mode():
+    model = MODELS["int8"]().train()
+    assert_close(export(model, (X,)).module()(X), model(X))

@@ -48,3 +48,28 @@ def test_weight_of_another_shape_is_refused(tmp_path):
     converted().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"gate_proj.weight` has the shape|down_proj.weight` has the shape"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, intermediate_size=32)
+
+
+def test_each_file_of_a_sharded_model_loads_by_itself(tmp_path):
+    from safetensors.torch import load_file
+
+    saved, state = converted(), {}
+    saved.save_pretrained(tmp_path, max_shard_size="3KB")
+    for path in tmp_path.glob("*.safetensors"):
+        state.update(load_file(path))
+    assert_same({key: state[key] for key in saved.state_dict()}, dict(saved.state_dict()))
+
+
+def test_weights_that_the_model_lacks_are_reported(tmp_path):
+    converted(layers=2).save_pretrained(tmp_path)
+    _, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, num_hidden_layers=1, output_loading_info=True)
+    assert "model.layers.1.mlp.up_proj.weight.__traceable__" in info["unexpected_keys"]
+
+
+def test_offloading_to_disk_is_refused(tmp_path):
+    converted().save_pretrained(tmp_path)
+    places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    with pytest.raises(ValueError, match="`model.layers` has a TraceableTensor"):
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, device_map={**places, "model.layers": "disk"}, offload_folder=tmp_path / "offloaded"
+        )

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
-from wrapper_classes import FORMATS, by_rows, doubled, int8, nibbles
+from wrapper_classes import FORMATS, ByRows, by_rows, doubled, int8, nibbles
 
 import dynamo_subclass_fix
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
@@ -101,6 +102,35 @@ def checkpoints(mesh, folder):
                 assert_close(model(BATCHES), model_of(make)(BATCHES))
 
 
+class Rescaling(ByRows):
+    def assign(self, values):
+        self.scale.copy_(by_rows(values).scale)
+        super().assign(values)
+
+
+def chunks_with_scales_of_their_own(mesh, folder):
+    def rescaling(weight):
+        return Rescaling(*leaves_of(by_rows(weight)))
+
+    values = torch.linspace(-1, 3, 64).view(16, 4).t().contiguous()
+    dense, written = (distribute_tensor(each, mesh, [Shard(1)]) for each in (values, rescaling(values / 2)))
+    dcp.save({"dense": dense, "written": written.mul_(2)}, checkpoint_id=folder / "chunks")
+    state = {name: rescaling(torch.ones(4, 16)) for name in ("dense", "written")}
+    dcp.load(state, checkpoint_id=folder / "chunks")
+    assert_close([each.dense() for each in state.values()], [values] * 2, rtol=0, atol=0.05)
+
+
+def state_from_rank_0(mesh, folder):
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for make in FORMATS.values():
+        with torch.device("meta"):
+            model = model_of(make)
+        sharded(model, mesh).to_empty(device="cpu")
+        set_model_state_dict(model, {} if mesh.get_rank() else model_of(make).state_dict(), options=options)
+        assert_same_fields(model[0].weight.detach().full_tensor(), model_of(make)[0].weight.detach())
+        assert_close(model[0].bias.full_tensor(), model_of(make)[0].bias)
+
+
 def refusals(mesh, folder):
     for make in (lambda weight: int8(*weight.shape), lambda weight: doubled(*weight.shape)):
         with pytest.raises(NotImplementedError, match=r"\.shard_along\(0, "):
@@ -129,6 +159,7 @@ BATCHES = torch.linspace(-1, 1, 128).view(8, 16).sin()
 #: Whether FSDP2 runs on a CPU.
 CAN_GATHER = hasattr(torch.cpu.Stream, "record_event")
 CHECKS = [distribution, tensor_parallelism, checkpoints, refusals, lists_of_wrappers]
+CHECKS += [chunks_with_scales_of_their_own, state_from_rank_0]
 CHECKS += [fully_sharded_training] if CAN_GATHER else []
 
 

@@ -45,3 +45,8 @@ def test_failure_names_the_weight_and_changes_nothing(factory, select, message):
 def test_weight_is_not_converted_twice():
     with pytest.raises(ValueError, match="is a ByRows already"):
         convert_weights(convert_weights(model(), by_rows), by_rows)
+
+
+def test_wrapper_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match=r"gives the shape \(2, 8\), not \(4, 8\)"):
+        convert_weights(nn.Linear(8, 4), lambda weight: by_rows(weight[:2]))

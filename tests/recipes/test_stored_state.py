@@ -102,4 +102,4 @@ def test_saving_a_repacked_layer_costs_no_graph_each_time():
     with torch.no_grad():
         for _ in range(4):
             assert_same((run(x), layer.state_dict()), (eager(x), eager.state_dict()))
-    assert len(compiler.graphs) == 2
+    assert len(compiler.graphs) == 1

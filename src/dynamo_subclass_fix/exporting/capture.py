@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from dynamo_subclass_fix.exporting.errors import ExportError
+from dynamo_subclass_fix.protocol.conversion import slots_in
 from dynamo_subclass_fix.protocol.metadata import tensors_within
 from dynamo_subclass_fix.torch_api.refusals import summary_of
 from dynamo_subclass_fix.torch_api.sources import value_in
@@ -130,7 +131,13 @@ def _keep(
 
 def captured(model: nn.Module, args: Any, kwargs: Any, dynamic: Collection[Dimension]) -> nn.Module:
     """It takes and returns what the model does, and holds the tensors that the graph reads, under like names."""
-    recorder, arguments, result = _record(model, args, kwargs, dynamic)
+    buffers = {key: (slot, slot.tensor) for key, slot in slots_in(model) if slot.table is slot.module._buffers}
+    try:
+        recorder, arguments, result = _record(model, args, kwargs, dynamic)
+        rebound = {key: slot.tensor for key, (slot, old) in buffers.items() if slot.tensor is not old}
+    finally:
+        for slot, old in buffers.values():
+            slot.table[slot.name] = old
     module, names = nn.Module(), dict[str, tuple[str, str, Tensor]]()
     for named in _named_tensors(model):
         names.setdefault(str(_layout(named[2])), named)
@@ -149,7 +156,14 @@ def captured(model: nn.Module, args: Any, kwargs: Any, dynamic: Collection[Dimen
     nodes = [node for node in recorder.graph.graph.nodes if node.op == "placeholder"]
     suppliers = [supplier(place, *pair) for place, pair in enumerate(zip(nodes, recorder.inputs))]
     results, spec = tree_flatten(result)
-    origins = [_origin(each, [*recorder.outputs, *arguments], bool(dynamic)) for each in results]
+    returned = [names[key] for each in results if isinstance(each, Tensor) and (key := str(_layout(each))) in names]
+    reads = [_keep(module, path, name, own, own, recorder.has_lost_grad_modes) for path, name, own in returned]
+    known = [*recorder.outputs, *arguments, *(own for _, _, own in returned)]
+    origins = [_origin(each, known, bool(dynamic)) for each in results]
+    updates = {key: _origin(new, known, bool(dynamic)) for key, new in rebound.items()}
+    for key in rebound:
+        path, _, name = key.rpartition(".")
+        _keep(module, path, name, buffers[key][1], buffers[key][1], is_frozen=True)
 
     @functools.wraps(model.forward)
     def forward(*args: object, **kwargs: object) -> object:
@@ -158,7 +172,10 @@ def captured(model: nn.Module, args: Any, kwargs: Any, dynamic: Collection[Dimen
         # Export sees these tests as it would see the model's own, and refuses sizes that the graph is wrong for.
         if recorder.size_guards and not recorder.shape_env.evaluate_guards_expression(recorder.size_guards, sizes):
             raise ExportError("its graph does not hold for the example's own sizes.")
-        values = [*recorder.graph.forward(*(supply(given) for supply in suppliers)), *given]
+        values = [*recorder.graph.forward(*(supply(given) for supply in suppliers)), *given, *(f() for f in reads)]
+        for key, at in updates.items():
+            path, _, name = key.rpartition(".")
+            setattr(module.get_submodule(path), name, None if at is None else values[at])
         return tree_unflatten([each if at is None else values[at] for each, at in zip(results, origins)], spec)
 
     module.forward = forward

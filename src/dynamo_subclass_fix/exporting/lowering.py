@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from dynamo_subclass_fix.torch_api.tensors import inner_names, leaves_of, metadata_of, unflatten_wrapper
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
+_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 _VIEWS = ("T", "mT", "H", "mH", "real", "imag", "data")
 _QUESTIONS = {
     "size",
@@ -77,6 +78,8 @@ class Lowering(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         items = tree_flatten((args, kwargs := kwargs or {}))[0]
+        if function == _GET_DATA and not is_users_wrapper(type(args[0])):
+            return args[0].detach()  # Export would not record it.
         if not any(is_users_wrapper(type(item)) for item in items) or _is_a_question(function):
             return function(*args, **kwargs)
         self.has_met_a_wrapper = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -50,16 +49,16 @@ def _unpack(slot: WeightSlot, plain: dict[int, Tensor], undo: contextlib.ExitSta
 @contextlib.contextmanager
 def lowered(model: nn.Module) -> Iterator[Lowering]:
     """The model is as it was afterwards."""
-    mode, forward, plain = Lowering(), model.forward, dict[int, Tensor]()
+    mode, call, plain = Lowering(), model._call_impl, dict[int, Tensor]()
     slots = {(id(slot.table), slot.name): slot for _, slot in slots_in(model) if is_users_wrapper(type(slot.tensor))}
 
-    @functools.wraps(forward)
-    def lowering_forward(*args: Any, **kwargs: Any) -> object:
+    def lowering_call(*args: Any, **kwargs: Any) -> object:
+        """It goes round the model's own hooks too."""
         with contextlib.ExitStack() as steps, mode:
             for slot, names, rebuild in weights:
                 vars(slot.module)[slot.name] = rebuild(getattr(slot.module, name) for name in names)
                 steps.callback(vars(slot.module).pop, slot.name)
-            result = forward(*args, **kwargs)
+            result = call(*args, **kwargs)
         for each in tree_leaves(result):
             if is_users_wrapper(type(each)):
                 raise ExportError(f"it returns a {type(each).__name__}. Return its values or its fields.")
@@ -67,7 +66,7 @@ def lowered(model: nn.Module) -> Iterator[Lowering]:
 
     with contextlib.ExitStack() as undo:
         weights = [_unpack(slot, plain, undo) for slot in slots.values()]
-        own = vars(model)
-        undo.callback(*((own.__setitem__, "forward", forward) if "forward" in own else (own.pop, "forward")))
-        own["forward"] = lowering_forward
+        own, name = vars(model), "_compiled_call_impl"  # `Module.__call__` prefers this to its usual way.
+        undo.callback(*((own.__setitem__, name, own[name]) if name in own else (own.pop, name)))
+        own[name] = lowering_call
         yield mode

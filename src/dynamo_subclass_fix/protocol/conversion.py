@@ -93,4 +93,6 @@ def _converted(weight: Tensor, factory: Callable[[Tensor], Tensor], label: str) 
         raise ValueError(f"The factory fails on `{label}`, of shape {tuple(weight.shape)}: {error}") from error
     if not isinstance(result, Tensor):
         raise TypeError(f"For `{label}` the factory must return a tensor, not {type(result).__name__}")
+    if hasattr(result, "__tensor_flatten__") and result.shape != weight.shape:  # A plain subclass may be packed.
+        raise ValueError(f"For `{label}` the factory gives the shape {tuple(result.shape)}, not {tuple(weight.shape)}")
     return result

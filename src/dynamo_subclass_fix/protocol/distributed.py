@@ -173,6 +173,12 @@ def before_all_gather(
 def after_all_gather(parts: Sequence[Tensor], sent: Any, out: Tensor | None) -> tuple[Wrapper, list[Tensor]] | None:
     """FSDP2 gathers into the same memory each time, so the first result stays right."""
     shard, ranks = sent
+    if ranks == 1:  # Some releases then pass on only the first part.
+        if out is None:
+            return sharding.with_leaves([shard], lambda leaves: leaves[0].clone()), []
+        for target, source in zip(leaves_of(out), leaves_of(shard)):
+            target.data.copy_(source)  # Autograd may have saved the earlier copy, whose values were the same.
+        return None
     if out is None or hasattr(shard, "assign"):
         whole = _from_gathered(shard, ranks, parts)
     return (whole, []) if out is None else None

@@ -23,6 +23,8 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
@@ -41,7 +43,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pending_writes,
 )
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
-from dynamo_subclass_fix.tracing.classes import holds_subclass, is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
@@ -173,7 +175,18 @@ def _leave_kernels_alone(original: Callable[..., None], output: OutputGraph) -> 
     original(output)
 
 
+def _pass_instances_by(
+    original: Callable[..., object], mode: object, func: Any, types: object, args: Any = (), kwargs: Any = None
+) -> object:
+    """A graph's first call runs under a mode that fails on an instance, such as one that a hook is given."""
+    if any(is_traced_class(type(each)) for each in tree_leaves((args, kwargs))):
+        return func(*args, **(kwargs or {}))
+    return original(mode, func, types, args, kwargs)
+
+
 def mend_old_releases(seams: Seams) -> None:
+    if RELEASE < (2, 16) and (mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None)):
+        seams.wrap(mode, "__torch_dispatch__", never_a_root_frame(_pass_instances_by))
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):
         seams.wrap(LazyVariableTracker, "set_name_hint", _set_name_hint)
     if "set_name_hint" in vars(TensorVariable):

@@ -87,10 +87,12 @@ class _StraightThrough(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0], None, None, None
 
 
-# Reading the switches waits for the GPU.
-LIBRARY.define("fake_quantize(Tensor x, Tensor[] state, str recipe, Tensor? host) -> Tensor[]", **tagged(UNCAPTURABLE))
-LIBRARY.impl("fake_quantize", _fake_quantize, "CompositeExplicitAutograd")
-LIBRARY.impl("fake_quantize", _describe_fake_quantize, "Meta")
+# Inductor will not call an operator that it has a decomposition for, so what is left then has another name.
+for _name in ("fake_quantize", "fake_quantize_kernel"):
+    # Reading the switches waits for the GPU.
+    LIBRARY.define(f"{_name}(Tensor x, Tensor[] state, str recipe, Tensor? host) -> Tensor[]", **tagged(UNCAPTURABLE))
+    LIBRARY.impl(_name, _fake_quantize, "CompositeExplicitAutograd")
+    LIBRARY.impl(_name, _describe_fake_quantize, "Meta")
 LIBRARY.impl("fake_quantize", lambda *arguments: list(_StraightThrough.apply(*arguments)), "Autograd")
 
 # Unlike `clone`, this is neither optimised away nor recomputed in backward.

@@ -57,11 +57,11 @@ def _fused(
 
 
 def _unfused(x: Tensor, state: Sequence[Tensor], key: str, host: object) -> Any:
-    recipe = recipe_named(key)
+    recipe, kernel = recipe_named(key), torch.ops.dynamo_subclass_fix.fake_quantize_kernel
     if recipe.observer is HistogramObserver or not _can_fuse(x, state[2], state[3], recipe.channel_axis):
-        return NotImplemented
+        return kernel(x, state, key, host)
     settings = dict(recipe.observer_settings)
-    _, _, *new = torch.ops.dynamo_subclass_fix.fake_quantize(_extremes(x, recipe.channel_axis), state, key, host)
+    _, _, *new = kernel(_extremes(x, recipe.channel_axis), state, key, host)
     limits = settings["quant_min"], settings["quant_max"]
     return [*_rounded(x, new[0], new[1], state[1] == 1, limits, recipe.channel_axis), *new]
 

@@ -20,6 +20,20 @@ PATCHES = (
         needed={"torch": ">=2.4"},
     ),
     Patch(
+        name="checkpoint-chunks",
+        cures="A TraceableTensor is loaded right from a distributed checkpoint whose chunks have scales of their own.",
+        symptom="a later chunk has overwritten the scale of an earlier one",
+        targets=("torch.distributed.checkpoint", "dynamo_subclass_fix.protocol"),
+        needed={"torch": ">=2.6"},
+    ),
+    Patch(
+        name="state-dict-broadcast",
+        cures="`set_model_state_dict` sends a TraceableTensor from rank 0 to the others.",
+        symptom="the other ranks wait for a dense tensor",
+        targets=("torch.distributed.checkpoint.state_dict", "dynamo_subclass_fix.protocol"),
+        needed={"torch": ">=2.6"},
+    ),
+    Patch(
         name="safetensors-files",
         cures="`safetensors.torch` saves a TraceableTensor, and loads it again whole, with no pickle.",
         symptom=_NO_STORAGE,

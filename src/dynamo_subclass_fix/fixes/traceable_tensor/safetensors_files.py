@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import json
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from dynamo_subclass_fix.patching.seams import Seams
@@ -45,13 +49,31 @@ def _save(original: Run, tensors: Mapping[str, Tensor], *args: object, **kwargs:
     return original(flat_files().packed(tensors) if has_wrappers(tensors) else tensors, *args, **kwargs)
 
 
-def _load_file(original: Run, filename: object, *args: object, **kwargs: object) -> object:
-    return _unpacked(original(filename, *args, **kwargs), filename)
+def _load_file(original: Run, filename: Any, *args: object, **kwargs: object) -> object:
+    flat = original(filename, *args, **kwargs)
+    if not any(map(describes_a_wrapper, flat)):
+        return flat
+    return _unpacked(_Shard(flat, Path(filename), lambda path: original(path, *args, **kwargs)), filename)
 
 
 def _unpacked(flat: dict[str, Tensor], origin: object) -> dict[str, Tensor]:
     is_wanted = any(map(describes_a_wrapper, flat)) and not IS_LOADING_FLAT.get()
-    return flat_files().unpacked(flat, origin) if is_wanted else flat
+    return flat_files().unpacked(flat, origin) if is_wanted else dict(flat)
+
+
+class _Shard(dict[str, Tensor]):
+    """The entries of one file. `save_pretrained` may have put some of a wrapper's fields into the next."""
+
+    def __init__(self, flat: Mapping[str, Tensor], path: Path, load: Run) -> None:
+        super().__init__(flat)
+        self._path, self._load = path, load
+
+    def __missing__(self, key: str) -> Tensor:
+        for index in self._path.parent.glob("*.safetensors.index.json"):
+            homes = json.loads(index.read_bytes())["weight_map"]
+            if key in homes and self._path.name in homes.values():
+                return self._load(self._path.with_name(homes[key]))[key]
+        raise KeyError(key)
 
 
 class _Flattened:
@@ -77,16 +99,26 @@ def _load_model(original: Run, model: nn.Module, filename: Any, *args: object, *
     with safetensors.safe_open(filename, "pt") as file:
         if not any(map(describes_a_wrapper, file.keys())) and not has_wrappers(dict(model.named_parameters())):
             return original(model, filename, *args, **kwargs)
-    from dynamo_subclass_fix.protocol.conversion import put_weights
+    from dynamo_subclass_fix.protocol.conversion import put_weights, slots_in
     from dynamo_subclass_fix.protocol.wrapper import Wrapper
 
-    stored, state = safetensors.torch.load_file(filename), model.state_dict()
+    stored, before = safetensors.torch.load_file(filename), {key: (at, at.tensor) for key, at in slots_in(model)}
+    packed = {key: weight for key, weight in stored.items() if isinstance(weight, Wrapper) and key in before}
     new = {
-        key: weight
-        for key, weight in stored.items()
-        if isinstance(weight, Wrapper) and key in state and state[key].shape == weight.shape
-        if type(state[key]) is not type(weight)
+        key: weight.clone()  # Only the model says which weights are tied.
+        for key, weight in packed.items()
+        if before[key][1].shape == weight.shape and type(before[key][1]) is not type(weight)
     }
-    put_weights(model, new)
-    plain = {key: value for key, value in model.state_dict().items() if not isinstance(value, Wrapper)}
-    return original(_Flattened(model, plain), filename, *args, **kwargs)
+    try:
+        put_weights(model, new)
+        stand_ins = collections.defaultdict[int, Tensor](lambda: torch.empty(1))
+        shown = {
+            key: stand_ins[id(value)] if isinstance(value, Wrapper) else value
+            for key, value in model.state_dict(keep_vars=True).items()
+            if key not in packed
+        }
+        return original(_Flattened(model, shown), filename, *args, **kwargs)
+    except Exception:
+        for slot, tensor in before.values():
+            slot.table[slot.name] = tensor
+        raise

@@ -107,12 +107,22 @@ def _make_room(model: Any, stored: Mapping[str, Tensor], used: set[str], steps: 
     if ties := getattr(model, "all_tied_weights_keys", None):  # It would call a missing pair corrupted.
         steps.callback(setattr, model, "all_tied_weights_keys", ties)
         model.all_tied_weights_keys = {name: source for name, source in ties.items() if name not in weights}
-    for kind, keys in (("missing", weights), ("unexpected", used)):
+    placed = set(map(id, weights.values()))
+    spare = {key + flat_files().SUFFIX for key, weight in stored.items() if id(weight) not in placed}
+    for kind, keys in (("missing", weights), ("unexpected", used - spare)):
         attribute = f"_keys_to_ignore_on_load_{kind}"
         before = getattr(model, attribute)
         patterns = [*(before or ()), *(f"(?:^|\\.){re.escape(key.removeprefix(prefix))}$" for key in keys)]
         _set_for_now(model, attribute, patterns, steps)
     steps.callback(put_weights, model, weights)
+    steps.callback(_refuse_offloading, model, list(weights))
+
+
+def _refuse_offloading(model: Any, names: list[str]) -> None:
+    """accelerate would look for these weights in its own folder, at the first call."""
+    for module, device in getattr(model, "hf_device_map", {}).items():
+        if device == "disk" and any(not module or f"{name}.".startswith(f"{module}.") for name in names):
+            raise ValueError(f'dynamo_subclass_fix: `{module}` has a TraceableTensor, which cannot stay on "disk"')
 
 
 def _set_for_now(model: Any, attribute: str, patterns: list[str], steps: contextlib.ExitStack) -> None:

@@ -39,6 +39,7 @@ PATCHES = (
         cures="Quantised blocks that are compiled one by one share their graphs in `generate`.",
         symptom="Recompiling function ... layer_idx",
         targets=("torch._dynamo", "transformers"),
+        requires=("subclass-tracing",),
         needed={"torch": ">=2.5"},  # Before, modules never share a graph.
     ),
     Patch(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.memory import start_counting_writes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import unspecialised
+from dynamo_subclass_fix.torch_api.sources import is_in_frame, unspecialised
 from dynamo_subclass_fix.torch_api.tensors import tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_a, is_pin, pin
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
@@ -51,6 +52,7 @@ _READ_BY_TENSOR_GUARD |= {"numel", "nbytes"}  # of a parameter, for Dynamo's sta
 _READ_BY_SHAPE_GUARDS = {"__getattribute__", "size", "stride", "storage_offset", "_base"}
 # Some releases inline these, and then fail within them.
 _BETTER_MODELLED = {id(f) for f in (handle_torch_function, copy.copy, copy.deepcopy, *QUESTIONS_ABOUT_FUNCTIONS)}
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _SCRIPT_FUNCTION = getattr(torch._C, "ScriptFunction", None)
 _STATIC_ADDRESS_MARK = "_dynamo_static_input_type"
 _STATIC_MARKS: Note[dict[int, str]] = Note("static marks", dict)
@@ -91,7 +93,13 @@ def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> Vari
     if is_tensor_accessor(value):
         # Each access makes a new method-wrapper, so stock cannot tell `shape.__get__` from `dtype.__get__`.
         guards.guard_with(builder.source, lambda other: other == value, lambda place: f"{place} == {value}")
+    elif kind in _DESCRIPTORS and is_in_frame(builder.source) and (_is_in_an_override(tx) or has_subclass(tx)):
+        guards.guard_identity(builder.source)  # Some releases would use the graph of `detach` for any other method.
     return original(builder, value)
+
+
+def _is_in_an_override(tx: Translator) -> bool:
+    return tx.output.root_tx.f_code.co_name == "__torch_function__"
 
 
 def _is_in_a_wrappers_method(tx: Translator) -> bool:
