@@ -11,7 +11,7 @@ import torch
 from torch._dynamo import guards, symbolic_convert, trace_rules
 from torch._dynamo.exc import SkipFrame
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import AttrSource, GradSource, LocalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstDictVariable,
@@ -75,6 +75,14 @@ def _look_up_guarded(original: Callable[..., object], builder: Any, *args: objec
     is_ours = has_met_a_subclass(builder.check_fn_manager.output_graph)
     with torch._C.DisableTorchFunctionSubclass() if is_ours else contextlib.nullcontext():
         return original(builder, *args, **kwargs)
+
+
+def _find_manager(original: Callable[..., object], builder: Any, source: Source) -> object:
+    """Checking a guard on `weight.grad` would fire `__torch_function__`, unless it is read in C++."""
+    is_gradient = type(source) is AttrSource and source.member == "grad"
+    if is_gradient and is_traced_class(type(builder.get(source.base.name()))):  # type: ignore[attr-defined]
+        source = GradSource(source.base, "grad")  # type: ignore[attr-defined]
+    return original(builder, source)
 
 
 def _break_at_store(original: Callable[..., None], tx: Translator, instruction: object) -> None:
@@ -200,6 +208,7 @@ def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 7):
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):
+        seams.wrap(guards.GuardBuilder, "get_guard_manager_from_source", _find_manager, ("self", "source"))
         seams.wrap(ConstDictVariable, "clone", _clone_dict, ("self",))
         expected = ("self", "code_parts", "verbose_code_parts", "closure_vars")
         seams.wrap(guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root", _add_shape_guard, expected)

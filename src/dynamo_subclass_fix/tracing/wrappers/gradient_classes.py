@@ -21,7 +21,8 @@ WRONG_GUESSES: Note[list[Hashable]] = Note("wrong guesses", list)
 
 
 def note_question(tx: Translator, callee: VariableTracker, args: Arguments) -> None:
-    if current_backward(tx.output) is None or not args or not is_a(tensor := args[0].realize(), TensorVariable):
+    # At the end of a loop, torch 2.5 calls `StopIteration` with the iterator in the place of `tx`.
+    if not args or current_backward(tx.output) is None or not is_a(tensor := args[0].realize(), TensorVariable):
         return
     function, state = known_value(callee), existing_state(tx.output)
     if function is isinstance and len(args) == 2:
