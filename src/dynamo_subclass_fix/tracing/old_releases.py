@@ -192,7 +192,18 @@ def _pass_instances_by(
     return original(mode, func, types, args, kwargs)
 
 
+def _remove_device_marks(original: Callable[..., object], output: OutputGraph, gm: object, inputs: Any) -> object:
+    """After an assignment to `.data`, Dynamo writes an attribute that is meant for a fake on the real tensor."""
+    if has_met_a_subclass(output) or follows_an_instance(output):
+        for each in inputs:
+            if type(each) in (torch.Tensor, torch.nn.Parameter):
+                vars(each).pop("fake_device", None)
+    return original(output, gm, inputs)
+
+
 def mend_old_releases(seams: Seams) -> None:
+    if (2, 14) <= RELEASE < (2, 16):
+        seams.wrap(OutputGraph, "call_user_compiler", _remove_device_marks, ("self", "gm", "example_inputs"))
     if RELEASE < (2, 16) and (mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None)):
         seams.wrap(mode, "__torch_dispatch__", never_a_root_frame(_pass_instances_by))
     if RELEASE < (2, 10) and hasattr(LazyVariableTracker, "set_name_hint"):

@@ -65,7 +65,8 @@ def intercept(
         instances_in(seen, kwargs)
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
-    if vars(callee).get("fn") is setattr and _is_plain("data", *seen[:2]):
+    is_setattr = vars(callee).get("fn", getattr(type(callee), "_fn", None)) is setattr
+    if is_setattr and _is_plain("data", *seen[:2]):
         if (
             len(seen) > 2
             and is_a(data := seen[2].realize(), variables.TensorVariable)
@@ -75,7 +76,7 @@ def intercept(
         refuse_losing_old_data(tx, seen[0].realize(), seen[-1].realize())
         refuse_replacing_saved_data(tx, seen[0].realize(), seen[-1].realize())
         note_assignment(tx, is_to_instance=False)
-    if vars(callee).get("fn") is setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
+    if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))

@@ -115,7 +115,7 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: Varia
     is_viewed = any(storages_of(fake) & memory for fake in tensors_of(*tensor.as_proxy().node.users))
     if not is_viewed or (isinstance(value, TensorVariable) and storages_of(fake_of(value)) & memory):
         return
-    views: list[VariableTracker] = []
+    views: list[int] = []
 
     def look(held: VariableTracker) -> None:
         if is_a(held, TensorVariable) and fake_of(held) is not fake_of(tensor) and not is_input(held):

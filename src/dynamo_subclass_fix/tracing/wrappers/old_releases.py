@@ -121,7 +121,7 @@ def _fakes_of_operands(original: Callable[..., list[object]], operands: Sequence
     """The test for aliasing in `cond` and its kin takes only plain fakes."""
     found: list[object] = []
     for operand in operands:
-        fake = getattr(getattr(operand, "node", operand), "meta", {}).get("example_value")
+        fake: Any = getattr(getattr(operand, "node", operand), "meta", {}).get("example_value")
         found += leaves_of(fake) if is_users_wrapper(type(fake)) else original([operand])
     return found
 
