@@ -6,17 +6,17 @@ from transformers import DynamicCache
 import dynamo_subclass_fix  # noqa: F401
 
 
-class Weight(torch.nn.Parameter):
-    pass
+class Params4bit(torch.nn.Parameter):
+    """It stands in for that of bitsandbytes."""
 
 
 class Block(torch.nn.Module):
     def __init__(self, layer_idx):
         super().__init__()
-        self.layer_idx, self.weight = layer_idx, Weight(torch.ones(2), requires_grad=False)
+        self.layer_idx, self.weight = layer_idx, Params4bit(torch.ones(2), requires_grad=False)
 
     def forward(self, x, cache):
-        return cache.update(x * self.weight, x, self.layer_idx)
+        return cache.update(x * self.weight.t(), x, self.layer_idx)
 
 
 def main():

@@ -16,6 +16,8 @@ LAYERS = 10
 
 
 def contents(cache):
+    if isinstance(cache, tuple):  # Older releases of `generate` return it so.
+        return cache
     if hasattr(cache, "layers"):
         return [(layer.keys, layer.values) for layer in cache.layers]
     return list(cache.key_cache), list(cache.value_cache), vars(cache).get("_seen_tokens")

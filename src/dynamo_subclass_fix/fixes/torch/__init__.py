@@ -54,7 +54,7 @@ PATCHES = (
     Patch(
         name="inductor-removed-operations",
         cures="Inductor compiles a backward pass that has a dead operation, as that of quantisation-aware training.",
-        symptom="InductorError: KeyError: 'op...'",
+        symptom="KeyError: 'op...'",
         targets=("torch._inductor.scheduler",),
         supported={"torch": UP_TO_NEWEST_TORCH},
         needed={"torch": "==2.7.*"},
