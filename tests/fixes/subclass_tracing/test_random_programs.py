@@ -1,6 +1,7 @@
 """The quick form of tools/fuzz.py, and the rules by which it judges."""
 
 import itertools
+import logging
 
 import pytest
 from random_programs import judge as judging
@@ -29,7 +30,15 @@ def written(*body, steps=(CALL, BACKWARD)):
     return Program(0, "torch.nn.Parameter", (), (), body, results, (INPUTS, *steps), in_module=False, dynamic=False)
 
 
-def test_random_programs_behave_as_in_eager():
+@pytest.fixture
+def without_logs():
+    """Pytest keeps each record, and the exception in one of torch's would keep a program's tensors alive."""
+    logging.disable(logging.CRITICAL)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_random_programs_behave_as_in_eager(without_logs):
     verdicts = ((program, judge(program)) for program in valid_programs(100))
     failures = [report(program, verdict) for program, verdict in verdicts if verdict.failed]
     assert not failures, "\n".join(["Replay one with `tools/fuzz.py --programs 1 --seed SEED`.", *failures])

@@ -151,7 +151,7 @@ def _run_backward(original: Callable[..., object], *args: object, **kwargs: obje
 
 
 def mend_old_releases(seams: Seams) -> None:
-    if RELEASE < (2, 8):
+    if RELEASE < (2, 7):
         capturing = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
         seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))
         seams.wrap(torch.autograd, "_engine_run_backward", _run_backward)
