@@ -126,6 +126,11 @@ def _fakes_of_operands(original: Callable[..., list[object]], operands: Sequence
     return found
 
 
+def _storages_of_operand(original: Callable[[Tensor], set[object]], operand: Tensor) -> set[object]:
+    """`while_loop` asks for those of every operand, and refuses a wrapper."""
+    return set().union(*map(original, leaves_of(operand) if is_users_wrapper(type(operand)) else [operand]))
+
+
 class _CannotCapture(Exception):
     """Raised before any step of the backward pass has run."""
 
@@ -158,6 +163,8 @@ def mend_old_releases(seams: Seams) -> None:
         seams.change(lambda: never_a_root_frame(torch.autograd._engine_run_backward), lambda: None)
     if (2, 8) <= RELEASE < (2, 16):
         seams.wrap(importlib.import_module("torch._higher_order_ops.utils"), "_collect_fake_inputs", _fakes_of_operands)
+    if (2, 13) <= RELEASE < (2, 14):
+        seams.wrap(torch._dynamo.variables.higher_order_ops, "get_tensor_storages", _storages_of_operand, ("tensor",))
     if (2, 6) <= RELEASE < (2, 12):
         seams.wrap(SubclassCreationMeta, "compute_outer_size_and_stride", _compute_geometry, ("self", "all_args"))
     if RELEASE < (2, 5):
