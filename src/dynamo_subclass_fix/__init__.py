@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dynamo_subclass_fix.opaque_ops import opaque
     from dynamo_subclass_fix.protocol import TraceableTensor, convert_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["TraceableTensor", "apply", "convert_weights", "disabled", "opaque", "revert", "status", "watch"]
 
 # These need torch, which importing this package must not load.
