@@ -26,6 +26,8 @@ except ModuleNotFoundError as error:
     sys.exit(f"This example needs {error.name}: pip install bitsandbytes peft transformers accelerate")
 
 HAS_GPU = torch.cuda.is_available()
+#: Before, each module is compiled anew, so the whole model is compiled at once.
+BLOCKS_SHARE_GRAPHS = torch.__version__ >= "2.5"
 SEQUENCES_IN_BATCH = 2
 
 
@@ -107,7 +109,9 @@ def load_in_4_bits(name):
 def load_with_adapters(arguments):
     model = load_in_4_bits(arguments.model)
     model.config.use_cache = False
-    model = peft.prepare_model_for_kbit_training(model, arguments.checkpointing, {"use_reentrant": False})
+    model = peft.prepare_model_for_kbit_training(
+        model, arguments.checkpointing, {"use_reentrant": not BLOCKS_SHARE_GRAPHS}
+    )
     model.enable_input_require_grads()  # The first block is then like the others, and needs no graph of its own.
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")).train()
@@ -123,7 +127,7 @@ def fine_tune(title, arguments, batches, compiled, output=None):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
 
     if compiled:
-        for block in blocks_of(model):
+        for block in blocks_of(model) if BLOCKS_SHARE_GRAPHS else [model]:
             block.compile(backend=arguments.backend)
         print(f"  compiling with {arguments.backend} during step 1, which can take a minute or two", flush=True)
     with dynamo_subclass_fix.watch() if compiled else contextlib.nullcontext() as report:

@@ -197,7 +197,9 @@ def _refuse_gradients_of_reentrant(is_reentrant: bool, args: Arguments, result: 
     """Eager's reentrant checkpoint records nothing unless an argument requires grad. Dynamo's records all the same."""
 
     def is_trained(tracker: VariableTracker) -> bool:
-        return any(fake_of(tensor).requires_grad for tensor in _tensors_in(tracker.realize()))
+        tensors = _tensors_in(tracker.realize())
+        # On old releases only the tracker knows it of the result of an `autograd.Function`.
+        return any(fake_of(tensor).requires_grad or vars(tensor).get("requires_grad") for tensor in tensors)
 
     if is_reentrant and torch.is_grad_enabled() and is_trained(result) and not any(map(is_trained, args)):
         happened = "no argument of a reentrant checkpoint requires grad, so eager gives the weights in it no gradient"

@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.tensors import is_view_with_fixed_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
+from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
@@ -85,6 +86,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
+    if loses_a_requires_grad(graph.graph):
+        return "the graph computes with a view that `no_grad()` has made"
     if _has_false_view(graph):
         return "a result claims the storage of an input, and holds other tensors"
     return None
