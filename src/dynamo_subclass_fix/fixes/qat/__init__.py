@@ -19,7 +19,7 @@ PATCHES = (
         name="qat-fusion",
         cures="on a CPU, Inductor fuses fake quantisation with the operations around it",
         symptom="eager's fake-quantising kernel is given the whole tensor",
-        targets=("torch._inductor.decomposition", "torch.ao.quantization"),
+        targets=("torch._inductor.graph", "torch.ao.quantization"),
         needed={"torch": ">=2.4"},  # Older releases compile C++ with flags that change rounding.
         requires=("qat",),
     ),

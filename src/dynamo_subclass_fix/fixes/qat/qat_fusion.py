@@ -13,7 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import decomposition
+from torch._inductor.graph import GraphLowering
 from torch.ao.quantization import HistogramObserver
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dynamo_subclass_fix.fixes.qat.operators import recipe_named
@@ -25,6 +28,18 @@ aten = torch.ops.aten
 def install(seams: Seams) -> None:
     # Its caller, `select_decomp_table`, must stay as it is: caches pickle that function.
     seams.wrap(decomposition, "fast_random_decomps", _add_decompositions)
+    seams.wrap(GraphLowering, "decide_layout_opt", _prefers_channels_last, expects=("gm",))
+
+
+def _prefers_channels_last(original: Callable[..., bool], gm: GraphModule, **options: object) -> bool:
+    """Weights that are rounded at each step would be transposed at each step too, which only larger images repay."""
+    nodes = gm.graph.nodes
+    if any(node.target is torch.ops.dynamo_subclass_fix.as_mask.default for node in nodes):
+        operands = (node.args[:2] for node in nodes if node.target is aten.convolution.default)
+        sizes = [[each.meta["val"].numel() for each in pair] for pair in operands]
+        if statically_known_true(sum(weight - image for image, weight in sizes) > 0):
+            return False
+    return original(gm, **options)
 
 
 def _add_decompositions(original: Callable[[], dict[Any, Any]]) -> dict[Any, Any]:
