@@ -197,11 +197,15 @@ class Class(variables.UserDefinedClassVariable):
     def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
         return calls.construct(tx, self.value, args, kwargs)
 
-    @unbroken
-    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+    def read(self, tx: Translator, name: str) -> VariableTracker | None:
         found = attributes.find_class_attribute(tx, self.value, name)
         if not (name.startswith("__") or is_a(found, (NativeFunction, BoundMethod, variables.UserFunctionVariable))):
             backward_attributes.note_read(tx, self, name, found)
+        return found
+
+    @unbroken
+    def var_getattr(self, tx: Translator, name: str) -> VariableTracker:
+        found = self.read(tx, name)
         if found is None and not hasattr(self.value, name):
             raise_traced(tx, AttributeError, f"type object '{self.value.__name__}' has no attribute '{name}'")
         return found or getattr(super(), GETATTR_HOOK)(tx, name)

@@ -71,6 +71,14 @@ AS_IN_EAGER = {
     "result of a view that was taken under no_grad": program(
         "with torch.no_grad(): u = b.view(3, 3); v = u * a.k", "v", TRAINED, CALL, base="torch.nn.Parameter"
     ),
+    "inference tensor after a call in inference mode": program(
+        "v = a + a.is_inference()",
+        "v",
+        FROZEN,
+        IN_INFERENCE,
+        "with torch.inference_mode(): a = new(Sub, noise(), False, 2)",
+        f"with torch.no_grad(): {CALL}",
+    ),
     "reentrant checkpoint without a trained argument": program(
         "v = checkpoint(lambda x: x * a, p.detach(), use_reentrant=True)",
         "v * p",
@@ -136,6 +144,9 @@ AS_IN_EAGER = {
 REFUSED = {
     "data written where only a mask is saved": program(
         "v = a.clamp(-1, 1)", "v", TRAINED, CALL, "a.data.mul_(9)", BACKWARD
+    ),
+    "class attribute changed between the passes": program(
+        "v = Mask.apply(a, a)", "v", TRAINED, CALL, "Sub.count += 1", BACKWARD
     ),
     "inner tensor replaced between the passes": over_wrappers(
         "v = a * p", "v", WRAPPED, CALL, "a.inner = a.inner * 5", BACKWARD

@@ -74,6 +74,10 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
             break_graph(Cause.INPUT_CHANGE, f"`{name}` is called on a {receiver.class_type.__name__} input")
         if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
             return _storage_offset(receiver)
+        if name == "is_inference" and receiver.real is not None:  # The tensor guard may mask the keys that tell it.
+            answer = measure(receiver.real, name)
+            guard_with(receiver.source, lambda real: measure(real, name) == answer, lambda at: f"{at}.{name}()")
+            return const(answer)
     if is_a(receiver, Instance) and name == "retain_grad":
         break_graph(Cause.TENSOR_PROPERTY, f"`retain_grad` is called on a {receiver.class_type.__name__}")
     if is_a(receiver, Instance) and name in _HOOKS:

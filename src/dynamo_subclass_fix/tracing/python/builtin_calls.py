@@ -30,7 +30,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     sequence_items,
 )
-from dynamo_subclass_fix.tracing.backward.overrides import note_class_use
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward, note_class_use
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import run_builtin
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import is_tensors_own
@@ -210,7 +210,8 @@ def _on_class(tx: Translator, function: object, cls: type, rest: Arguments) -> V
         return const(None)
     if function in (getattr, hasattr):
         name = rest[0].as_python_constant()
-        found = attributes.find_class_attribute(tx, cls, name)
+        is_backward = current_backward(tx.output) is not None  # What it reads is checked when that pass runs.
+        found = Class.of(tx, cls).read(tx, name) if is_backward else attributes.find_class_attribute(tx, cls, name)
         if found is not None or all(find_in_mro(type(cls), n) is MISSING for n in (name, "__getattr__")):
             if function is hasattr:
                 return const(found is not None)
