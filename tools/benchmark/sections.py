@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import shutil
 import statistics
 import tempfile
@@ -171,6 +172,17 @@ def kernels(arguments):
     return Table(["", "weight", EAGER, PATCHED, "times as fast"], rows)
 
 
+def threads(arguments):
+    """Wall time of one 4-bit layer on one thread and on two. It needs two idle cores."""
+    table = []
+    with worker("Product") as ask:
+        for count, rows in itertools.product((1, 2), (1, 4, 8)):
+            turns = {name: functools.partial(ask, "seconds", count, rows, name != EAGER) for name in (EAGER, PATCHED)}
+            samples = take_turns(f"threads, {count} for {rows} rows", turns, arguments.rounds)
+            table.append([count, rows, *map(_milliseconds, samples.values()), _ratios(samples)[PATCHED]])
+    return Table(["threads", "rows", EAGER, PATCHED, "ratio"], table)
+
+
 def overhead(arguments):
     """Instructions with the patches, as ratios. It needs valgrind."""
     if shutil.which("valgrind") is None:
@@ -237,5 +249,5 @@ def caches(arguments):
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (qlora, blocks, depth, kernels, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
+    for section in (qlora, blocks, depth, kernels, threads, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
 }

@@ -142,6 +142,24 @@ class Kernels:
         return cpu_seconds(self.programs[operation, shape][compiled], repeats=2)
 
 
+class Product:
+    """A 4-bit layer with double quantisation and a bias, by the clock on the wall."""
+
+    def __init__(self):
+        from bitsandbytes.nn import Linear4bit
+
+        self.layer = Linear4bit(4096, 4096, quant_type="nf4").to("cpu")
+        self.compiled = torch.compile(self.layer, fullgraph=True, dynamic=False)
+
+    @torch.no_grad()
+    def seconds(self, threads, rows, compiled):
+        torch.set_num_threads(threads)
+        layer, x = self.compiled if compiled else self.layer, torch.randn(rows, 1, 4096)
+        start = time.perf_counter()
+        layer(x)
+        return time.perf_counter() - start
+
+
 class NoSubclass:
     def __init__(self):
         self.model, self.tokens = base_model(None).model, batch()["input_ids"]
