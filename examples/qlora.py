@@ -1,6 +1,6 @@
 """Fine-tune a language model in 4 bits three times: eagerly, compiled by stock torch, and compiled with the patches.
 
-Each block is compiled on its own, so that all of them share one graph. Prints each run's graphs, graph breaks, step
+Each block is compiled on its own, so that all of them share one graph. Prints the runs' graphs, graph breaks, step
 times and losses. In a program of your own, the import below is the only change.
 """
 
@@ -54,6 +54,7 @@ def parse_arguments():
     add("--tokens", type=positive, default=64, help="tokens in each sequence")
     add("--checkpointing", action="store_true", help="use gradient checkpointing")
     add("--no-comparison", action="store_true", help="run only the last of the three")
+    add("--time-stock", action="store_true", help="use the backend without the import too, which takes minutes more")
     add("--output", type=Path, help="a new folder in which to save the last run's adapter")
     add("--backend", default="inductor", help="the torch.compile backend")
     arguments = parser.parse_args()
@@ -121,16 +122,16 @@ def blocks_of(model):
     return max((each for each in model.modules() if isinstance(each, torch.nn.ModuleList)), key=len)
 
 
-def fine_tune(title, arguments, batches, compiled, output=None):
+def fine_tune(title, arguments, batches, backend=None, output=None):
     print(f"\n{title}\n  loading and quantising {arguments.model}", flush=True)
     model, run = load_with_adapters(arguments), Run()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
 
-    if compiled:
+    if backend:
         for block in blocks_of(model) if BLOCKS_SHARE_GRAPHS else [model]:
-            block.compile(backend=arguments.backend)
-        print(f"  compiling with {arguments.backend} during step 1, which can take a minute or two", flush=True)
-    with dynamo_subclass_fix.watch() if compiled else contextlib.nullcontext() as report:
+            block.compile(backend=backend)
+        print(f"  compiling with the backend {backend!r} during step 1, which can take a minute or two", flush=True)
+    with dynamo_subclass_fix.watch() if backend else contextlib.nullcontext() as report:
         for step, ids in enumerate(batches, start=1):
             start = time.perf_counter()
             loss = model(input_ids=ids, labels=ids).loss
@@ -140,7 +141,7 @@ def fine_tune(title, arguments, batches, compiled, output=None):
             run.losses.append(loss.item())
             run.seconds.append(time.perf_counter() - start)
             print(f"  step {step}/{len(batches)}: loss {loss:.4f}, {run.seconds[-1]:.1f} s", flush=True)
-    if compiled:
+    if backend:
         run.graphs, run.breaks = report.graphs, sum(found.count for found in report.breaks)
     if output:
         model.save_pretrained(output)
@@ -148,7 +149,7 @@ def fine_tune(title, arguments, batches, compiled, output=None):
     return run
 
 
-def print_comparison(eager, stock, patched):
+def print_comparison(eager, stock, patched, is_stock_timed):
     def row(*cells):
         print("{:<16}{:>10}{:>22}{:>19}".format(*cells))
 
@@ -156,9 +157,9 @@ def print_comparison(eager, stock, patched):
     row(f"torch {torch.__version__.partition('+')[0]}", "eager", "without the import", "with the import")
     row("graphs", "", stock.graphs, patched.graphs)
     row("graph breaks", "", stock.breaks, patched.breaks)
-    row("first step", *(f"{run.seconds[0]:.1f} s" for run in (eager, stock, patched)))
-    if len(eager.seconds) > 1:
-        row("last step", *(f"{run.seconds[-1]:.1f} s" for run in (eager, stock, patched)))
+    for name, step in [("first step", 0), ("last step", -1)][: len(eager.seconds)]:
+        times = [f"{run.seconds[step]:.1f} s" for run in (eager, stock, patched)]
+        row(name, times[0], times[1] if is_stock_timed else "", times[2])
     for step, losses in enumerate(zip(eager.losses, stock.losses, patched.losses), start=1):
         row(f"loss, step {step}", *(f"{loss:.4f}" for loss in losses))
 
@@ -167,16 +168,18 @@ def main():
     arguments = parse_arguments()
     batches = read_batches(arguments)
     if arguments.no_comparison:
-        run = fine_tune("compiled, with the import", arguments, batches, compiled=True, output=arguments.output)
+        run = fine_tune("compiled, with the import", arguments, batches, arguments.backend, arguments.output)
         print(f"\ngraphs: {run.graphs}, graph breaks: {run.breaks}")
         return
     with dynamo_subclass_fix.disabled():
-        eager = fine_tune("1/3: eager", arguments, batches, compiled=False)
+        eager = fine_tune("1/3: eager", arguments, batches)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The table counts the breaks that stock torch warns about.
-            stock = fine_tune("2/3: compiled, without the import", arguments, batches, compiled=True)
-    patched = fine_tune("3/3: compiled, with the import", arguments, batches, compiled=True, output=arguments.output)
-    print_comparison(eager, stock, patched)
+            # This backend finds the same graphs and breaks, and generates no code for them.
+            backend = arguments.backend if arguments.time_stock else "eager"
+            stock = fine_tune("2/3: compiled, without the import", arguments, batches, backend)
+    patched = fine_tune("3/3: compiled, with the import", arguments, batches, arguments.backend, arguments.output)
+    print_comparison(eager, stock, patched, arguments.time_stock)
 
 
 if __name__ == "__main__":

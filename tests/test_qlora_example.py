@@ -35,11 +35,16 @@ def test_table_shows_one_graph_and_eagers_losses(run_example, tmp_path):
     printed = run_example("--checkpointing", "--output", tmp_path / "adapter")
     assert re.search(r"^graphs +\d+ +1$", printed, re.MULTILINE)
     assert re.search(r"^graph breaks +[1-9]\d* +0$", printed, re.MULTILINE)
-    assert re.search(r"^last step( +[\d.]+ s){3}$", printed, re.MULTILINE)
+    assert re.search(r"^last step( +[\d.]+ s){2}$", printed, re.MULTILINE)
     losses = re.findall(r"^loss, step \d +(\S+) +\S+ +(\S+)$", printed, re.MULTILINE)
     assert [float(patched) for _, patched in losses] == pytest.approx([float(eager) for eager, _ in losses], abs=1e-3)
     assert len(losses) == 2
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_stock_is_timed_on_request(run_example):
+    assert re.search(r"^last step( +[\d.]+ s){3}$", run_example("--time-stock"), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
