@@ -249,5 +249,18 @@ def caches(arguments):
 
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (qlora, blocks, depth, kernels, threads, overhead, subclasses, leaks, caches, peak, peak_checkpointing, gpu)
+    for section in (
+        qlora,
+        blocks,
+        depth,
+        kernels,
+        threads,
+        overhead,
+        subclasses,
+        leaks,
+        caches,
+        peak,
+        peak_checkpointing,
+        gpu,
+    )
 }
