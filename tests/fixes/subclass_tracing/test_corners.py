@@ -17,6 +17,12 @@ LOGGING = """\
 def __torch_function__(cls, func, types, args=(), kwargs=None):
     LOG.append(func.__name__)
     return super().__torch_function__(func, types, args, kwargs or {})"""
+UNWRAPPING = """\
+@classmethod
+def __torch_function__(cls, func, types, args=(), kwargs=None):
+    plain = [a.as_subclass(torch.Tensor) if isinstance(a, cls) else a for a in args]
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*plain, **(kwargs or {}))"""
 
 
 def program(body, result, *steps, members=(), base="torch.Tensor", in_module=False):
@@ -140,8 +146,63 @@ AS_IN_EAGER = {
     "inner tensor that is also an input": over_wrappers(
         "u = b.detach(); torch._dynamo.graph_break(); v = a @ (u + b)", "v", WRAPPED, "b = a.inner", CALL
     ),
+    "backward that alone uses a tensor, under dynamic shapes": program(
+        "v = Mask.apply(p, a)", "v", TRAINED, CALL, BACKWARD, base="torch.nn.Parameter"
+    ).but(dynamic=True),
+    "write to a plain tensor that was given an instance's data": program(
+        "v = p * a; p.data = a.data; with torch.no_grad(): p.data.mul_(2)", "", FROZEN, CALL
+    ),
+    "data of an inference tensor is swapped": program(
+        "v = -a; a.data, v.data = v.data, a.data",
+        "v",
+        FROZEN,
+        "with torch.inference_mode(): a = new(Sub, noise(), False, 2)",
+        CALL,
+        members=(UNWRAPPING,),
+        base="torch.nn.Parameter",
+    ),
+    "override that counts calls within a backward": program(
+        "v = Product.apply(a, b)",
+        "v",
+        TRAINED,
+        CALL,
+        members=(LOGGING.replace("LOG.append(func.__name__)", "if func is torch.sin: cls.count += 1"),),
+        base="torch.nn.Parameter",
+    ),
+    "override that logs a call whose error is caught": program(
+        "try: v = bounded(a); except OverflowError: v = a @ p", "v", FROZEN, "a.fill_(1)", CALL, members=(LOGGING,)
+    ),
+    "hooks on saved tensors, and a write to a view": program(
+        "v = a.sin(); v.retain_grad(); v.mul_(a)", "v", TRAINED, HOOKED_CALL, members=(LOGGING,)
+    ),
+    "hooks on saved tensors, and a graph that is not compiled": program(
+        "a.data.mul_(2); v = b * a; b[0] = 2",
+        "v",
+        TRAINED,
+        "b = new(Sub, a.data.t(), False, 2)",
+        HOOKED_CALL,
+        members=("def __matmul__(self, other):\n    return other",),
+        base="torch.nn.Parameter",
+    ),
+    "wrapper swapped after a graph that was given up": over_wrappers(
+        "with torch.no_grad(): b.mul_(2); v = a.doubled()",
+        "",
+        "a = wrap(noise()); b = a.inner; p = noise()",
+        CALL,
+        "r = []; torch.utils.swap_tensors(a, wrap(noise()))",
+        members=("def factor(self):\n    return self.recipe.options.gain",),
+    ).but(dynamic=True),
 }
 REFUSED = {
+    "inner tensor written after the graph's write, where a view is saved": over_wrappers(
+        "with torch.no_grad(): b.t().mul_(2); v = F.linear(p, b)",
+        "v",
+        WRAPPED,
+        CALL,
+        "b.inner.add_(1)",
+        BACKWARD,
+        members=("is_closed = True",),
+    ),
     "data written where only a mask is saved": program(
         "v = a.clamp(-1, 1)", "v", TRAINED, CALL, "a.data.mul_(9)", BACKWARD
     ),

@@ -197,3 +197,16 @@ def test_loop_survives_a_garbage_collection_right_after_it(monkeypatch):
         gc.enable()
     assert type(result.inner) is torch.Tensor
     torch.testing.assert_close(result.inner, w.inner * 8)
+
+
+def test_trained_update_that_is_merged_into_the_data_gets_no_gradient(same_as_eager):
+    def program(w, low, x):
+        w.data += low @ low
+        return (x @ w).sum()
+
+    def case(compile):
+        w, low, x = boxed(), plain().requires_grad_(), plain().requires_grad_()
+        compile(program)(w, low, x).backward()
+        return w, low.grad, x.grad
+
+    same_as_eager(case, graphs=None)

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing
+from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.guards import guard_with
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import Translator
 
 
 class SavedTensors:
@@ -66,6 +69,17 @@ PACKED: Note[dict[int, Tensor]] = Note("packed", dict)
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
 
 
+def runs_under_hooks(tx: Translator) -> bool:
+    """Whether saved tensors have hooks. If they have none, that is guarded on."""
+    if not (is_hooked := has_saved_tensor_hooks()):
+        guard_with(
+            tx.import_source("builtins"),
+            lambda _: not has_saved_tensor_hooks(),
+            lambda _: "saved tensors have no hooks",
+        )
+    return is_hooked
+
+
 def saved_for_results(graph: torch.fx.Graph) -> set[int]:
     """The ids of the fakes that are certainly saved on the way to what a finished graph returns."""
     nodes, seen = list(graph.nodes), {None}
@@ -97,9 +111,16 @@ def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:
 
 def _maybe_saved_by(node: Node) -> list[Tensor]:
     """The fake results of a module or a higher-order operator have no true history, so any argument may be saved."""
+    if is_writing(node) and any(map(_hides_its_last_step, tensors_of(*node.all_input_nodes[:1]))):
+        return tensors_of(*node.all_input_nodes[1:])
     is_opaque = node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
     may_record = is_opaque and (torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors_of(node)))
     return tensors_of(*node.all_input_nodes) if may_record else []
+
+
+def _hides_its_last_step(fake: Tensor) -> bool:
+    """Autograd wraps a write to a view in `CopySlices`, which does not show what it has saved."""
+    return fake.requires_grad and tensor_property(fake, "_base") is not None
 
 
 def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:

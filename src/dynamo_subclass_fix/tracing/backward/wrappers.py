@@ -85,10 +85,11 @@ def assume_wrappers_stay(
     state = existing_state(output)
     if state is not None and state.wrapper_inputs and not output.export:
         saved = SavedTensors.of(output)
-        kept = {source: fake for source, (_, fake) in state.wrapper_inputs.items() if saved.holds(fake)}
-        written = written_memory(output.root_tracer.graph, state.written_by_wrappers) if kept else set()
-        for source, fake in kept.items():
-            assume(output.root_tx, _InnerTensorsStay(bool(storages_of(fake) & written)), source)
+        written = written_memory(output.root_tracer.graph, state.written_by_wrappers)
+        for source, (_, fake) in state.wrapper_inputs.items():
+            is_written = bool(storages_of(fake) & written)
+            if saved.holds(fake) or (is_written and saved.holds_a_view_of(fake)):
+                assume(output.root_tx, _InnerTensorsStay(is_written), source)
     if state is not None and any(is_mutable(value) for value, _ in state.metadata_origins.values()):
         tx, seen = output.root_tx, set()
         for wrapper in (saved for saved in SavedTensors.of(output) if is_users_wrapper(type(saved))):

@@ -10,9 +10,12 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.source import Source
 from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
+from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, const, is_a, new_tuple, pin
 from dynamo_subclass_fix.tracing.backward.assumptions import Assumption
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
@@ -77,6 +80,8 @@ def keep_for_codegen(tx: Translator, trackers: list[VariableTracker]) -> None:
 def record_write(
     tx: Translator, real: object, target: VariableTracker, name: str, value: VariableTracker | None
 ) -> None:
+    if current_backward(tx.output) is not None:  # The journal is replayed after the forward pass.
+        break_graph(Cause.WRITE_IN_SUBGRAPH, f"a backward sets `{name}` on an object from outside")
     journal = _open_journal(tx)
     if name == "__dict__":
         journal.entries.pop((id(real), name), None)  # It must come after the writes to the dictionary that it replaces.

@@ -32,6 +32,20 @@ def without_dispatch(operator: VariableTracker, call_function: Original) -> Orig
     return call_function
 
 
+def order_inputs_of_forward(tx: Translator) -> None:
+    """Call this after a backward. What it alone uses has joined the forward's inputs, but ahead of the symbolic sizes.
+
+    The call passes them in the order in which they were lifted, so the backward would be given a size for a tensor.
+    """
+    forward = tx.output.current_tracer
+    if BODIES_KEEP_THEIR_TRACKERS or forward.parent is None:
+        return
+    for inner in forward.lifted_freevars.values():
+        last = [node for node in forward.graph.nodes if node.op == "placeholder"][-1]
+        if inner.node is not last:
+            last.append(inner.node)
+
+
 def is_escaped_alias(error: RuntimeError) -> bool:
     """Newer releases allow side effects in a forward, and then crash if its backward uses a view made there."""
     return "created inside a higher-order op subgraph aliases an input or output" in str(error)

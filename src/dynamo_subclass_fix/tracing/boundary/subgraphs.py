@@ -31,6 +31,7 @@ from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
+    order_inputs_of_forward,
     region_operator,
     trace_regions_anew,
     without_dispatch,
@@ -105,12 +106,15 @@ def _trace_body(
     bodies = _BODIES.of(tx.output)[-1]
     if _is_backward(tx, description) or description == _HOOK:
         with _collecting(tx, None):
-            return trace_backward(
+            traced = trace_backward(
                 tx,
                 sub_args,
                 lambda: original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs),
                 lambda traced: traced[0][0] if tracer_name == "speculate_subgraph" else traced[0],
             )
+        if description == _AUTOGRAD_FUNCTION and has_met_a_subclass(tx.output):
+            order_inputs_of_forward(tx)
+        return traced
     with _collecting(tx, None):
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph":

@@ -20,8 +20,9 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
-from dynamo_subclass_fix.torch_api.tensors import is_view_with_fixed_history, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, is_view_with_fixed_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
+from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
@@ -63,6 +64,9 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
                 reason = describe(error, cls)
             gc.collect()  # An inference mode that the backend has entered lasts as long as its frames.
     refusals.warn_of_eager_run(cls, reason)
+    if state and state.inputs and any(map(has_history, tensors_of(*graph.graph.nodes))) and runs_under_hooks(tx):
+        # The graph's own steps would save plain aliases, so Dynamo leaves the whole frame to eager.
+        refusals.break_graph(Cause.COMPILER_FAILS, reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)

@@ -31,11 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
-from dynamo_subclass_fix.tracing.dispatch.data import (
-    note_assignment,
-    refuse_losing_old_data,
-    refuse_replacing_saved_data,
-)
+from dynamo_subclass_fix.tracing.dispatch.data import note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
@@ -73,9 +69,7 @@ def intercept(
             and is_users_wrapper(data.python_type())
         ):
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
-        refuse_losing_old_data(tx, seen[0].realize(), seen[-1].realize())
-        refuse_replacing_saved_data(tx, seen[0].realize(), seen[-1].realize())
-        note_assignment(tx, is_to_instance=False)
+        note_plain_assignment(tx, seen[0].realize(), seen[-1].realize())
     if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):

@@ -17,14 +17,15 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
@@ -56,6 +57,8 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
         old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
     ):
         break_graph(Cause.TENSOR_PROPERTY, f"`data` of a {name} is set to another kind of tensor")
+
+    refuse_inference_data(tx, instance, value)
 
     def is_saved() -> bool:
         saved, graph = SavedTensors.of(tx.output), tx.output.root_tracer.graph
@@ -109,6 +112,15 @@ def note_assignment(tx: Translator, is_to_instance: bool) -> None:
         break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
 
 
+def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Dynamo goes on to trace `tensor.data = value`, unless the compiler would get it wrong."""
+    refuse_losing_old_data(tx, tensor, value)
+    refuse_replacing_saved_data(tx, tensor, value)
+    refuse_inference_data(tx, tensor, value)
+    refuse_writing_to_shared_data(tx, value)
+    note_assignment(tx, is_to_instance=False)
+
+
 def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Once a plain tensor's `.data` is assigned, the compiler takes an earlier view of it for one of the new data."""
     memory = storages_of(fake_of(tensor))
@@ -145,13 +157,46 @@ def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
 
 def refuse_replacing_saved_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Dynamo assigns a plain tensor's `.data` with a write, which autograd counts. Torch alone would break sooner."""
-    memory = set().union(*(storages_of(fake_of(each)) for each in (tensor, value) if isinstance(each, TensorVariable)))
+    memory = _memory_of(tensor, value)
 
     def is_saved() -> bool:
         return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in SavedTensors.of(tx.output))
 
     if not is_fullgraph(tx) and proved_wrong(tx, refuse_replacing_saved_data, is_saved):
         break_graph(Cause.DATA_AFTER_USE, "`data` of a plain tensor is assigned, and the backward pass needs it")
+
+
+def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Being an inference tensor goes with the data, and having a version stays with the object. No fake shows that."""
+    if torch.is_inference_mode_enabled() or is_fullgraph(tx):
+        return
+    memory = _memory_of(tensor, value)
+    inputs = (node for node in tx.output.root_tracer.graph.nodes if node.op == "placeholder")
+    examples = (
+        node.meta["grapharg"].example for node in inputs if any(storages_of(f) & memory for f in tensors_of(node))
+    )
+    with torch._C.DisableTorchFunction():
+        is_given = any(isinstance(example, Tensor) and Tensor.is_inference(example) for example in examples)
+    if is_given and _is_ours_by_the_end(tx, refuse_inference_data):
+        break_graph(Cause.TENSOR_PROPERTY, "an assignment to `data` involves an inference tensor, outside that mode")
+
+
+def refuse_writing_to_shared_data(tx: Translator, value: VariableTracker) -> None:
+    """AOTAutograd turns a write into a new tensor, and would assign that in place of the memory that is shared."""
+    memory, graph = _memory_of(value), tx.output.root_tracer.graph
+    earlier = set(graph.nodes)
+
+    def is_written() -> bool:
+        writes = (node for node in graph.nodes if node not in earlier and is_writing(node))
+        targets = (node.all_input_nodes[0] for node in writes if node.target is not Tensor.set_)
+        return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in tensors_of(*targets))
+
+    if memory and not is_fullgraph(tx) and proved_wrong(tx, refuse_writing_to_shared_data, is_written):
+        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned, and the graph then writes to that memory")
+
+
+def _memory_of(*trackers: VariableTracker) -> set[int]:
+    return set().union(*(storages_of(fake_of(each)) for each in trackers if isinstance(each, TensorVariable)))
 
 
 def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
@@ -187,7 +232,17 @@ def read_plain_data(original: Original, tensor: VariableTracker, tx: Translator)
     data = original(tensor, tx)
     if _is_beside_an_instance(tx) and type(data) is TensorVariable and not is_fullgraph(tx):
         note_data_read(tx, tensor, data)
+    if is_users_wrapper(type(fake_of(tensor))) and isinstance(data, TensorVariable):
+        _refuse_history_through_data(tx, data)
     return data
+
+
+def _refuse_history_through_data(tx: Translator, data: VariableTracker) -> None:
+    """After `w.data += update` only the alias depends on the update. AOTAutograd would give `w` that history."""
+    fake = fake_of(data)
+    if proved_wrong(tx, _refuse_history_through_data, lambda: fake.requires_grad and has_history(fake)):
+        happened = f"a value that requires grad is written to `data` of a {type(fake).__name__}"
+        break_graph(Cause.DATA_AFTER_USE, happened, "Write it under `torch.no_grad()`")
 
 
 def read_plain_version(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:

@@ -28,7 +28,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     if not has_met_a_subclass(tx.output) or is_fullgraph(tx) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    if may_raise_when_run(node.target) and any(map(has_except_clause, frames_of(tx.output.current_tx))):
+    if may_raise_when_run(node.target) and _may_be_caught(tx):
         break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
     try:
         return original(node, tx, *args, **kwargs)
@@ -36,6 +36,12 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         if wrapper_class_of(node) is not None:  # It may well work in eager.
             raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
+
+
+def _may_be_caught(tx: Translator) -> bool:
+    """An override is compiled on its own when its caller has broken the graph, perhaps for this very reason."""
+    is_override = tx.output.root_tx.f_code.co_name == "__torch_function__"
+    return is_override or any(map(has_except_clause, frames_of(tx.output.current_tx)))
 
 
 def may_raise_when_run(target: object) -> bool:

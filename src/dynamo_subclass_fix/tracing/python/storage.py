@@ -8,14 +8,13 @@ import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
-from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
-from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
@@ -72,15 +71,7 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
 
 def _hooks_would_miss(tx: Translator, instance: Instance) -> bool:
     """A hook on saved tensors is given the object while the graph runs, and so before the journal's writes."""
-    if not SavedTensors.of(tx.output).holds(fake_of(instance)):
-        return False
-    if not (is_hooked := has_saved_tensor_hooks()):
-        guard_with(
-            tx.import_source("builtins"),
-            lambda _: not has_saved_tensor_hooks(),
-            lambda _: "saved tensors have no hooks",
-        )
-    return is_hooked
+    return SavedTensors.of(tx.output).holds(fake_of(instance)) and runs_under_hooks(tx)
 
 
 def _write_item(tx: Translator, namespace: VariableTracker, name: str, value: VariableTracker | None) -> None:

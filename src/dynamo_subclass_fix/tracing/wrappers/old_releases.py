@@ -44,7 +44,7 @@ def sparing_buffers(written: Sequence[int], run: Callable[..., Any]) -> Callable
 
 def drop_references_of_guards(output: OutputGraph) -> None:
     """The description of each guard, with a weak reference to its tensor, may be kept after the guard is built."""
-    for guard in output.guards if RELEASE < (2, 7) else ():
+    for guard in output.guards:
         guard.obj_weakref = None
         getattr(guard.create_fn, "keywords", {}).pop("value", None)
 
