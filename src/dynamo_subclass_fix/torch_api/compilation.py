@@ -30,9 +30,10 @@ class Note(Generic[Value]):
 
     def __init__(self, name: str, make: Callable[[], Value], lifetime: Lifetime = Lifetime.GRAPH) -> None:
         self._key, self._make, self._lifetime = f"dynamo_subclass_fix: {name}", make, lifetime
+        self._is_of_graph = lifetime is Lifetime.GRAPH
 
     def _home(self, output: OutputGraph) -> dict[str, Any]:
-        if self._lifetime is Lifetime.GRAPH:
+        if self._is_of_graph:
             return vars(output)
         if self._lifetime is Lifetime.FRAME:
             return vars(output.root_tx.speculation_log)
@@ -41,7 +42,8 @@ class Note(Generic[Value]):
 
     def peek(self, output: OutputGraph) -> Value | None:
         """None until somebody has used `of` or `set`."""
-        return self._home(output).get(self._key)
+        # Every compilation asks this thousands of times, so the common case saves a call.
+        return (output.__dict__ if self._is_of_graph else self._home(output)).get(self._key)
 
     def of(self, output: OutputGraph) -> Value:
         value = self.peek(output)

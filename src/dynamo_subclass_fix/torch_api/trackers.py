@@ -102,12 +102,12 @@ def is_a(tracker: object, kind: type[Kind] | tuple[type[Kind], ...]) -> TypeGuar
 
 
 def is_unrealised(tracker: VariableTracker) -> bool:
-    return is_a(tracker, variables.LazyVariableTracker) and not tracker.is_realized()
+    return issubclass(type(tracker), variables.LazyVariableTracker) and not tracker.is_realized()
 
 
 def unwrapped(tracker: VariableTracker) -> VariableTracker:
     """What a lazy tracker has become. Dynamo now and then passes a bare string for a tracker, which stays as it is."""
-    return tracker.unwrap() if is_a(tracker, variables.LazyVariableTracker) else tracker
+    return tracker.unwrap() if issubclass(type(tracker), variables.LazyVariableTracker) else tracker
 
 
 def unrealised_value(tracker: VariableTracker) -> object:

@@ -44,7 +44,12 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_traced_class, is_users_wrapper
-from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, is_under_an_instance
+from dynamo_subclass_fix.tracing.state import (
+    existing_state,
+    follows_an_instance,
+    has_met_a_subclass,
+    is_under_an_instance,
+)
 from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
 
 
@@ -72,8 +77,9 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
 
 def _look_up_guarded(original: Callable[..., object], builder: Any, *args: object, **kwargs: object) -> object:
     """Building a guard on `weight.grad` would fire `__torch_function__`."""
-    is_ours = has_met_a_subclass(builder.check_fn_manager.output_graph)
-    with torch._C.DisableTorchFunctionSubclass() if is_ours else contextlib.nullcontext():
+    if existing_state(builder.check_fn_manager.output_graph) is None:
+        return original(builder, *args, **kwargs)
+    with torch._C.DisableTorchFunctionSubclass():
         return original(builder, *args, **kwargs)
 
 
