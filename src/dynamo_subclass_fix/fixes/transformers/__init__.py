@@ -1,6 +1,7 @@
 """The patches for transformers."""
 
-from dynamo_subclass_fix.patching.patch import Patch
+from dynamo_subclass_fix.patching.patch import Audience, LibraryCode, Patch
+from dynamo_subclass_fix.patching.releases import TRACEABLE_TORCH
 
 PATCHES = (
     Patch(
@@ -40,7 +41,10 @@ PATCHES = (
         symptom="Recompiling function ... layer_idx",
         targets=("torch._dynamo", "transformers"),
         requires=("subclass-tracing",),
+        supported={"torch": TRACEABLE_TORCH, "transformers": "<=5.27.1"},
         needed={"torch": ">=2.5"},  # Before, modules never share a graph.
+        relies_on=(LibraryCode("transformers.cache_utils", "Cache.update", "ac62cefbe56a"),),
+        audience=Audience("transformers.cache_utils", "Cache", "a compilation for each block in `generate`"),
     ),
     Patch(
         name="transformers-regular-expressions",
