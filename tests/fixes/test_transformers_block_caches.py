@@ -44,6 +44,12 @@ def test_all_blocks_share_a_few_graphs(settings):
     assert counter.frame_count <= 3
 
 
+def test_unpadded_prompt_of_a_second_length_needs_no_break():
+    eager, model, _ = twins(layers=2, backend="eager")
+    for tokens in (6, 9):
+        assert_same(generate(model, tokens), generate(eager, tokens))
+
+
 @pytest.mark.slow
 @pytest.mark.inductor
 def test_adapters_and_prompts_of_other_lengths_under_inductor():

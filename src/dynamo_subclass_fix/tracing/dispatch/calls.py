@@ -35,7 +35,12 @@ from dynamo_subclass_fix.tracing.dispatch.data import note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
-from dynamo_subclass_fix.tracing.dispatch.torch_calls import call_torch, is_idle_dropout, is_tensors_own
+from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
+    call_torch,
+    is_idle_dropout,
+    is_tensors_own,
+    with_known_flags,
+)
 from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
@@ -73,6 +78,7 @@ def intercept(
     if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
+        kwargs = with_known_flags(tx, callee, kwargs)
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.variables import SymNodeVariable, TorchInGraphFunctionVariable, VariableTracker
@@ -19,6 +20,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Translator,
     call_builtin,
     const,
+    is_a,
     known_value,
     new_dict,
 )
@@ -36,6 +38,9 @@ from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall, ask_eager
 from dynamo_subclass_fix.tracing.dispatch.tensor_methods import call_accessor, call_tensor_method, is_binary_operator
 from dynamo_subclass_fix.tracing.dispatch.torch_function import Claimants, claimants_among, dispatch
 from dynamo_subclass_fix.tracing.trackers import instances_in
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
 
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _QUANTISERS = (torch.quantize_per_tensor, torch.quantize_per_channel, torch.quantize_per_tensor_dynamic)
@@ -140,3 +145,17 @@ def _iterate(tx: Translator, tensor: VariableTracker) -> VariableTracker:
     if tensor.call_method(tx, "dim", [], {}).as_python_constant() == 0:
         break_graph(Cause.FAILS_IN_EAGER, "a 0-d Tensor is iterated over")
     return call_builtin(tx, iter, tensor.call_method(tx, "unbind", [const(0)], {}))
+
+
+def with_known_flags(tx: Translator, callee: VariableTracker, kwargs: Keywords) -> Keywords:
+    """Torch's native functions refuse a symbolic truth value, such as `is_causal=length > 1`, so it is guarded on."""
+    if not (kwargs and is_a(callee, TorchInGraphFunctionVariable) and inspect.isbuiltin(callee.value)):
+        return kwargs
+    return {
+        name: const(value.evaluate_expr(tx.output)) if _is_symbolic_flag(value) else value
+        for name, value in kwargs.items()
+    }
+
+
+def _is_symbolic_flag(value: VariableTracker) -> TypeGuard[SymNodeVariable]:
+    return is_a(value, SymNodeVariable) and isinstance(value.sym_num, torch.SymBool) and value.sym_num.node.has_hint()
