@@ -205,7 +205,7 @@ class Cause(enum.Enum):
     )
     CAUGHT_ERROR = (
         Topic.SUBCLASS,
-        "under `except`, an operation that raises for some values: `cholesky`, a custom operator with `raise`",
+        "under `except`, a step that raises for some values: `cholesky`, an index, a custom operator with `raise`",
         "Use a form that reports failure in its result, such as `cholesky_ex`",
     )
     WRAPPER_REPLACED = (

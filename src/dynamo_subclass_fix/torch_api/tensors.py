@@ -71,6 +71,20 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
+def has_values_of(old: Tensor, now: Tensor) -> bool:
+    if now.is_meta or (old.device == now.device and Tensor.is_set_to(old, now)):
+        return True
+    return old.dtype == now.dtype and torch.equal(*(bytes_of(each.to(old.device)) for each in (old, now)))
+
+
+def checksum_of(tensor: Tensor) -> Tensor:
+    """It shows a write that no version counts: one through `.data`, or by a wrapper's own code."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or not tensor.numel():
+        return torch.zeros(())
+    data = bytes_of(tensor)
+    return (data if data.numel() % 4 or data.storage_offset() % 4 else data.view(torch.int32)).sum()
+
+
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
     values = [node.meta.get("example_value") for node in nodes]
     if not all(value is None or isinstance(value, Tensor) for value in values):

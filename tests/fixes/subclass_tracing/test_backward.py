@@ -1,10 +1,12 @@
 """Backward is traced with forward, but must see the state and the classes of its own time."""
 
+import types
+
 import pytest
 import torch
 from subclass_zoo import Bare, Weight
 
-from harness import Compiler
+from harness import Compiler, assert_same
 
 CHANGED = "dynamo_subclass_fix: .*between the forward and the backward pass"
 
@@ -269,3 +271,94 @@ def test_instance_that_a_function_returns_refuses_a_gradient_whose_class_its_bac
     result = run(torch.ones(2, requires_grad=True), gradient)
     with pytest.raises(RuntimeError, match="a gradient arrives as a Packed"):
         result.backward(gradient)
+
+
+def test_backward_that_accumulates_into_grad_sees_it_cleared_after_forward(same_as_eager):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.x, ctx.w = x, w
+            return x * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            if ctx.w.grad is None:
+                return None, grad * ctx.x
+            ctx.w.grad.add_(grad * ctx.x)
+            return None, None
+
+    def case(compile):
+        w, seen = Weight(torch.randn(3)), []
+        run = compile(lambda x: Fused.apply(x, w))
+        for _ in range(3):
+            loss = run(torch.randn(3)).sum()
+            w.grad = None
+            loss.backward()
+            seen.append(None if w.grad is None else w.grad.clone())
+        return seen
+
+    same_as_eager(case, graphs=None)
+
+
+LOSS_SCALE = 2.0
+SETTINGS, OPTIONS = {}, types.SimpleNamespace()
+#: What a backward alone reads, and how that is changed.
+LATE_CHANGES = {
+    "the weight": (lambda w: w.sign(), lambda w: w.neg_()),
+    "the weight's data": (lambda w: w.sign(), lambda w: w.data.neg_()),
+    "a tensor on the weight": (lambda w: w.mask * 2, lambda w: w.mask.mul_(3)),
+    "a tensor in a dictionary": (lambda w: SETTINGS["scale"], lambda w: SETTINGS.update(scale=torch.tensor(5.0))),
+    "a number on an object": (lambda w: OPTIONS.scale, lambda w: setattr(OPTIONS, "scale", 5.0)),
+    "a global": (lambda w: LOSS_SCALE, lambda w: globals().update(LOSS_SCALE=5.0)),
+}
+
+
+def gradient_after(change, function, compile):
+    globals().update(LOSS_SCALE=2.0)
+    SETTINGS["scale"], OPTIONS.scale = torch.tensor(2.0), 2.0
+    torch.manual_seed(0)
+    x, w = leaf(), tuned()
+    loss = compile(lambda x, w: function.apply(x, w))(x, w).sum()
+    change(w)
+    loss.backward()
+    return x.grad
+
+
+@pytest.mark.parametrize(("read", "change"), LATE_CHANGES.values(), ids=LATE_CHANGES)
+def test_change_to_what_only_a_backward_reads_is_seen_or_refused(read, change):
+    class Late(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.w = w
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * read(ctx.w), None
+
+    assert_same(gradient_after(id, Late, Compiler()), gradient_after(id, Late, lambda program: program))
+    try:
+        outcome = gradient_after(change, Late, Compiler())
+    except RuntimeError as error:
+        outcome = str(error)
+    if isinstance(outcome, str):
+        assert outcome.startswith("dynamo_subclass_fix: ")
+    else:
+        assert_same(outcome, gradient_after(change, Late, lambda program: program))
+
+
+def test_setting_that_the_forward_has_put_on_its_context_is_free_to_change(same_as_eager):
+    class Early(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.scale, ctx.tensor = OPTIONS.scale, SETTINGS["scale"]
+            return x * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.scale * ctx.tensor, None
+
+    def change(_):
+        SETTINGS["scale"], OPTIONS.scale = torch.tensor(5.0), 5.0
+
+    same_as_eager(lambda compile: gradient_after(change, Early, compile))

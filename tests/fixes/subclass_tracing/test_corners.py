@@ -184,6 +184,18 @@ AS_IN_EAGER = {
         members=("def __matmul__(self, other):\n    return other",),
         base="torch.nn.Parameter",
     ),
+    "attribute set on a plain tensor that shares an instance's dictionary": program(
+        "p.k = 6; v = a * a.k", "v", FROZEN, "p.__dict__ = a.__dict__", CALL
+    ),
+    "hook on a leaf that is only written": program(
+        "with torch.no_grad(): a *= 2; v = p * a.k",
+        "v",
+        TRAINED,
+        "a.register_hook(lambda grad: grad * 2)",
+        CALL,
+        BACKWARD,
+        base="torch.nn.Parameter",
+    ),
     "wrapper swapped after a graph that was given up": over_wrappers(
         "with torch.no_grad(): b.mul_(2); v = a.doubled()",
         "",

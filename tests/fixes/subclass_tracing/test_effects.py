@@ -1,11 +1,12 @@
 """What Python and autograd keep beside a tensor's values: lifetimes, dictionaries, versions and modes."""
 
+import contextlib
 import copy
 import gc
 
 import pytest
 import torch
-from subclass_zoo import Bare, Shifting, of, plain, weight
+from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
 
 from harness import Compiler, needs_torch, run_python
 
@@ -254,3 +255,37 @@ print(torch.compile(lambda view: step(view), backend="aot_eager")(view).tolist()
 
 def test_override_that_autograd_calls_while_it_renews_a_view_does_not_deadlock():
     assert run_python("-c", STALE_VIEW, timeout=300).stdout.strip() == "[3.0, 3.0]"
+
+
+@pytest.mark.parametrize(
+    "look_up", [torch.nn.functional.embedding, lambda index, w: w[index], lambda index, w: w.index_select(0, index)]
+)
+def test_bad_index_is_caught(same_result, look_up):
+    def program(index, w):
+        try:
+            return look_up(index, w)
+        except IndexError:
+            return w[:1] * 0
+
+    same_result(program, lambda: torch.tensor([7]), lambda: Weight(torch.randn(3, 3)), graphs=None)
+
+
+def test_index_under_a_handler_for_other_errors_needs_no_break():
+    def program(index, w):
+        try:
+            return w.sin()[index].cos()
+        except TypeError:
+            return None
+
+    compiler = Compiler(fullgraph=False)
+    compiler(program)(torch.tensor([1]), Weight(torch.randn(3, 3)))
+    assert len(compiler.graphs) == 1
+
+
+def test_error_of_an_operation_is_suppressed(same_result):
+    def program(w):
+        with contextlib.suppress(RuntimeError):
+            return torch.linalg.inv(w)
+        return w * 0
+
+    same_result(program, lambda: Weight(torch.zeros(3, 3)), graphs=None)

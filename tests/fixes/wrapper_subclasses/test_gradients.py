@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from subclass_zoo import plain
 from wrapper_zoo import Boxed, boxed
 
+from dynamo_subclass_fix import TraceableTensor
 from harness import Compiler
 
 GRADIENTS = {"plain": plain, "other metadata": lambda: boxed("partial"), "as guessed": lambda: boxed("rows")}
@@ -136,3 +137,33 @@ def test_gradient_that_is_only_passed_on_accumulates_apart(same_as_eager):
         return a.grad, b.grad, gradient
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize("change", [lambda t: setattr(t, "data", t + 3), lambda t: t.data.add_(3)])
+def test_graph_is_not_run_again_on_data_that_has_changed(change):
+    w, centre = torch.nn.Parameter(Boxed(plain())), plain()
+    used, _ = Compiler()(lambda: ((w - centre).square(), w * 2))()
+    change(centre)
+    with pytest.raises(RuntimeError, match=r"dynamo_subclass_fix: .*an input or a setting has changed"):
+        used.sum().backward()
+
+
+def test_write_to_a_weight_whose_dense_values_were_saved_is_seen_or_refused():
+    class Coded(TraceableTensor):
+        codes: torch.Tensor
+
+        def dense(self):
+            return self.codes * 0.5
+
+        def assign(self, values):
+            self.codes.copy_(values * 2)
+
+    w, x = Coded(torch.ones(2, 2, dtype=torch.int8)), torch.ones(1, 2, requires_grad=True)
+    loss = Compiler()(torch.nn.functional.linear)(x, w).sum()
+    w.data += 1
+    try:
+        loss.backward()
+        outcome = x.grad.tolist()
+    except RuntimeError as error:
+        outcome = str(error).partition(":")[0]
+    assert outcome in ([[3, 3]], "dynamo_subclass_fix")

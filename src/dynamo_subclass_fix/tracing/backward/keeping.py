@@ -18,10 +18,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.tensors import bytes_of, has_history
+from dynamo_subclass_fix.torch_api.tensors import checksum_of, has_history, leaves_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
-from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, counted_writes_reach, saved_for_results
+from dynamo_subclass_fix.tracing.backward.saved import (
+    USED_BY_BACKWARDS,
+    SavedTensors,
+    counted_writes_reach,
+    saved_for_results,
+)
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
+from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _version, _dtype, _requires_grad, _data = (
@@ -82,26 +88,23 @@ def _detached(tensor: Tensor) -> Tensor:
     return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor))
 
 
-def _checksum(values: Tensor) -> Tensor:
-    return bytes_of(values).view(torch.int32 if values.element_size() % 4 == 0 else torch.uint8).sum()
-
-
 class _Witness:
     """An input that eager's backward reads, where the compiled one has only what was computed from it."""
 
     def __init__(self, instance: Tensor, is_saved: bool) -> None:
         self._instance, self._values, self._version = weakref.ref(instance), _detached(instance), _version(instance)
         # A write through `.data` shows only in the values.
-        self._sum = None if is_saved else _checksum(self._values)
+        self._sum = None if is_saved else checksum_of(self._values)
 
     def check(self) -> None:
         instance, old = self._instance(), self._values
-        if instance is None:
+        if not old.untyped_storage().nbytes():  # Sharding has freed the memory.
             return
+        instance = old if instance is None else instance  # Another alias may have written to the memory.
         now = _detached(instance)
         is_moved = (now.data_ptr(), now.stride()) != (old.data_ptr(), old.stride())
         is_written = _version(instance) != self._version or (
-            self._sum is not None and not torch.equal(self._sum, _checksum(old))
+            self._sum is not None and not torch.equal(self._sum, checksum_of(old))
         )
         if is_written or (is_moved and not torch.equal(now.to(old.device), old)):
             what = f"a {type(instance).__name__} was modified by an inplace operation, or its `data`"
@@ -126,13 +129,19 @@ class Keeping:
         reassigned: Collection[int],
     ) -> None:
         fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
-        saved, read = SavedTensors.of(output), saved_for_results(graph)
+        saved, used = SavedTensors.of(output), set(USED_BY_BACKWARDS.of(output))
+        read = saved_for_results(graph) | used
         self._uses = {place: _use_of(fakes[place], saved, read) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
-                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=False)
-        self._likenesses, self._running = likenesses, threading.local()
+                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
+        self._wrappers = [
+            place
+            for place, fake in enumerate(fakes)
+            if is_users_wrapper(type(fake)) and (saved.holds(fake) or saved.holds_a_view_of(fake))
+        ]
+        self._instances, self._likenesses, self._running = set(places), likenesses, threading.local()
         self._places_by_index: dict[type, dict[int, int]] = {}
 
     def around(self, compiled: Callable[..., object], functions: Sequence[Any]) -> Callable[..., object]:
@@ -190,8 +199,16 @@ class Keeping:
         if not is_hooked:  # With hooks, eager checks nothing.
             unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
             viewed = set(self._places_by_index[type(ctx)].values()) if unkept else ()
-            call.unkept.append((ctx, [(inputs[place], place in viewed) for place in unkept]))
+            # A sum makes a GPU wait, and the scales of each quantised layer are among the plain tensors.
+            watched = [(inputs[place], place in viewed or place not in self._instances) for place in unkept]
+            call.unkept.append((ctx, [*watched, *((leaf, False) for leaf in self._unsaved_leaves(inputs, saved))]))
         ctx._is_hooked = is_hooked
+
+    def _unsaved_leaves(self, inputs: Sequence[Any], saved: list[Tensor]) -> list[Tensor]:
+        """Eager saves these within their wrappers, and this pass at most what was computed from them."""
+        kept = {_memory(tensor) for tensor in saved if tensor is not None} if self._wrappers else set()
+        leaves = (leaf for place in self._wrappers for leaf in leaves_of(inputs[place]))
+        return [leaf for leaf in leaves if (memory := _memory(leaf)) and memory not in kept]
 
     @staticmethod
     @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.

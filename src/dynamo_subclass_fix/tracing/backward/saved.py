@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
 
@@ -34,7 +35,7 @@ class SavedTensors:
         for node, position in sorted(self.positions.items(), key=lambda item: item[0].op == "placeholder"):
             for fake in (*_maybe_saved_by(node), *_saved_by(node, seen)):
                 self._objects[id(fake)] = fake
-                for storage in storages_of(fake):
+                for storage in _memory_behind(fake):
                     self._storages.setdefault(storage, position)
                     self._objects_in[storage].add(id(fake))
 
@@ -66,7 +67,15 @@ class SavedTensors:
 
 #: By id, the fakes that were saved under hooks. Autograd gives each back as another object.
 PACKED: Note[dict[int, Tensor]] = Note("packed", dict)
+#: By id, the fakes from outside that the backward of an `autograd.Function` uses, whether it has saved them or not.
+USED_BY_BACKWARDS: Note[dict[int, Tensor]] = Note("used by backwards", dict)
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
+
+
+def _memory_behind(fake: Tensor) -> set[int]:
+    """A handler may answer with a lazy view, which has no flatten protocol and holds its base as an attribute."""
+    held = () if type(fake) is FakeTensor or is_flattenable(fake) else vars(fake).values()
+    return storages_of(fake).union(*(storages_of(each) for each in held if isinstance(each, Tensor)))
 
 
 def runs_under_hooks(tx: Translator) -> bool:

@@ -6,14 +6,13 @@ import types
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.tensors import bytes_of, leaves_of, storages_of
+from dynamo_subclass_fix.torch_api.tensors import has_values_of, leaves_of, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
@@ -67,16 +66,10 @@ class _InnerTensorsStay(NamedTuple):
 
         def check() -> str | None:
             pairs = zip(copies, leaves_of(wrapper))
-            stays = all(old is now or _has_values_of(old, now) for old, now in pairs)
+            stays = all(old is now or has_values_of(old, now) for old, now in pairs)
             return None if stays else changed(f"an inner tensor of a {type(wrapper).__name__}")
 
         return check
-
-
-def _has_values_of(old: Tensor, now: Tensor) -> bool:
-    if now.is_meta or (old.device == now.device and Tensor.is_set_to(old, now)):
-        return True
-    return old.dtype == now.dtype and torch.equal(*(bytes_of(each.to(old.device)) for each in (old, now)))
 
 
 def assume_wrappers_stay(

@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, unspecialised
 from dynamo_subclass_fix.torch_api.tensors import tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_a, is_pin, pin
+from dynamo_subclass_fix.tracing.backward.lookups import note_lookup
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
@@ -65,6 +66,7 @@ def _is_exporting(tx: Translator) -> bool:
 
 def wrap_value(original: Original, builder: VariableBuilder, value: Any) -> VariableTracker:
     kind, tx = type(value), builder.tx
+    note_lookup(tx, builder.source, value)
     if is_traced_class(kind) and not _is_exporting(tx):
         if is_constant_source(builder.source):  # A result of `assume_constant_result`, which no guard can reach.
             builder.source = pin(tx, value)

@@ -20,6 +20,7 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
+from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
@@ -115,6 +116,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     if state is None:
         return original(output, *args, **kwargs)
     assume_reads_stay(output.root_tx)
+    assume_lookups_stay(output.root_tx)
     guard_overlap(output)
     count_writes_to_new_data(output.root_tx)
     if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):

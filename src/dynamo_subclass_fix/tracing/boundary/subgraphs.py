@@ -17,6 +17,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -27,7 +28,9 @@ from dynamo_subclass_fix.torch_api.trackers import (
     new_tuple,
     sequence_items,
 )
+from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
+from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -105,15 +108,18 @@ def _trace_body(
 ) -> object:
     bodies = _BODIES.of(tx.output)[-1]
     if _is_backward(tx, description) or description == _HOOK:
-        with _collecting(tx, None):
+        with _collecting(tx, None), noting_lookups(tx, sub_args[0] if description != _HOOK else None):
             traced = trace_backward(
                 tx,
                 sub_args,
                 lambda: original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs),
                 lambda traced: traced[0][0] if tracer_name == "speculate_subgraph" else traced[0],
             )
-        if description == _AUTOGRAD_FUNCTION and has_met_a_subclass(tx.output):
-            order_inputs_of_forward(tx)
+        if description == _AUTOGRAD_FUNCTION:
+            used = tensors_of(*(outer.node for outer in traced[2]))
+            USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in used})
+            if has_met_a_subclass(tx.output):
+                order_inputs_of_forward(tx)
         return traced
     with _collecting(tx, None):
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
-from dynamo_subclass_fix.torch_api.tensors import is_flattenable, storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 
 
@@ -59,6 +59,7 @@ def _reached_by_autograd(graph: Graph, inputs: list[Node]) -> set[Node] | None:
     """None if autograd cannot say, as for some views once their base has changed."""
     memory = written_memory(graph)
     written = {node for node in inputs if any(storages_of(fake) & memory for fake in tensors_of(node))}
+    written -= {node for node in written if _is_a_leaf_on_its_own(node, inputs)}
     ends = tensors_of(*written, *list(graph.nodes)[-1].all_input_nodes)
     with contextlib.suppress(RuntimeError):
         waiting = [tensor_property(fake, "grad_fn") for fake in ends]
@@ -78,6 +79,14 @@ def _reached_by_autograd(graph: Graph, inputs: list[Node]) -> set[Node] | None:
             if any(id(fake) in leaves or tensor_property(fake, "grad_fn") in steps for fake in tensors_of(node))
         }
     return None
+
+
+def _is_a_leaf_on_its_own(node: Node, inputs: list[Node]) -> bool:
+    """A write to it gives it no history, and needs no base in common with another input."""
+    fake = node.meta.get("example_value")
+    if type(fake) is not FakeTensor or has_history(fake) or tensor_property(fake, "_base") is not None:
+        return False
+    return not any(storages_of(fake) & storages_of(other) for other in tensors_of(*inputs) if other is not fake)
 
 
 def _may_pass_a_gradient(node: Node) -> bool:

@@ -44,7 +44,7 @@ from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
 from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
-from dynamo_subclass_fix.tracing.python.storage import note_gradient_use
+from dynamo_subclass_fix.tracing.python.storage import note_gradient_use, refuse_write_to_shared_dict
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Class, Instance, fake_of, instances_in, is_class, is_tensor, look_at
 from dynamo_subclass_fix.tracing.wrappers.attributes import is_wrapper_lazily
@@ -75,6 +75,8 @@ def intercept(
         ):
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
         note_plain_assignment(tx, seen[0].realize(), seen[-1].realize())
+    if is_setattr and is_tensor(seen[0]) and not is_a(seen[0], Instance):
+        refuse_write_to_shared_dict(tx, seen[0])
     if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):

@@ -13,6 +13,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
@@ -21,6 +22,9 @@ from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 # Programs try these and fall back, as they raise for a matrix that is singular, or for bad probabilities.
 _FAIL_FOR_SOME_VALUES = {"cholesky", "inv", "inverse", "pinv", "solve", "lu_factor", "multinomial"}
 _FAIL_FOR_SOME_VALUES |= {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
+_FAIL_FOR_SOME_INDICES = {"embedding", "embedding_bag", "gather", "take", "take_along_dim", "one_hot"}
+_FAIL_FOR_SOME_INDICES |= {"cross_entropy", "nll_loss", "binary_cross_entropy"}
+_ERRORS_OF_AN_INDEX = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
 
 
 def fake_result(original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object) -> object:
@@ -28,7 +32,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     if not has_met_a_subclass(tx.output) or is_fullgraph(tx) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    if may_raise_when_run(node.target) and _may_be_caught(tx):
+    if (may_raise_when_run(node.target) and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
         break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
     try:
         return original(node, tx, *args, **kwargs)
@@ -41,7 +45,29 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
 def _may_be_caught(tx: Translator) -> bool:
     """An override is compiled on its own when its caller has broken the graph, perhaps for this very reason."""
     is_override = tx.output.root_tx.f_code.co_name == "__torch_function__"
-    return is_override or any(map(has_except_clause, frames_of(tx.output.current_tx)))
+    return is_override or any(map(_catches, frames_of(tx.output.current_tx)))
+
+
+def _catches(frame: Translator) -> bool:
+    return has_except_clause(frame) or ("suppress" in frame.f_code.co_names and bool(frame.block_stack))
+
+
+def _checks_indices(node: Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    if name in ("getitem", "setitem"):
+        return bool(tensors_of(*node.all_input_nodes[1:]))
+    return name in _FAIL_FOR_SOME_INDICES or name.startswith(("index_", "scatter"))
+
+
+def _expects_a_bad_index(tx: Translator) -> bool:
+    """Every model has such operations, and libraries call models under handlers that are meant for other errors."""
+
+    def expects(frame: Translator) -> bool:
+        errors = {name for name in frame.f_code.co_names if name.endswith(("Error", "Exception"))}
+        is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+        return not is_torchs and (not errors or not errors.isdisjoint(_ERRORS_OF_AN_INDEX)) and _catches(frame)
+
+    return any(map(expects, frames_of(tx.output.current_tx)))
 
 
 def may_raise_when_run(target: object) -> bool:

@@ -13,13 +13,15 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import is_in_frame, value_in
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import existing_state, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 
@@ -67,6 +69,20 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
         instance.entries[name] = value
     else:
         _write_item(tx, instance.namespace, name, value)
+
+
+def refuse_write_to_shared_dict(tx: Translator, plain: VariableTracker) -> None:
+    """An attribute is set on a plain tensor, which need not be an input of the graph."""
+
+    def is_shared() -> bool:
+        state = existing_state(tx.output)
+        if state is None or plain.source is None or not is_in_frame(plain.source):
+            return False
+        entries = real_entries(value_in(tx, plain.source))
+        return any(real_entries(instance.real) is entries for instance in state.inputs.values())
+
+    if proved_wrong(tx, refuse_write_to_shared_dict, is_shared):
+        break_graph(Cause.SHARED_DICT, "an attribute is set on a plain tensor that shares a subclass's `__dict__`")
 
 
 def _hooks_would_miss(tx: Translator, instance: Instance) -> bool:
@@ -135,6 +151,8 @@ def note_gradient_use(tx: Translator, use: str) -> None:
 
 def read_grad(tx: Translator, instance: Instance) -> VariableTracker:
     if instance.real is not None:
+        if current_backward(tx.output) is not None:  # Autograd and optimisers change it at every step.
+            break_graph(Cause.BACKWARD_READS_CHANGE, f"a backward reads `grad` of a {instance.class_type.__name__}")
         note_gradient_use(tx, "grad")
     if "grad" in instance.fields or instance.real is None:
         return instance.fields.get("grad") or const(None)

@@ -19,6 +19,7 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import keeps_graph
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects
 from dynamo_subclass_fix.torch_api.tensors import (
+    checksum_of,
     inner_names,
     is_flattenable,
     leaves_of,
@@ -46,6 +47,7 @@ class _Result(NamedTuple):
 class _Call(NamedTuple):
     inputs: list[Any]
     versions: list[object]
+    checksums: list[Tensor]
     #: By their number among the gradients.
     results: dict[int, _Result]
 
@@ -61,6 +63,17 @@ def _version(value: object) -> object:
     with torch._C.DisableTorchFunction():
         tensors = (value, *leaves_of(value)) if isinstance(value, Tensor) else ()
         return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _checksums(values: Sequence[object]) -> list[Tensor]:
+    with torch._C.DisableTorchFunction():
+        return [checksum_of(leaf) for value in values if isinstance(value, Tensor) for leaf in leaves_of(value)]
+
+
+def _has_changed(call: _Call) -> bool:
+    if list(map(_version, call.inputs)) != call.versions:
+        return True
+    return [each.item() for each in _checksums(call.inputs)] != [each.item() for each in call.checksums]
 
 
 def _is_zeros(gradient: object) -> bool:
@@ -94,7 +107,7 @@ class Recomputation:
             for place in self._written:
                 if type(kept[place]) is Tensor and not kept[place].requires_grad:
                     kept[place] = kept[place].clone()
-            call, results = _Call(kept, list(map(_version, kept)), {}), compiled(*inputs)
+            call, results = _Call(kept, list(map(_version, kept)), _checksums(kept), {}), compiled(*inputs)
             trained = list(_nodes_of(results, functions))
             for position, result, node in trained:
                 context = metadata_of(result) if is_users_wrapper(type(result)) else None
@@ -135,7 +148,7 @@ class Recomputation:
             _give_up(
                 cls, "the graph cannot be run again: it has a custom operator, an aliased result or a double backward"
             )
-        if list(map(_version, call.inputs)) != call.versions or not self._is_unchanged():
+        if _has_changed(call) or not self._is_unchanged():
             _give_up(cls, "an input or a setting has changed since the forward pass")
         inputs = list(map(_own_copy, call.inputs))
         with self._as_in_forward(cls, inputs):
