@@ -196,6 +196,9 @@ AS_IN_EAGER = {
         BACKWARD,
         base="torch.nn.Parameter",
     ),
+    "data returned as itself and through an operation that returns its operand": program(
+        "v = a.data; u = +v", "v, u", FROZEN, CALL, base="torch.nn.Parameter"
+    ),
     "wrapper swapped after a graph that was given up": over_wrappers(
         "with torch.no_grad(): b.mul_(2); v = a.doubled()",
         "",

@@ -61,6 +61,9 @@ def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *
         return original(codegen, value, *args, **kwargs)
     tracker = value.unwrap()
     if _is_plain_view_of_data(codegen.tx.output, tracker):
+        # Such calls as `+x` give another tracker for the very object.
+        known = (each for each, name in codegen.tempvars.items() if name and type(each) is variables.TensorVariable)
+        tracker = next((each for each in known if fake_of(each) is fake_of(tracker)), tracker)
         if codegen.tempvars.get(tracker) is None:
             emit_call(codegen, _data_of, functools.partial(original, codegen, copy.copy(tracker), *args, **kwargs))
             codegen.add_cache(tracker)
