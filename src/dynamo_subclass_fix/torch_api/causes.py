@@ -78,7 +78,7 @@ class Cause(enum.Enum):
     )
     DATA_ORDER = (
         Topic.SUBCLASS,
-        "assigning `.data` of a plain tensor beside an instance's, or while its old `.data` is held, as in a swap",
+        "assigning `.data` of a plain tensor beside an instance's, before a write to it, or in a swap",
         "Do that outside the compiled code",
     )
     SHARED_DICT = (
@@ -98,7 +98,7 @@ class Cause(enum.Enum):
     )
     BACKWARD_READS_CHANGE = (
         Topic.SUBCLASS,
-        "changing an attribute that the backward of an `autograd.Function`, or a hook, reads",
+        "changing an attribute that the backward of an `autograd.Function`, or a hook, reads; reading `grad` there",
         "Save the value on `ctx` in `forward`, or put the call under `torch.compiler.disable`",
     )
     BACKWARD_OVERRIDE = (
