@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -37,7 +38,8 @@ def generate(program, *arguments, **settings):
 def test_loops_dequantise_exactly_and_multiply_any_number_of_rows(kind, dtype):
     for blocksize, shape in ((64, (6, 96)), (128, (520, 256)), (1024, (4, 1024))):
         packed, state = quantised(shape, dtype, kind, blocksize=blocksize)
-        weight, bias = F.dequantize_4bit(packed, state), torch.randn(shape[0], dtype=dtype)
+        state.shape = torch.Size((math.prod(shape) // blocksize, blocksize))  # Every release is right for whole rows.
+        weight, bias = F.dequantize_4bit(packed, state).view(shape), torch.randn(shape[0], dtype=dtype)
         assert torch.equal(cpu_operators.dequantise(packed, state.absmax, blocksize, kind, shape, dtype), weight)
         for rows in range(10):
             x = torch.randn(rows, 1, 2 * shape[1], dtype=dtype)[..., ::2]
@@ -50,6 +52,15 @@ def test_loops_are_right_on_avx2_and_two_threads():
     test = f"{__file__}::{test_loops_dequantise_exactly_and_multiply_any_number_of_rows.__name__}"
     done = run_python("-m", "pytest", "-q", test, ATEN_CPU_CAPABILITY="avx2", OMP_NUM_THREADS="2")
     assert done.returncode == 0, done.stdout
+
+
+def test_blocks_that_span_rows_give_the_installed_kernels_product():
+    (packed, state), x = quantised((6, 96), blocksize=64), torch.randn(2, 96)
+
+    def program(x):
+        return x @ F.dequantize_4bit(packed, state).t()
+
+    assert_same(generate(program, x)[0], program(x))
 
 
 def test_few_tokens_are_multiplied_without_dequantising():

@@ -99,3 +99,9 @@ dynamo_subclass_fix: this program is compiled without
 - bitsandbytes-compute-dtype (bitsandbytes 0.99.0 has changed Linear4bit.set_compute_type): expect a second compilation, and graph breaks under checkpointing.
 `python -m dynamo_subclass_fix status` lists every patch.""",  # noqa: E501
     )
+
+
+def test_code_is_found_in_a_package_whose_folders_are_paths(monkeypatch):
+    expected, spec = fingerprint_of("json.decoder", "JSONDecoder"), importlib.util.find_spec("json")
+    monkeypatch.setattr(spec, "submodule_search_locations", list(map(Path, spec.submodule_search_locations)))
+    assert fingerprint_of("json.decoder", "JSONDecoder") == expected is not None

@@ -31,7 +31,7 @@ def _source_of(module: str) -> str:
     package, *parts = module.split(".")
     spec = importlib.util.find_spec(package)
     for part in parts:
-        folders = list(spec.submodule_search_locations or ()) if spec else []
+        folders = list(map(str, spec.submodule_search_locations or ())) if spec else []  # A lazy package has paths.
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
     return (spec and spec.loader.get_source(spec.name)) or ""  # type: ignore[union-attr]
 

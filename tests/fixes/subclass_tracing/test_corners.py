@@ -209,6 +209,15 @@ AS_IN_EAGER = {
     ).but(dynamic=True),
 }
 REFUSED = {
+    "metadata of a gradient changed between the passes": over_wrappers(
+        "v = a @ b",
+        "v",
+        WRAPPED,
+        CALL,
+        "a.recipe.gain = 5",
+        BACKWARD,
+        members=("is_closed = True", "def factor(self):\n    return self.recipe.gain"),
+    ),
     "inner tensor written after the graph's write, where a view is saved": over_wrappers(
         "with torch.no_grad(): b.t().mul_(2); v = F.linear(p, b)",
         "v",

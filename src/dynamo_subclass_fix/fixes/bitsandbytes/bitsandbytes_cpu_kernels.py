@@ -154,4 +154,5 @@ def _fits(
         and bool(weight.numel() * weight.element_size() * 2 == blocks * blocksize == count > 0)
         and [(each.dtype, each.numel()) for each in others] == (wanted if nested else [(torch.float32, blocks)])
         and cpu_operators.exact_code(kind, blocksize, dtype) is not None
+        and (shape[-1] % blocksize == 0 or cpu_operators.lets_blocks_span_rows(kind, blocksize, dtype))
     )

@@ -68,6 +68,18 @@ def exact_code(kind: str, blocksize: int, dtype: torch.dtype) -> Tensor | None:
     return None
 
 
+@functools.cache
+def lets_blocks_span_rows(kind: str, blocksize: int, dtype: torch.dtype) -> bool:
+    """With AVX-512, some releases start a new block in each row. Eager's results then differ from our loops'."""
+    with _disable_current_modes(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        packed, scales = torch.full((3 * blocksize, 1), 255, dtype=torch.uint8), torch.arange(1, 7, dtype=torch.float32)
+        aligned, spanning = (
+            torch.ops.bitsandbytes.dequantize_4bit(packed, scales, blocksize, kind, shape, dtype).flatten()
+            for shape in ((6, blocksize), (4, blocksize * 3 // 2))
+        )
+    return torch.equal(aligned, spanning)
+
+
 def _code(kind: str, blocksize: int, dtype: torch.dtype) -> Tensor:
     code = exact_code(kind, blocksize, dtype)
     assert code is not None, "a graph is cached for one release of bitsandbytes, and was made only if there is one"

@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.tensors import has_values_of, leaves_of, storages_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
@@ -85,7 +85,9 @@ def assume_wrappers_stay(
                 assume(output.root_tx, _InnerTensorsStay(is_written), source)
     if state is not None and any(is_mutable(value) for value, _ in state.metadata_origins.values()):
         tx, seen = output.root_tx, set()
-        for wrapper in (saved for saved in SavedTensors.of(output) if is_users_wrapper(type(saved))):
+        # A gradient is like its result, so it has the metadata of a wrapper that is not saved too.
+        trained = filter(has_history, tensors_of(*output.root_tracer.graph.nodes))
+        for wrapper in (each for each in (*SavedTensors.of(output), *trained) if is_users_wrapper(type(each))):
             for name, value in vars(wrapper).items():
                 origin = origin_of(tx, value)
                 if origin is None or origin.source is None or not is_mutable(value) or id(value) in seen:

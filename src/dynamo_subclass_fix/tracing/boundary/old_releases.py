@@ -38,7 +38,7 @@ def order_inputs_of_forward(tx: Translator) -> None:
     The call passes them in the order in which they were lifted, so the backward would be given a size for a tensor.
     """
     forward = tx.output.current_tracer
-    if BODIES_KEEP_THEIR_TRACKERS or forward.parent is None:
+    if forward.parent is None:
         return
     for inner in forward.lifted_freevars.values():
         last = [node for node in forward.graph.nodes if node.op == "placeholder"][-1]
