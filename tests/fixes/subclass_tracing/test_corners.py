@@ -253,3 +253,16 @@ def test_behaves_as_in_eager(case):
 def test_backward_is_right_or_says_why_not(case):
     verdict = judge(case)
     assert verdict.outcome in (*RIGHT, Outcome.REFUSED), report(case, verdict)
+
+
+def test_fresh_metadata_is_never_shared_whatever_addresses_its_objects_get():
+    case = over_wrappers(
+        "v = F.linear(a, a)",
+        "v",
+        WRAPPED,
+        CALL,
+        "r[0].recipe.gain = 7.0",
+        CALL,
+        members=("is_closed, kind = True, Record", "def next_recipe(self):\n    return self.kind(self.recipe.gain)"),
+    )
+    assert [judge(case).outcome for _ in range(20)] == [Outcome.UNBROKEN] * 20

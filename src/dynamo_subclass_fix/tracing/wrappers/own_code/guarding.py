@@ -160,15 +160,15 @@ def names_used(output: OutputGraph) -> frozenset[str]:
     return frozenset().union(*(recorder.footprint.names for recorder in recorders))
 
 
-def existing_objects(output: OutputGraph) -> set[int]:
-    """The ids of those that were there before the call, or that stand for one of the program's."""
+def existing_objects(output: OutputGraph) -> dict[int, object]:
+    """Those that were there before the call, or stand for one of the program's. Each is held, or its id is reused."""
     state, reached = state_of(output), FORWARD.of(output).footprint.reached
     held = [stored_attributes(real) for real, _ in state.wrapper_inputs.values()]
     given = objects_within([held, [value for value, _ in state.metadata_origins.values()]])
     return {
-        *map(id, given),
-        *FORWARD.of(output).footprint.keyed,
-        *(key for key, (_, is_guarded) in reached.items() if is_guarded),
+        **{id(value): value for value in given},
+        **FORWARD.of(output).footprint.keyed,
+        **{key: value for key, (value, is_guarded) in reached.items() if is_guarded},
     }
 
 
