@@ -199,6 +199,12 @@ AS_IN_EAGER = {
     "data returned as itself and through an operation that returns its operand": program(
         "v = a.data; u = +v", "v, u", FROZEN, CALL, base="torch.nn.Parameter"
     ),
+    "question about inference after data is assigned": program(
+        "a.data = a.detach() * 2; v = b + a.is_inference()", "v", FROZEN, IN_INFERENCE, base="torch.nn.Parameter"
+    ),
+    "version of a result that was written before a break": program(
+        "u = a + 1; u += 1; torch._dynamo.graph_break(); v = a + u._version", "v", TRAINED, CALL
+    ),
     "wrapper swapped after a graph that was given up": over_wrappers(
         "with torch.no_grad(): b.mul_(2); v = a.doubled()",
         "",

@@ -20,7 +20,14 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
-from dynamo_subclass_fix.torch_api.tensors import has_history, is_view_with_fixed_history, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input
+from dynamo_subclass_fix.torch_api.tensors import (
+    has_history,
+    is_view_with_fixed_history,
+    storages_of,
+    tensors_of,
+    times_written,
+)
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
@@ -90,11 +97,21 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
+    if _loses_a_version(output, graph):
+        return "the code goes on to read `_version`, and the graph writes to a tensor that it has made"
     if loses_a_requires_grad(graph.graph):
         return "the graph computes with a view that `no_grad()` has made"
     if _has_false_view(graph):
         return "a result claims the storage of an input, and holds other tensors"
     return None
+
+
+def _loses_a_version(output: OutputGraph, graph: GraphModule) -> bool:
+    """AOTAutograd turns a write into a new tensor, whose count starts at zero."""
+    if "_version" not in output.root_tx.f_code.co_names or not output.compile_subgraph_reason.graph_break:
+        return False
+    written = filter(times_written, list(graph.graph.nodes)[-1].all_input_nodes)
+    return not all(is_in_an_input(graph.graph, fake) for fake in tensors_of(*written))
 
 
 def _has_false_view(graph: GraphModule) -> bool:

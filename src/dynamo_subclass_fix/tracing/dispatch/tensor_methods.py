@@ -30,6 +30,7 @@ from dynamo_subclass_fix.tracing.dispatch.data import assign_data, data_holder, 
 from dynamo_subclass_fix.tracing.dispatch.plain import refuse_change_of_input, run_builtin, run_plain, working_on_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 # Dynamo knows these as operators and built-ins better than as methods.
@@ -75,6 +76,8 @@ def call_tensor_method(name: str, tx: Translator, args: Arguments, kwargs: Keywo
         if name == "storage_offset" and isinstance(fake_of(receiver).storage_offset(), int):
             return _storage_offset(receiver)
         if name == "is_inference" and receiver.real is not None:  # The tensor guard may mask the keys that tell it.
+            if id(receiver.real) in state_of(tx.output).reassigned:
+                break_graph(Cause.TENSOR_PROPERTY, "`is_inference` is called after `data` has been assigned")
             answer = measure(receiver.real, name)
             guard_with(receiver.source, lambda real: measure(real, name) == answer, lambda at: f"{at}.{name}()")
             return const(answer)
