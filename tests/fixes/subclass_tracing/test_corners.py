@@ -205,6 +205,9 @@ AS_IN_EAGER = {
     "version of a result that was written before a break": program(
         "u = a + 1; u += 1; torch._dynamo.graph_break(); v = a + u._version", "v", TRAINED, CALL
     ),
+    "view that the class Tensor makes of a plain input under no_grad": program(
+        "u = a.k; with torch.no_grad(): v = torch.Tensor(p)", "v", TRAINED, CALL, BACKWARD
+    ),
     "wrapper swapped after a graph that was given up": over_wrappers(
         "with torch.no_grad(): b.mul_(2); v = a.doubled()",
         "",

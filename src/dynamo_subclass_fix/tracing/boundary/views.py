@@ -23,7 +23,7 @@ _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpO
 
 
 def _is_viewing(node: Node) -> bool:
-    is_torchs = node.op == "call_method" or isinstance(node.target, _NATIVE)
+    is_torchs = node.op == "call_method" or node.target is torch.Tensor or isinstance(node.target, _NATIVE)
     is_torchs = is_torchs or (isinstance(node.target, types.FunctionType) and is_torch_code(node.target))
     if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
