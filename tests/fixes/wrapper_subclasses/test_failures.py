@@ -1,8 +1,11 @@
 """The compiler fails on a wrapper that works in eager."""
 
+import gc
+
 import pytest
 import torch
 from subclass_zoo import plain
+from torch.fx.experimental import proxy_tensor
 from wrapper_zoo import Boxed, boxed, with_factor
 
 from dynamo_subclass_fix import watch
@@ -86,3 +89,16 @@ def test_handler_of_a_class_without_the_protocol_is_not_compiled(same_as_eager):
         return compile(lambda x: x.sin())(torch.Tensor._make_subclass(Noting, plain())), calls
 
     same_as_eager(case, graphs=None)
+
+
+def test_collection_of_garbage_while_compiling_leaves_no_fake_in_a_result(same_result, monkeypatch):
+    track = proxy_tensor.track_tensor
+
+    def littering(tensor, *args, **kwargs):
+        gc.collect()
+        cycle = [tensor]
+        cycle.append(cycle)
+        track(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(proxy_tensor, "track_tensor", littering)
+    same_result(lambda x: (-x, x * 2, x + 1), boxed)

@@ -28,7 +28,7 @@ from dynamo_subclass_fix.tracing.wrappers.frames import nested_compilation_off
 from dynamo_subclass_fix.tracing.wrappers.gradient_classes import WRONG_GUESSES
 from dynamo_subclass_fix.tracing.wrappers.inputs import guard_inputs
 from dynamo_subclass_fix.tracing.wrappers.meeting import note_wrapper
-from dynamo_subclass_fix.tracing.wrappers.old_releases import sparing_buffers
+from dynamo_subclass_fix.tracing.wrappers.old_releases import holding_traced_fakes, sparing_buffers
 from dynamo_subclass_fix.tracing.wrappers.overlap import writes_to_shared_memory
 from dynamo_subclass_fix.tracing.wrappers.own_code import guarding
 from dynamo_subclass_fix.tracing.wrappers.results import keep_results_apart, renew_attributes
@@ -109,7 +109,7 @@ def _compile(output: OutputGraph, backend: Run, module: GraphModule, *args: obje
     output.tracing_context.fake_mode.allow_non_fake_inputs = True  # The recorder has each real tensor guarded.
     try:
         # A hit in this cache would skip the wrapper's code, which its key does not cover.
-        with without_autograd_cache(), nested_compilation_off():
+        with without_autograd_cache(), nested_compilation_off(), holding_traced_fakes():
             compiled, functions = compile_finding_functions(
                 lambda: guarding.recording_backward(output, lambda: backend(module, *args, **kwargs))
             )

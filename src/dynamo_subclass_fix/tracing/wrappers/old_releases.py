@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import Guard
+from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynamo_subclass_fix.patching.seams import Seams
@@ -40,6 +43,28 @@ def sparing_buffers(written: Sequence[int], run: Callable[..., Any]) -> Callable
         return run(*given)
 
     return on_aliases if written and RELEASE < (2, 5) else run
+
+
+_TRACED: ContextVar[list[Tensor] | None] = ContextVar("traced fakes", default=None)
+
+
+@contextlib.contextmanager
+def holding_traced_fakes() -> Iterator[None]:
+    """`make_fx` knows a fake by a weak reference, which a collection clears if only garbage and C++ hold the fake.
+
+    A wrapper's code leaves such garbage, and the graph would then return the fake itself, as a constant.
+    """
+    token = _TRACED.set([])
+    try:
+        yield
+    finally:
+        _TRACED.reset(token)
+
+
+def _track_tensor(original: Callable[..., None], tensor: Tensor, *args: object, **kwargs: object) -> None:
+    if (traced := _TRACED.get()) is not None:
+        traced.append(tensor)
+    original(tensor, *args, **kwargs)
 
 
 def drop_references_of_guards(output: OutputGraph) -> None:
@@ -156,6 +181,8 @@ def _run_backward(original: Callable[..., object], *args: object, **kwargs: obje
 
 
 def mend_old_releases(seams: Seams) -> None:
+    if RELEASE < (2, 10):
+        seams.wrap(proxy_tensor, "track_tensor", _track_tensor, ("tensor",))
     if RELEASE < (2, 7):
         capturing = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
         seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))
