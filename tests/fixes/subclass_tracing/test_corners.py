@@ -208,6 +208,18 @@ AS_IN_EAGER = {
     "view that the class Tensor makes of a plain input under no_grad": program(
         "u = a.k; with torch.no_grad(): v = torch.Tensor(p)", "v", TRAINED, CALL, BACKWARD
     ),
+    "detached alias that gains a history": program(
+        "v = make(Sub, a); v.mul_(p)", "v", FROZEN, "p.requires_grad_()", CALL, BACKWARD, base="torch.nn.Parameter"
+    ),
+    "idle dropout before the first instance": program(
+        "v = F.dropout(p, 0.5, False); u = a * 2", "v", FROZEN, CALL, base="torch.nn.Parameter"
+    ),
+    "version after a write and new data": program(
+        "a.add_(1); a.data = b.detach() * 2; v = p + a._version", "v", FROZEN, CALL, base="torch.nn.Parameter"
+    ),
+    "version of a plain input before the first instance": program(
+        "p.add_(1); v = p._version + a", "v", FROZEN, CALL, CALL, base="torch.nn.Parameter"
+    ),
     "wrapper swapped after a graph that was given up": over_wrappers(
         "with torch.no_grad(): b.mul_(2); v = a.doubled()",
         "",

@@ -97,6 +97,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
+    if _returns_a_trained_alias(graph):
+        return "the graph writes a value that requires grad to a detached alias of an input, and returns it"
     if _loses_a_version(output, graph):
         return "the code goes on to read `_version`, and the graph writes to a tensor that it has made"
     if loses_a_requires_grad(graph.graph):
@@ -104,6 +106,17 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     if _has_false_view(graph):
         return "a result claims the storage of an input, and holds other tensors"
     return None
+
+
+def _returns_a_trained_alias(graph: GraphModule) -> bool:
+    """AOTAutograd would remake it from the input, which has not gained that history."""
+    nodes = list(graph.graph.nodes)
+    inputs = tensors_of(*(node for node in nodes if node.op == "placeholder"))
+    for fake in filter(has_history, tensors_of(*filter(times_written, nodes[-1].all_input_nodes))):
+        sharers = [each for each in inputs if storages_of(each) & storages_of(fake)]
+        if sharers and not any(each.requires_grad for each in sharers):
+            return True
+    return False
 
 
 def _loses_a_version(output: OutputGraph, graph: GraphModule) -> bool:

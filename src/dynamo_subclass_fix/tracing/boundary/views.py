@@ -58,6 +58,8 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
     if chain[-1].target is with_new_data:  # AOTAutograd would remake it from the assigned values, without its history.
         return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
+        if has_history(fakes[0]) and not fakes[-1].requires_grad:  # A write gave it that, which no new view has.
+            return False
         is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
         return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
     return shares_its_root and fakes[-1].requires_grad and not fakes[0].requires_grad

@@ -31,7 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
-from dynamo_subclass_fix.tracing.dispatch.data import note_plain_assignment
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
@@ -84,7 +84,19 @@ def intercept(
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result
+    elif _is_idle_before_an_instance(tx, callee, args, kwargs):
+        return args[0]
     return original(callee, tx, args, kwargs)
+
+
+def _is_idle_before_an_instance(tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords) -> bool:
+    """Dropout of an input, in a graph that meets its first subclass later. Any other graph is left as it is."""
+    function = vars(callee).get("value")
+    if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
+        return False
+    if args[0].source is None or not is_ours_by_the_end(tx, _is_idle_before_an_instance):
+        return False
+    return is_idle_dropout(function, args, kwargs) and _has_no_override(tx, args[0].realize())
 
 
 def _is_plain(attribute: str, owner: VariableTracker, name: VariableTracker) -> bool:

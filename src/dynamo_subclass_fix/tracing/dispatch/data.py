@@ -136,11 +136,11 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: Varia
     effects, frames = tx.output.side_effects, frames_of(tx.output.current_tx)
     stored = [effects.store_attr_mutations, effects.id_to_variable]
     VariableTracker.visit(look, [[[frame.stack, frame.symbolic_locals] for frame in frames], stored])
-    if views and _is_ours_by_the_end(tx, refuse_losing_old_data):
+    if views and is_ours_by_the_end(tx, refuse_losing_old_data):
         break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
 
 
-def _is_ours_by_the_end(tx: Translator, topic: object) -> bool:
+def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
     """Whether this graph is beside a subclass, which it may meet only later."""
 
     def is_ours() -> bool:
@@ -177,7 +177,7 @@ def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: Variab
     )
     with torch._C.DisableTorchFunction():
         is_given = any(isinstance(example, Tensor) and Tensor.is_inference(example) for example in examples)
-    if is_given and _is_ours_by_the_end(tx, refuse_inference_data):
+    if is_given and is_ours_by_the_end(tx, refuse_inference_data):
         break_graph(Cause.TENSOR_PROPERTY, "an assignment to `data` involves an inference tensor, outside that mode")
 
 
@@ -203,7 +203,7 @@ def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator,
     """Dynamo would read `x.T` again after the graph: as another object, and in the grad mode that holds by then."""
     view = original(tensor, tx, name)
     is_reread = name in _VIEWS and type(view) is TensorVariable and view.source is not None
-    if is_reread and _is_ours_by_the_end(tx, read_plain_view):
+    if is_reread and is_ours_by_the_end(tx, read_plain_view):
         vars(view)["source"] = None
     return view
 
@@ -247,6 +247,8 @@ def _refuse_history_through_data(tx: Translator, data: VariableTracker) -> None:
 
 def read_plain_version(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
     """Dynamo gives that of the fake, which is wrong for the alias of an instance too."""
+    if not (is_fullgraph(tx) or has_met_a_subclass(tx.output)) and is_ours_by_the_end(tx, read_plain_version):
+        return read_version(tx, tensor)
     if _is_beside_an_instance(tx):
         instances = (fake_of(instance) for instance in state_of(tx.output).inputs.values())
         if not is_fullgraph(tx) or any(storages_of(fake) & storages_of(fake_of(tensor)) for fake in instances):
@@ -296,7 +298,8 @@ def _last_use(alias: Node, positions: dict[Node, int]) -> int:
 def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:
     """It changes at each step of an optimiser, so a guard on it is the last resort."""
     count = times_written(node := instance.as_proxy().node)
-    if count is not None and not is_in_an_input(tx.output.root_tracer.graph, fake_of(instance)):
+    is_given = is_input(instance) or is_in_an_input(tx.output.root_tracer.graph, fake_of(instance))
+    if count is not None and not is_given:
         return const(count)  # The graph has made it, and so every write to it.
     if count is None or not is_input(instance) or node.op != "placeholder" or not is_fullgraph(tx):
         break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.python_type().__name__} is read")
