@@ -82,7 +82,10 @@ def checksum_of(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or not tensor.numel():
         return torch.zeros(())
     data = bytes_of(tensor)
-    return (data if data.numel() % 4 or data.storage_offset() % 4 else data.view(torch.int32)).sum()
+    # Words of eight bytes need no conversion, and so are far faster. The sign bits of doubles would overflow in them.
+    words = (torch.int64, torch.int32) if tensor.element_size() < 8 else (torch.int32,)
+    fitting = (word for word in words if not (data.numel() % word.itemsize or data.storage_offset() % word.itemsize))
+    return data.view(next(fitting, torch.uint8)).sum()
 
 
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
