@@ -50,6 +50,16 @@ def value_in(tx: Translator, source: Source) -> Any:
     return value_of(source, tx.output.local_scope, tx.output.global_scope)
 
 
+def is_one_item(source: Source) -> bool:
+    """Whether it is `base[key]`, for a key that is no slice."""
+    return "GetItem" in type(source).__name__ and not getattr(source, "index_is_slice", False)
+
+
+def key_of(tx: Translator, item: Source) -> object:
+    index = vars(item)["index"]
+    return value_in(tx, index) if isinstance(index, Source) else index
+
+
 def unspecialised(source: Source) -> Source:
     """The same place, such that what is found there is an input of the graph and not baked into it."""
     kind: Any = source.guard_source() if callable(source.guard_source) else source.guard_source

@@ -13,7 +13,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of, value_in
+from dynamo_subclass_fix.torch_api.sources import chain_of, is_one_item, key_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items, is_a, pending_writes, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Path
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
@@ -88,12 +88,8 @@ def _paths_used(output: OutputGraph, roots: set[Source]) -> dict[Source, set[Pat
                 paths[source].add(path)
             if isinstance(source, AttrSource) and not source.member.startswith("__"):
                 path = ((True, source.member), *path)
-            elif "GetItem" in type(source).__name__ and not getattr(source, "index_is_slice", False):
-                path = ((False, _key_of(output, vars(source)["index"])), *path)
+            elif is_one_item(source):
+                path = ((False, key_of(output.root_tx, source)), *path)
             elif not isinstance(source, NNModuleSource):
                 path = ()
     return paths
-
-
-def _key_of(output: OutputGraph, index: object) -> object:
-    return value_in(output.root_tx, index) if isinstance(index, Source) else index

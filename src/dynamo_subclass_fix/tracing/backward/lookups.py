@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource, GlobalSource, Source
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import Note
-from dynamo_subclass_fix.torch_api.sources import is_in_frame, value_in
+from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_one_item, key_of
 from dynamo_subclass_fix.torch_api.tensors import has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, pending_writes, pin
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
@@ -89,7 +89,5 @@ def assume_lookups_stay(tx: Translator) -> None:
         elif is_in_frame(source) and not is_under_an_instance(tx.output, source):
             if type(source) is AttrSource:
                 assume(tx, _EntryStays(True, source.member), source.base)
-            elif "GetItem" in type(source).__name__ and not getattr(source, "index_is_slice", False):
-                key = vars(source)["index"]
-                key = value_in(tx, key) if isinstance(key, Source) else key
-                assume(tx, _EntryStays(False, key), vars(source)["base"])
+            elif is_one_item(source):
+                assume(tx, _EntryStays(False, key_of(tx, source)), vars(source)["base"])
