@@ -301,12 +301,16 @@ def test_backward_that_accumulates_into_grad_sees_it_cleared_after_forward(same_
 
 
 LOSS_SCALE = 2.0
-SETTINGS, OPTIONS = {}, types.SimpleNamespace()
+SETTINGS, OPTIONS, LAYER = {}, types.SimpleNamespace(), torch.nn.Dropout()
 #: What a backward alone reads, and how that is changed.
 LATE_CHANGES = {
     "the weight": (lambda w: w.sign(), lambda w: w.neg_()),
     "the weight's data": (lambda w: w.sign(), lambda w: w.data.neg_()),
     "a tensor on the weight": (lambda w: w.mask * 2, lambda w: w.mask.mul_(3)),
+    "the data of a tensor on the weight": (lambda w: w.mask > 0.5, lambda w: w.mask.data.neg_()),
+    "a dictionary's method": (lambda w: SETTINGS.get("scale"), lambda w: SETTINGS.update(scale=torch.tensor(5.0))),
+    "a string": (lambda w: 2 if OPTIONS.mode == "mean" else 3, lambda w: setattr(OPTIONS, "mode", "sum")),
+    "a number on a module": (lambda w: LAYER.p, lambda w: setattr(LAYER, "p", 0.1)),
     "a tensor in a dictionary": (lambda w: SETTINGS["scale"], lambda w: SETTINGS.update(scale=torch.tensor(5.0))),
     "a number on an object": (lambda w: OPTIONS.scale, lambda w: setattr(OPTIONS, "scale", 5.0)),
     "a global": (lambda w: LOSS_SCALE, lambda w: globals().update(LOSS_SCALE=5.0)),
@@ -315,7 +319,7 @@ LATE_CHANGES = {
 
 def gradient_after(change, function, compile):
     globals().update(LOSS_SCALE=2.0)
-    SETTINGS["scale"], OPTIONS.scale = torch.tensor(2.0), 2.0
+    SETTINGS["scale"], OPTIONS.scale, OPTIONS.mode, LAYER.p = torch.tensor(2.0), 2.0, "mean", 0.5
     torch.manual_seed(0)
     x, w = leaf(), tuned()
     loss = compile(lambda x, w: function.apply(x, w))(x, w).sum()
@@ -324,13 +328,14 @@ def gradient_after(change, function, compile):
     return x.grad
 
 
+@pytest.mark.parametrize("forward_reads_too", [False, True])
 @pytest.mark.parametrize(("read", "change"), LATE_CHANGES.values(), ids=LATE_CHANGES)
-def test_change_to_what_only_a_backward_reads_is_seen_or_refused(read, change):
+def test_change_to_what_a_backward_reads_is_seen_or_refused(read, change, forward_reads_too):
     class Late(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, w):
             ctx.w = w
-            return x * 2
+            return x * (read(w) if forward_reads_too else 2)
 
         @staticmethod
         def backward(ctx, grad):
@@ -345,6 +350,31 @@ def test_change_to_what_only_a_backward_reads_is_seen_or_refused(read, change):
         assert outcome.startswith("dynamo_subclass_fix: ")
     else:
         assert_same(outcome, gradient_after(change, Late, lambda program: program))
+
+
+def test_result_that_a_function_saves_comes_back_without_its_attributes(same_as_eager):
+    class Noting(torch.nn.Parameter):
+        pass
+
+    class Exponential(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = x.exp().as_subclass(Noting)
+            result.gain = 3
+            ctx.save_for_backward(result)
+            return result
+
+        @staticmethod
+        def backward(ctx, grad):
+            (result,) = ctx.saved_tensors
+            return grad * result * getattr(result, "gain", 1)
+
+    def case(compile):
+        x = leaf()
+        compile(lambda x: Exponential.apply(x) * 2)(x).sum().backward()
+        return x.grad
+
+    same_as_eager(case)
 
 
 def test_setting_that_the_forward_has_put_on_its_context_is_free_to_change(same_as_eager):

@@ -35,6 +35,57 @@ def over_wrappers(body, result, *steps, members=()):
 
 
 AS_IN_EAGER = {
+    "is_leaf after data is assigned": program(
+        "a.data = a.detach() * 2; v = a * (2 if a.is_leaf else 3)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "attribute read through a call that returns a plain input": program(
+        "u = p.float(); v = a * getattr(u, 'k', 3)", "v", FROZEN, CALL, "p.k = 7", CALL
+    ),
+    "attribute set through a call that returns a plain input": program(
+        "torch.as_tensor(p).k = 5; v = a * p.k", "v", FROZEN, "p.k = 7", CALL
+    ),
+    "attribute of a plain result that a call returns again": program(
+        "u = (a * 2).as_subclass(torch.Tensor); u.k = 5; v = u.contiguous()", "v", FROZEN, CALL
+    ),
+    "version of a plain input that is written before the first instance": program(
+        "p.copy_(p * 1); n = p._version; v = b + n", "v", FROZEN, CALL
+    ),
+    "plain tensor given data that the graph has written": program(
+        "with torch.no_grad(): a.data.copy_(a); p.data = a.data; v = 1",
+        "v",
+        TRAINED,
+        f"with torch._C.DisableTorchFunctionSubclass(): {CALL}",
+    ),
+    "instance that a Function saves under hooks": program(
+        "v = Product.apply(a, b)", "v", TRAINED, HOOKED_CALL, BACKWARD, CALL, BACKWARD, base="torch.nn.Parameter"
+    ),
+    "instance that a Function saves within a checkpoint": program(
+        "v = checkpoint(Product.apply, a, b, use_reentrant=False)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+        base="torch.nn.Parameter",
+    ),
+    "hook on a view that is then written": program(
+        "v = a * a; v.register_hook(lambda grad: grad * 2); v *= 2", "v", TRAINED, CALL, BACKWARD
+    ),
+    "data written between the passes, under hooks that copy": program(
+        "v = a.clamp(-1, 1)",
+        "v",
+        TRAINED,
+        f"with saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x): {CALL}",
+        "a.data.mul_(9)",
+        BACKWARD,
+    ),
+    "data written between the passes of an eager checkpoint": program(
+        "v = a.clamp(-1, 1)",
+        "v",
+        TRAINED,
+        "r = checkpoint(lambda: program(a, b, p), use_reentrant=False)",
+        "a.data.mul_(9)",
+        BACKWARD,
+    ),
     "data written between the passes": program("v = a * (a * a)", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD),
     "write after only data was saved": program(
         "v = a.data * a", "v", TRAINED, CALL, "with torch.no_grad(): a.add_(1)", BACKWARD
@@ -230,6 +281,21 @@ AS_IN_EAGER = {
     ).but(dynamic=True),
 }
 REFUSED = {
+    "data written where only a mask is saved, under hooks": program(
+        "v = a.clamp(-1, 1)", "v", TRAINED, HOOKED_CALL, "a.data.mul_(9)", BACKWARD
+    ),
+    "rows swapped where only a mask is saved": program(
+        "v = a.clamp(-1, 1)", "v", TRAINED, CALL, "a.data.copy_(a.data.flip(0))", BACKWARD
+    ),
+    "inner tensor written under hooks": over_wrappers(
+        "v = F.linear(p, b)",
+        "v",
+        WRAPPED,
+        HOOKED_CALL,
+        "b.inner.data.mul_(3)",
+        BACKWARD,
+        members=("def factor(self):\n    return 3.0",),
+    ),
     "metadata of a gradient changed between the passes": over_wrappers(
         "v = a @ b",
         "v",

@@ -15,9 +15,10 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
+from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, proved_wrong
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
@@ -43,6 +44,18 @@ def refuse_watching_after_use(tx: Translator, tensor: VariableTracker) -> None:
     if _is_used(tensor.as_proxy().node) and not is_autograd_compiled():
         with _noting_a_break(tx):
             break_graph(Cause.TENSOR_PROPERTY, "the gradient of a value is watched after the graph has used the value")
+
+
+def is_rewritten_view(tx: Translator, tensor: VariableTracker) -> bool:
+    """Most instances are views, which a write gives another history without their hooks. A traced one would fire."""
+    memory, graph = storages_of(fake_of(tensor)), tx.output.current_tracer.graph
+    earlier = set(graph.nodes)
+
+    def is_written() -> bool:
+        targets = (node.all_input_nodes[0] for node in graph.nodes if node not in earlier and is_writing(node))
+        return any(storages_of(each) & memory for each in tensors_of(*targets))
+
+    return proved_wrong(tx, is_rewritten_view, is_written)
 
 
 def _is_used(node: Node) -> bool:

@@ -18,21 +18,21 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.tensors import checksum_of, has_history, leaves_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import (
+    PACKED,
     USED_BY_BACKWARDS,
     SavedTensors,
     counted_writes_reach,
     saved_for_results,
 )
+from dynamo_subclass_fix.tracing.backward.witnesses import Witness
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
-_version, _dtype, _requires_grad, _data = (
-    vars(torch._C.TensorBase)[name].__get__ for name in ("_version", "dtype", "requires_grad", "data")
-)
+_dtype, _requires_grad, _data = (vars(torch._C.TensorBase)[name].__get__ for name in ("dtype", "requires_grad", "data"))
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 _storage_address = vars(torch._C)["_storage_address"]
 
@@ -83,34 +83,6 @@ def _memory(tensor: Tensor) -> object:
     return (_storage_address(tensor), _dtype(tensor)) if is_dense else None
 
 
-def _detached(tensor: Tensor) -> Tensor:
-    """AOTAutograd refuses a double backward only if something that it saved requires grad."""
-    return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor))
-
-
-class _Witness:
-    """An input that eager's backward reads, where the compiled one has only what was computed from it."""
-
-    def __init__(self, instance: Tensor, is_saved: bool) -> None:
-        self._instance, self._values, self._version = weakref.ref(instance), _detached(instance), _version(instance)
-        # A write through `.data` shows only in the values.
-        self._sum = None if is_saved else checksum_of(self._values)
-
-    def check(self) -> None:
-        instance, old = self._instance(), self._values
-        if not old.untyped_storage().nbytes():  # Sharding has freed the memory.
-            return
-        instance = old if instance is None else instance  # Another alias may have written to the memory.
-        now = _detached(instance)
-        is_moved = (now.data_ptr(), now.stride()) != (old.data_ptr(), old.stride())
-        is_written = _version(instance) != self._version or (
-            self._sum is not None and not torch.equal(self._sum, checksum_of(old))
-        )
-        if is_written or (is_moved and not torch.equal(now.to(old.device), old)):
-            what = f"a {type(instance).__name__} was modified by an inplace operation, or its `data`"
-            raise RuntimeError(f"dynamo_subclass_fix: {changed(what)}.")
-
-
 def _use_of(fake: Tensor, saved: SavedTensors, read: set[int]) -> _Use:
     keeps_object, keeps_view = saved.holds(fake), saved.holds_a_view_of(fake)
     is_uncounted = keeps_view and not keeps_object and not counted_writes_reach(fake, saved.in_memory_of(fake))
@@ -130,7 +102,7 @@ class Keeping:
     ) -> None:
         fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
         saved, used = SavedTensors.of(output), set(USED_BY_BACKWARDS.of(output))
-        read = saved_for_results(graph) | used
+        read = saved_for_results(graph) | used | set(PACKED.peek(output) or ())
         self._uses = {place: _use_of(fakes[place], saved, read) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
@@ -143,11 +115,13 @@ class Keeping:
         ]
         self._instances, self._likenesses, self._running = set(places), likenesses, threading.local()
         self._places_by_index: dict[type, dict[int, int]] = {}
+        self._unsaved: dict[type, list[tuple[int, list[int]]]] = {}
+        self._saves = 0
 
     def around(self, compiled: Callable[..., object], functions: Sequence[Any]) -> Callable[..., object]:
         for function in functions:
             function._backward_cls.save_for_backward = lambda ctx, *tensors: self._save(ctx, list(tensors))
-            function._backward_cls.saved_tensors = property(self._load)
+            function._backward_cls.saved_tensors = property(torch._dynamo.disable(self._load))  # Dynamo may be looking.
 
         def run(*inputs: object) -> object:
             outer, call = getattr(self._running, "call", None), _Call(inputs, [])
@@ -158,18 +132,20 @@ class Keeping:
                 self._running.call = outer
             with torch._C.DisableTorchFunction():  # Only now has the graph made all its own writes.
                 for ctx, instances in call.unkept:
-                    ctx._witnesses = [_Witness(*each) for each in instances if not Tensor.is_inference(each[0])]
+                    ctx._witnesses = [Witness(tensor, is_saved, ctx._is_hooked) for tensor, is_saved in instances]
             return results
 
         return run
 
     def _save(self, ctx: Any, saved: list[Tensor]) -> None:
         call = getattr(self._running, "call", None)
-        ctx._instances, ctx._witnesses, ctx._is_empty = [], [], not saved
+        ctx._instances, ctx._witnesses = [], []
+        self._saves += 1
         # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
         if call is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():
                 self._exchange(ctx, saved, call)
+        ctx._is_empty = not saved
         torch.autograd.function.FunctionCtx.save_for_backward(ctx, *saved)
 
     def _exchange(self, ctx: Any, saved: list[Tensor], call: _Call) -> None:
@@ -193,33 +169,49 @@ class Keeping:
                         saved[index] = instance
                         ctx._instances.append((index, place in self._likenesses, view))
             elif use.is_uncounted:
-                saved[index] = _detached(_data(tensor)).requires_grad_(_requires_grad(tensor))
+                saved[index] = plain_leaf(_data(tensor)).requires_grad_(_requires_grad(tensor))
             elif tensor is instance:
-                saved[index] = _detached(tensor)
-        if not is_hooked:  # With hooks, eager checks nothing.
-            unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
-            viewed = set(self._places_by_index[type(ctx)].values()) if unkept else ()
-            # A sum makes a GPU wait, and the scales of each quantised layer are among the plain tensors.
-            watched = [(inputs[place], place in viewed or place not in self._instances) for place in unkept]
-            call.unkept.append((ctx, [*watched, *((leaf, False) for leaf in self._unsaved_leaves(inputs, saved))]))
-        ctx._is_hooked = is_hooked
+                saved[index] = plain_leaf(tensor)
+        unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
+        viewed = set(self._places_by_index[type(ctx)].values()) if unkept else ()
+        watched = [(inputs[place], place in viewed) for place in unkept]
+        watched += [(leaf, False) for leaf in self._unsaved_leaves(type(ctx), inputs, saved)]
+        watched = [(each, is_saved) for each, is_saved in watched if not Tensor.is_inference(each)]
+        if is_hooked:  # Only the hooks know whether eager's backward pass would see a later write.
+            watched = [(each, is_saved) for each, is_saved in watched if not is_saved]
+            saved += [each for each, _ in watched]
+        call.unkept.append((ctx, watched))
+        ctx._is_hooked, ctx._count = is_hooked, len(saved) - is_hooked * len(watched)
 
-    def _unsaved_leaves(self, inputs: Sequence[Any], saved: list[Tensor]) -> list[Tensor]:
+    def _unsaved_leaves(self, kind: type, inputs: Sequence[Any], saved: list[Tensor]) -> list[Tensor]:
         """Eager saves these within their wrappers, and this pass at most what was computed from them."""
-        kept = {_memory(tensor) for tensor in saved if tensor is not None} if self._wrappers else set()
-        leaves = (leaf for place in self._wrappers for leaf in leaves_of(inputs[place]))
-        return [leaf for leaf in leaves if (memory := _memory(leaf)) and memory not in kept]
+        if kind not in self._unsaved:
+            kept = {None, *(_memory(tensor) for tensor in saved if tensor is not None)}
+            found = {
+                place: [at for at, leaf in enumerate(leaves_of(inputs[place])) if _memory(leaf) not in kept]
+                for place in self._wrappers
+            }
+            self._unsaved[kind] = [each for each in found.items() if each[1]]
+        return [
+            leaf
+            for place, wanted in self._unsaved[kind]
+            for at, leaf in enumerate(leaves_of(inputs[place]))
+            if at in wanted
+        ]
 
-    @staticmethod
-    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
-    def _load(ctx: Any) -> tuple[Tensor, ...]:
+    def _load(self, ctx: Any) -> tuple[Tensor, ...]:
         # Eager may pass a second time through steps that have saved nothing.
-        saved = [] if getattr(ctx, "_is_empty", False) else _unpack(ctx)
+        saves, saved = self._saves, [] if getattr(ctx, "_is_empty", False) else _unpack(ctx)
         with torch._C.DisableTorchFunction():
             if getattr(ctx, "_is_hooked", False):
                 _keep_hooks_of_leaves(ctx, saved)
-            for witness in getattr(ctx, "_witnesses", ()):
-                witness.check()
+                saved, unpacked = saved[: ctx._count], saved[ctx._count :]
+                # A checkpoint has just run the graph again, on the present values.
+                for witness, tensor in zip(ctx._witnesses, unpacked) if saves == self._saves else ():
+                    witness.check_unpacked(tensor)
+            else:
+                for witness in getattr(ctx, "_witnesses", ()):
+                    witness.check()
             if not keeps_graph():
                 ctx._witnesses = []
             for index, is_likeness, view in getattr(ctx, "_instances", ()):
@@ -247,7 +239,7 @@ def _keep_hooks_of_leaves(ctx: Any, saved: list[Tensor]) -> None:
     nodes += [behind for node in nodes for behind, _ in node.next_functions]  # An instance may be given as an alias.
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     if hooked := [leaf for leaf in leaves if leaf._backward_hooks]:
-        saved[:] = [_detached(each) if each is not None and _memory(each) and each.is_leaf else each for each in saved]
+        saved[:] = [plain_leaf(each) if each is not None and _memory(each) and each.is_leaf else each for each in saved]
         for leaf in hooked:
             leaf._backward_hooks = leaf._backward_hooks
 
@@ -262,7 +254,7 @@ def call_with_following(aliases: Aliases, places: Collection[int], run: Callable
         with torch._C.DisableTorchFunction():
             for alias, instance in ((first(), second()) for first, second in pairs):
                 if alias is not None and instance is not None and not Tensor.is_set_to(alias, instance):
-                    _set_data(alias, _detached(instance))
+                    _set_data(alias, plain_leaf(instance))
 
     before_backward(results, follow)
     return results

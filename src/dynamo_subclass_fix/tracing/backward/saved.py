@@ -80,11 +80,21 @@ def _memory_behind(fake: Tensor) -> set[int]:
 
 def runs_under_hooks(tx: Translator) -> bool:
     """Whether saved tensors have hooks. If they have none, that is guarded on."""
-    if not (is_hooked := has_saved_tensor_hooks()):
+    return has_saved_tensor_hooks() or are_hooks_set(tx)
+
+
+_GUARDS_HOOKS = Note("guards hooks", bool)
+
+
+def are_hooks_set(tx: Translator) -> bool:
+    """Whether saved tensors have hooks. Either answer is guarded on."""
+    is_hooked = has_saved_tensor_hooks()
+    if not _GUARDS_HOOKS.peek(tx.output):
+        _GUARDS_HOOKS.set(tx.output, True)
         guard_with(
             tx.import_source("builtins"),
-            lambda _: not has_saved_tensor_hooks(),
-            lambda _: "saved tensors have no hooks",
+            lambda _: has_saved_tensor_hooks() == is_hooked,
+            lambda _: f"saved tensors have {'' if is_hooked else 'no '}hooks",
         )
     return is_hooked
 

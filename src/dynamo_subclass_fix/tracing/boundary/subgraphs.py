@@ -30,7 +30,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
-from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS
+from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -43,12 +43,14 @@ from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridd
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import Scope, has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
 
 _AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"
 #: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
 _BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
+#: Entered within a checkpoint that works, in eager, through hooks on saved tensors.
+_HOOKED_CHECKPOINT = Note("hooked checkpoint", Scope)
 
 
 @contextlib.contextmanager
@@ -113,7 +115,7 @@ def _trace_body(
                 tx,
                 sub_args,
                 lambda: original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs),
-                lambda traced: traced[0][0] if tracer_name == "speculate_subgraph" else traced[0],
+                functools.partial(_returned, tracer_name),
             )
         if description == _AUTOGRAD_FUNCTION:
             used = tensors_of(*(outer.node for outer in traced[2]))
@@ -123,6 +125,8 @@ def _trace_body(
         return traced
     with _collecting(tx, None):
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
+    if has_met_a_subclass(tx.output) and description == _AUTOGRAD_FUNCTION:
+        _unpack_saved(tx, sub_args[0], [_returned(tracer_name, traced)])
     if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph":
         results = _tensors_in(traced[0][0])
         if bodies is not None:
@@ -134,6 +138,20 @@ def _trace_body(
                 if is_a(result, Instance):
                     _refuse(result)
     return traced
+
+
+def _returned(tracer_name: str, traced: Any) -> VariableTracker:
+    return traced[0][0] if tracer_name == "speculate_subgraph" else traced[0]
+
+
+def _unpack_saved(tx: Translator, context: VariableTracker, results: Arguments) -> None:
+    """Autograd gives back the object that was saved only if it is no result, and has not passed through hooks."""
+    box = vars(context).get("saved_tensors")
+    if box is None or not instances_in(box.tensors):
+        return
+    is_hooked = bool(_HOOKED_CHECKPOINT.of(tx.output)) or are_hooks_set(tx)
+    made = {id(each) for each in instances_in(results) if not is_within(tx.output.current_tracer, each.home)}
+    box.tensors = [to_plain(each) if is_hooked or id(each.unwrap()) in made else each for each in box.tensors]
 
 
 def _with_inner_proxies(traced: Any) -> object:
@@ -179,8 +197,9 @@ def _call_keeping_instances(
     is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
     effects_within = tx.output.side_effects
+    is_hooked = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_reentrant
     try:
-        with _collecting(tx, bodies):
+        with _collecting(tx, bodies), _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else contextlib.nullcontext():
             result = new_tuple([original(operator, tx, args, kwargs)])
     except RuntimeError as error:
         if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):

@@ -22,9 +22,11 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
     has_history,
     is_view_with_fixed_history,
     storages_of,
+    tensor_property,
     tensors_of,
     times_written,
 )
@@ -94,6 +96,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
         return "the graph enters inference mode and writes to an inference tensor from outside"
     if any(map(is_view_with_fixed_history, written)):
         return "the graph writes to a view that an `autograd.Function` or `no_grad()` has made"
+    if any(tensor_property(each, "_backward_hooks") and base_of(each) is not each for each in written):
+        return "the graph writes to a view that has a hook, which autograd then passes by"
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"

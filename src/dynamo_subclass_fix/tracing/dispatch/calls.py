@@ -32,11 +32,13 @@ from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, w
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, note_plain_assignment
+from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_object
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
     call_torch,
+    is_dropout,
     is_idle_dropout,
     is_tensors_own,
     with_known_flags,
@@ -76,6 +78,7 @@ def intercept(
             break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
         note_plain_assignment(tx, seen[0].realize(), seen[-1].realize())
     if is_setattr and is_tensor(seen[0]) and not is_a(seen[0], Instance):
+        note_attribute(tx, seen[0], known_value(seen[1].realize()))
         refuse_write_to_shared_dict(tx, seen[0])
     if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
         break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
@@ -86,15 +89,14 @@ def intercept(
             return result
     elif _is_idle_before_an_instance(tx, callee, args, kwargs):
         return args[0]
-    return original(callee, tx, args, kwargs)
+    result = original(callee, tx, args, kwargs)
+    return same_object(tx, args[0], result) if type(result) is variables.TensorVariable and args else result
 
 
 def _is_idle_before_an_instance(tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords) -> bool:
     """Dropout of an input, in a graph that meets its first subclass later. Any other graph is left as it is."""
     function = vars(callee).get("value")
-    if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
-        return False
-    if args[0].source is None or not is_ours_by_the_end(tx, _is_idle_before_an_instance):
+    if not (args and is_dropout(function) and args[0].source and is_ours_by_the_end(tx, _is_idle_before_an_instance)):
         return False
     return is_idle_dropout(function, args, kwargs) and _has_no_override(tx, args[0].realize())
 
@@ -179,7 +181,8 @@ def call_plain_method(
             break_graph(Cause.FAILS_IN_EAGER, "an item of a leaf that requires grad is assigned")  # Old releases would.
         with counting_the_write(tensor.as_proxy().node):
             return original(tensor, tx, name, args, kwargs)
-    return original(tensor, tx, name, args, kwargs)
+    result = original(tensor, tx, name, args, kwargs)
+    return same_object(tx, tensor, result) if type(result) is variables.TensorVariable else result
 
 
 def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> bool:

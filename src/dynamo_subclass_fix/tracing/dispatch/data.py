@@ -14,7 +14,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
@@ -26,6 +26,7 @@ from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import rehash_key
@@ -94,6 +95,11 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
 _NEW_DATA: Note[dict[Instance, list[VariableTracker]]] = Note("new data", dict)
 
 
+def has_new_data(tx: Translator, instance: Instance) -> bool:
+    """Its fake then has a step of ours in its history, which the object has not."""
+    return instance in _NEW_DATA.of(tx.output)
+
+
 def count_writes_to_new_data(tx: Translator) -> None:
     """Call this when the graph ends. The graph makes these writes to the assigned values, and not to the object."""
     for instance, assigned in _NEW_DATA.of(tx.output).items():
@@ -140,13 +146,17 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: Varia
         break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
 
 
+#: Whether the frame was traced again because it meets a subclass, which its graph may end before.
+PRECEDES_AN_INSTANCE = Note("precedes an instance", bool, Lifetime.FRAME)
+
+
 def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
     """Whether this graph is beside a subclass, which it may meet only later."""
 
     def is_ours() -> bool:
         return has_met_a_subclass(tx.output) or follows_an_instance(tx.output)
 
-    return is_ours() or proved_wrong(tx, topic, is_ours)
+    return is_ours() or (proved_wrong(tx, topic, is_ours) and PRECEDES_AN_INSTANCE.set(tx.output, True))
 
 
 def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
@@ -162,13 +172,13 @@ def refuse_replacing_saved_data(tx: Translator, tensor: VariableTracker, value: 
     def is_saved() -> bool:
         return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in SavedTensors.of(tx.output))
 
-    if not is_fullgraph(tx) and proved_wrong(tx, refuse_replacing_saved_data, is_saved):
+    if proved_wrong(tx, refuse_replacing_saved_data, is_saved):
         break_graph(Cause.DATA_AFTER_USE, "`data` of a plain tensor is assigned, and the backward pass needs it")
 
 
 def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Being an inference tensor goes with the data, and having a version stays with the object. No fake shows that."""
-    if torch.is_inference_mode_enabled() or is_fullgraph(tx):
+    if torch.is_inference_mode_enabled():
         return
     memory = _memory_of(tensor, value)
     inputs = (node for node in tx.output.root_tracer.graph.nodes if node.op == "placeholder")
@@ -184,15 +194,16 @@ def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: Variab
 def refuse_writing_to_shared_data(tx: Translator, value: VariableTracker) -> None:
     """AOTAutograd turns a write into a new tensor, and would assign that in place of the memory that is shared."""
     memory, graph = _memory_of(value), tx.output.root_tracer.graph
-    earlier = set(graph.nodes)
+    # An input keeps its memory, into which the compiler copies the new values at the end.
+    earlier = set() if memory and is_in_an_input(graph, fake_of(value)) else set(graph.nodes)
 
     def is_written() -> bool:
         writes = (node for node in graph.nodes if node not in earlier and is_writing(node))
         targets = (node.all_input_nodes[0] for node in writes if node.target is not Tensor.set_)
         return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in tensors_of(*targets))
 
-    if memory and not is_fullgraph(tx) and proved_wrong(tx, refuse_writing_to_shared_data, is_written):
-        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned, and the graph then writes to that memory")
+    if memory and proved_wrong(tx, refuse_writing_to_shared_data, is_written):
+        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned, and the graph writes to that memory")
 
 
 def _memory_of(*trackers: VariableTracker) -> set[int]:
@@ -201,6 +212,7 @@ def _memory_of(*trackers: VariableTracker) -> set[int]:
 
 def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """Dynamo would read `x.T` again after the graph: as another object, and in the grad mode that holds by then."""
+    note_attribute(tx, tensor, name)
     view = original(tensor, tx, name)
     is_reread = name in _VIEWS and type(view) is TensorVariable and view.source is not None
     if is_reread and is_ours_by_the_end(tx, read_plain_view):

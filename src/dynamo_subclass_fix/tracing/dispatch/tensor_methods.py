@@ -14,7 +14,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import has_history
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensor_property
 from dynamo_subclass_fix.torch_api.trackers import (
     TRACES_NEW_LEAVES,
     Arguments,
@@ -24,9 +24,16 @@ from dynamo_subclass_fix.torch_api.trackers import (
     const,
     is_a,
 )
+from dynamo_subclass_fix.tracing.backward.activations import is_rewritten_view
 from dynamo_subclass_fix.tracing.boundary.arguments import measure
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.data import assign_data, data_holder, note_data_read, read_version
+from dynamo_subclass_fix.tracing.dispatch.data import (
+    assign_data,
+    data_holder,
+    has_new_data,
+    note_data_read,
+    read_version,
+)
 from dynamo_subclass_fix.tracing.dispatch.plain import refuse_change_of_input, run_builtin, run_plain, working_on_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.operators import ARITHMETIC, COMPARISONS, IN_PLACE
@@ -138,6 +145,8 @@ def _register_hook(tx: Translator, instance: Instance, name: str, args: Argument
         break_graph(
             Cause.INPUT_CHANGE, f"`{name}` is called on a {instance.class_type.__name__} that is a view of an input"
         )
+    if instance.real is None and is_rewritten_view(tx, instance):
+        break_graph(Cause.TENSOR_PROPERTY, f"a {instance.class_type.__name__} is given a hook, and is then written to")
     plain = instance.plain()
     if instance.real is not None:
         plain.source = instance.source
@@ -176,6 +185,8 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
         return read_version(tx, tensor)
     if is_a(tensor, Instance) and tensor.real is not None and name in ("is_leaf", "grad_fn"):
         _guard_history(tensor.source, has_history(tensor.real))
+        if has_new_data(tx, tensor) and tensor_property(tensor.real, "requires_grad") and not has_history(tensor.real):
+            return const(True if name == "is_leaf" else None)
     if not (is_a(tensor, Instance) and name == "_base"):
         # A backward may not ask such things of its gradient, which is a guess while tracing. An input is no guess.
         is_lifted = (name == "data" or is_input(tensor)) and tx.strict_checks_fn is not None

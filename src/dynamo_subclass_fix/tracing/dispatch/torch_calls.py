@@ -130,9 +130,13 @@ def _overridable() -> frozenset[object]:
     return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
 
 
+def is_dropout(function: object) -> bool:
+    return function is torch.dropout or function is torch.nn.functional.dropout
+
+
 def is_idle_dropout(function: object, args: Arguments, kwargs: Keywords) -> bool:
     """Dropout that drops nothing returns its very argument in eager, but a copy on fake tensors."""
-    if not args or (function is not torch.dropout and function is not torch.nn.functional.dropout):
+    if not (args and is_dropout(function)):
         return False
     given = {**dict(zip(("p", "training"), args[1:])), **kwargs}
     rate, training = given.get("p", const(0.5)), given.get("training", given.get("train", const(True)))

@@ -73,7 +73,7 @@ def _checksums(values: Sequence[object]) -> list[Tensor]:
 def _has_changed(call: _Call) -> bool:
     if list(map(_version, call.inputs)) != call.versions:
         return True
-    return [each.item() for each in _checksums(call.inputs)] != [each.item() for each in call.checksums]
+    return [each.tolist() for each in _checksums(call.inputs)] != [each.tolist() for each in call.checksums]
 
 
 def _is_zeros(gradient: object) -> bool:
