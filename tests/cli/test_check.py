@@ -83,4 +83,4 @@ def test_the_missing_extra_gives_status_2(monkeypatch, capsys):
 @pytest.mark.slow
 def test_every_law_from_the_command_line():
     run = run_python("-m", "dynamo_subclass_fix", "check", EXAMPLE)
-    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "17 hold, 0 fail, 1 do not apply"), run.stderr
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "20 hold, 0 fail, 2 do not apply"), run.stderr

@@ -131,8 +131,10 @@ def test_wrapper_that_another_library_put_on_first_still_runs():
 
 @pytest.mark.slow
 def test_forward_that_another_library_replaced_is_not_bypassed():
-    replace = "import bitsandbytes as bnb; bnb.nn.Linear8bitLt.forward = lambda self, x: x"
-    done = run_python("-c", f"{replace}; import torch._dynamo, dynamo_subclass_fix")
+    replace = "import torch, bitsandbytes as bnb; bnb.nn.Linear8bitLt.forward = lambda self, x: x + 1"
+    use = "print(torch.compile(bnb.nn.Linear8bitLt(2, 2), backend='eager')(torch.zeros(2)).tolist())"
+    done = run_python("-c", f"{replace}; import dynamo_subclass_fix; {use}")
+    assert done.stdout.splitlines()[-1] == "[1.0, 1.0]", done.stderr
     assert "Linear8bitLt.forward has been replaced by __main__.<lambda>" in done.stderr
 
 

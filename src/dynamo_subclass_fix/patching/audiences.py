@@ -37,9 +37,10 @@ def watch_for(audiences: Callable[[], Iterable[Audience]], on_meeting: Callable[
 
 
 def _is_code_of(audience: Audience, tx: InstructionTranslator) -> bool:
-    if str(tx.f_globals.get("__name__")).partition(".")[0] != audience.module.partition(".")[0]:
-        return False
     cls = getattr(sys.modules.get(audience.module), audience.name, None)
+    if str(tx.f_globals.get("__name__")).partition(".")[0] != audience.module.partition(".")[0]:
+        # Another library may have put its own code in the class's place.
+        return isinstance(cls, type) and getattr(vars(cls).get("forward"), "__code__", None) is tx.f_code
     if cls is None:  # The library has moved it, so any of its code may be that class's.
         return True
     members = (value.fget if isinstance(value, property) else value for value in vars(cls).values())

@@ -29,7 +29,7 @@ class Note(Generic[Value]):
     """A piece of state of which each compilation has its own. It lies on an object of Dynamo's that lives as long."""
 
     def __init__(self, name: str, make: Callable[[], Value], lifetime: Lifetime = Lifetime.GRAPH) -> None:
-        self._key, self._make, self._lifetime = f"dynamo_subclass_fix: {name}", make, lifetime
+        self.key, self._make, self._lifetime = f"dynamo_subclass_fix: {name}", make, lifetime
         self._is_of_graph = lifetime is Lifetime.GRAPH
 
     def _home(self, output: OutputGraph) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class Note(Generic[Value]):
     def peek(self, output: OutputGraph) -> Value | None:
         """None until somebody has used `of` or `set`."""
         # Every compilation asks this thousands of times, so the common case saves a call.
-        return (output.__dict__ if self._is_of_graph else self._home(output)).get(self._key)
+        return (output.__dict__ if self._is_of_graph else self._home(output)).get(self.key)
 
     def of(self, output: OutputGraph) -> Value:
         value = self.peek(output)
@@ -51,10 +51,10 @@ class Note(Generic[Value]):
 
     def take_from(self, frame_state: dict[str, Any] | None) -> Value | None:
         """Remove a note of a function, once the compilation that wrote it is over."""
-        return None if frame_state is None else frame_state.pop(self._key, None)
+        return None if frame_state is None else frame_state.pop(self.key, None)
 
     def set(self, output: OutputGraph, value: Value) -> Value:
-        self._home(output)[self._key] = value
+        self._home(output)[self.key] = value
         return value
 
 

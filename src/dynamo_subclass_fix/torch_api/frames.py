@@ -94,3 +94,16 @@ def has_except_clause(tx: Translator) -> bool:
                     break
         entry = handler.exn_tab_entry
     return False
+
+
+def call_with_room(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """Call it with room for hundreds of frames in one block of Python's stack.
+
+    From 3.11 a call that crosses the end of a block maps memory, and its return unmaps it. Where our wrappers put one
+    of the compiler's loops at such an end, a compilation takes a third longer.
+    """
+    return function(*args, **kwargs)
+
+
+# A block is a power of two in size, so this frame leaves nearly half of its block free.
+call_with_room.__code__ = call_with_room.__code__.replace(co_stacksize=2**15)

@@ -13,8 +13,6 @@ from torch.utils._pytree import tree_flatten
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
-#: A checksum adds up this many columns of words. It is a prime, so that rows which swap places change columns.
-_SUMS = 1021
 _requires_grad = vars(torch._C.TensorBase)["requires_grad"].__get__
 
 
@@ -72,31 +70,13 @@ def is_view_with_fixed_history(tensor: Tensor) -> bool:
 
 def bytes_of(tensor: Tensor) -> Tensor:
     """For comparing values exactly, NaNs included."""
-    values = tensor.detach() if tensor.requires_grad else tensor
-    if values.is_conj() or values.is_neg() or not values.is_contiguous():
-        values = values.resolve_conj().resolve_neg().contiguous()
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
 def has_values_of(old: Tensor, now: Tensor) -> bool:
     if now.is_meta or (old.device == now.device and Tensor.is_set_to(old, now)):
         return True
     return old.dtype == now.dtype and torch.equal(*(bytes_of(each.to(old.device)) for each in (old, now)))
-
-
-def checksum_of(tensor: Tensor) -> Tensor:
-    """It shows a write that no version counts: one through `.data`, or by a wrapper's own code."""
-    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or not tensor.numel():
-        return torch.zeros(())
-    data, size = bytes_of(tensor), tensor.element_size()
-    # Words of eight bytes need no conversion, and so are far faster. The sign bits of doubles would overflow in them.
-    ends = data.numel() | int(data.storage_offset())
-    words = data.view(torch.int64 if size < 8 and not ends % 8 else torch.uint8 if ends % 4 else torch.int32)
-    if (count := words.numel()) <= _SUMS:
-        return words.clone()
-    rows, rest = divmod(count, _SUMS)
-    sums = words.as_strided((rows, _SUMS), (_SUMS, 1)).sum(0)
-    return torch.cat((sums, words[count - rest :]))
 
 
 def plain_leaf(tensor: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import types
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import guards, symbolic_convert, trace_rules
@@ -76,12 +77,17 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
     return original(builder, ["___check(L)"], args[0], {"___check": quiet_check}, *args[2:], **kwargs)
 
 
-def _look_up_guarded(original: Callable[..., object], builder: Any, *args: object, **kwargs: object) -> object:
-    """Building a guard on `weight.grad` would fire `__torch_function__`."""
-    if existing_state(builder.check_fn_manager.output_graph) is None:
-        return original(builder, *args, **kwargs)
-    with torch._C.DisableTorchFunctionSubclass():
-        return original(builder, *args, **kwargs)
+def _make_guard_builder(original: Callable[..., None], builder: Any, *args: object, **kwargs: object) -> None:
+    """Building a guard on `weight.grad` would fire `__torch_function__`. Other graphs do not pay for the cure."""
+    original(builder, *args, **kwargs)
+    if existing_state(builder.check_fn_manager.output_graph) is not None:
+        method = weakref.WeakMethod(builder.get)  # A cycle would keep the frame's variables alive.
+
+        def look_up(*args: object, **kwargs: object) -> object:
+            with torch._C.DisableTorchFunctionSubclass():
+                return cast(Callable[..., object], method())(*args, **kwargs)
+
+        builder.get = look_up
 
 
 def _find_manager(original: Callable[..., object], builder: Any, source: Source) -> object:
@@ -224,7 +230,8 @@ def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 8):
         seams.wrap(symbolic_convert, "cleaned_instructions", _disassemble_once, ("code",))
     if RELEASE < (2, 16):
-        seams.wrap(guards.GuardBuilder, "get", _look_up_guarded, ("self",))
+        seams.require(guards.GuardBuilder, "get")
+        seams.wrap(guards.GuardBuilder, "__init__", _make_guard_builder, ("self",))
     if RELEASE < (2, 7):
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):

@@ -115,7 +115,7 @@ def state_of(output: OutputGraph) -> GraphState:
 
 
 def has_met_a_subclass(output: OutputGraph) -> bool:
-    return existing_state(output) is not None
+    return _STATE.key in output.__dict__  # Every compilation asks this at nearly every instruction.
 
 
 #: The functions, as they are written, in which a graph has met an instance, each with weak references to the classes.

@@ -327,8 +327,10 @@ def _holds_instance(value: object, depth: int = 3) -> bool:
 
 def look_at(tracker: VariableTracker, containers: bool = False) -> VariableTracker:
     """Realise a lazy tracker only if it is an instance, or holds one: realising installs guards."""
-    if not is_unrealised(tracker):
-        return unwrapped(tracker)
+    if not issubclass(type(tracker), variables.LazyVariableTracker):
+        return tracker
+    if tracker.is_realized():
+        return tracker.unwrap()
     return tracker.realize() if _holds_instance(unrealised_value(tracker), 3 if containers else 0) else tracker
 
 

@@ -108,11 +108,12 @@ class Keeping:
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
-        self._wrappers = [
-            place
+        # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
+        self._leaves = {
+            place: [at for at, leaf in enumerate(leaves_of(fake)) if saved.first_to_save(leaf) is not None]
             for place, fake in enumerate(fakes)
-            if is_users_wrapper(type(fake)) and (saved.holds(fake) or saved.holds_a_view_of(fake))
-        ]
+            if is_users_wrapper(type(fake))
+        }
         self._instances, self._likenesses, self._running = set(places), likenesses, threading.local()
         self._places_by_index: dict[type, dict[int, int]] = {}
         self._unsaved: dict[type, list[tuple[int, list[int]]]] = {}
@@ -187,17 +188,13 @@ class Keeping:
         """Eager saves these within their wrappers, and this pass at most what was computed from them."""
         if kind not in self._unsaved:
             kept = {None, *(_memory(tensor) for tensor in saved if tensor is not None)}
-            found = {
-                place: [at for at, leaf in enumerate(leaves_of(inputs[place])) if _memory(leaf) not in kept]
-                for place in self._wrappers
+            found = {place: list(leaves_of(inputs[place])) for place, wanted in self._leaves.items() if wanted}
+            lost = {
+                place: [at for at in self._leaves[place] if _memory(found[place][at]) not in kept] for place in found
             }
-            self._unsaved[kind] = [each for each in found.items() if each[1]]
-        return [
-            leaf
-            for place, wanted in self._unsaved[kind]
-            for at, leaf in enumerate(leaves_of(inputs[place]))
-            if at in wanted
-        ]
+            self._unsaved[kind] = [each for each in lost.items() if each[1]]
+        held = ((list(leaves_of(inputs[place])), wanted) for place, wanted in self._unsaved[kind])
+        return [leaves[at] for leaves, wanted in held for at in wanted]
 
     def _load(self, ctx: Any) -> tuple[Tensor, ...]:
         # Eager may pass a second time through steps that have saved nothing.

@@ -8,7 +8,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from dynamo_subclass_fix.torch_api.tensors import checksum_of, plain_leaf
+from dynamo_subclass_fix.torch_api.checksums import Checksum
+from dynamo_subclass_fix.torch_api.tensors import plain_leaf
 from dynamo_subclass_fix.tracing.backward.assumptions import changed
 
 _version = vars(torch._C.TensorBase)["_version"].__get__
@@ -20,7 +21,7 @@ class Witness:
     def __init__(self, tensor: Tensor, is_saved: bool, is_hooked: bool) -> None:
         self._tensor, self._version, values = weakref.ref(tensor), _version(tensor), plain_leaf(tensor)
         # A write through `.data` shows only in the values.
-        self._sum = None if is_saved else checksum_of(values)
+        self._sum = None if is_saved else Checksum(values)
         if not is_hooked:  # Hooks may want the memory freed.
             self._values = values
 
@@ -43,7 +44,7 @@ class Witness:
             _refuse(tensor)
 
     def _differs(self, values: Tensor) -> bool:
-        return self._sum is not None and not torch.equal(self._sum, checksum_of(values).to(self._sum.device))
+        return self._sum is not None and not self._sum.matches(values)
 
 
 def _refuse(tensor: Tensor) -> NoReturn:

@@ -20,6 +20,7 @@ from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
@@ -151,7 +152,7 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
     passes: list[Pass] = []
     token = PASSES.set(passes)
     try:
-        return original(code, *args, **kwargs)
+        return call_with_room(original, code, *args, **kwargs)
     except Exception as error:
         classes = [cls for each in passes for cls in each.state.classes]
         if not classes and isinstance(error, InternalTorchDynamoError):

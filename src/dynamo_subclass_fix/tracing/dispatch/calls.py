@@ -63,46 +63,48 @@ def intercept(
     if tx.output.export:
         return original(callee, tx, args, kwargs)
     # Looking at the first instance of a program is what brings the state into being.
-    seen = [arg.realize() if is_class(arg) else look_at(arg) for arg in args]
+    seen = [_look_at_lazy(arg) if issubclass(type(arg), variables.LazyVariableTracker) else arg for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):
         instances_in(seen, kwargs)
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
-    is_setattr = vars(callee).get("fn", getattr(type(callee), "_fn", None)) is setattr
-    if is_setattr and _is_plain("data", *seen[:2]):
-        if (
-            len(seen) > 2
-            and is_a(data := seen[2].realize(), variables.TensorVariable)
-            and is_users_wrapper(data.python_type())
-        ):
-            break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
-        note_plain_assignment(tx, seen[0].realize(), seen[-1].realize())
-    if is_setattr and is_tensor(seen[0]) and not is_a(seen[0], Instance):
-        note_attribute(tx, seen[0], known_value(seen[1].realize()))
-        refuse_write_to_shared_dict(tx, seen[0])
-    if is_setattr and _is_plain("__dict__", *seen[:2]) and follows_an_instance(tx.output):
-        break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
+    elif vars(callee).get("fn", getattr(type(callee), "_fn", None)) is setattr:
+        _note_store(tx, seen)
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         kwargs = with_known_flags(tx, callee, kwargs)
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
         if result is not None:
             return result
-    elif _is_idle_before_an_instance(tx, callee, args, kwargs):
+    elif is_dropout(function := vars(callee).get("value")) and _is_idle_before_an_instance(tx, function, args, kwargs):
         return args[0]
     result = original(callee, tx, args, kwargs)
     return same_object(tx, args[0], result) if type(result) is variables.TensorVariable and args else result
 
 
-def _is_idle_before_an_instance(tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords) -> bool:
+def _look_at_lazy(tracker: VariableTracker) -> VariableTracker:
+    return tracker.realize() if is_class(tracker) else look_at(tracker)
+
+
+def _note_store(tx: Translator, args: Arguments) -> None:
+    """Dynamo goes on to set an attribute of a plain tensor, unless that would differ from eager."""
+    if not is_tensor(args[0]) or is_a(args[0], Instance):
+        return
+    tensor, name = args[0].realize(), known_value(args[1].realize())
+    if name == "data":
+        if is_a(data := args[-1].realize(), variables.TensorVariable) and is_users_wrapper(data.python_type()):
+            break_graph(Cause.CONVERSION, f"`data` of a plain tensor is set to a {data.python_type().__name__}")
+        note_plain_assignment(tx, tensor, data)
+    note_attribute(tx, tensor, name)
+    refuse_write_to_shared_dict(tx, args[0])
+    if name == "__dict__" and follows_an_instance(tx.output):
+        break_graph(Cause.TENSOR_PROPERTY, "`__dict__` of a plain tensor is replaced")  # Dynamo would ignore it.
+
+
+def _is_idle_before_an_instance(tx: Translator, function: object, args: Arguments, kwargs: Keywords) -> bool:
     """Dropout of an input, in a graph that meets its first subclass later. Any other graph is left as it is."""
-    function = vars(callee).get("value")
-    if not (args and is_dropout(function) and args[0].source and is_ours_by_the_end(tx, _is_idle_before_an_instance)):
+    if not (args and args[0].source and is_ours_by_the_end(tx, _is_idle_before_an_instance)):
         return False
     return is_idle_dropout(function, args, kwargs) and _has_no_override(tx, args[0].realize())
-
-
-def _is_plain(attribute: str, owner: VariableTracker, name: VariableTracker) -> bool:
-    return known_value(name) == attribute and is_tensor(owner) and not is_a(owner, Instance)
 
 
 @unbroken

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -45,26 +44,26 @@ def sparing_buffers(written: Sequence[int], run: Callable[..., Any]) -> Callable
     return on_aliases if written and RELEASE < (2, 5) else run
 
 
-_TRACED: ContextVar[list[Tensor] | None] = ContextVar("traced fakes", default=None)
-
-
 @contextlib.contextmanager
 def holding_traced_fakes() -> Iterator[None]:
     """`make_fx` knows a fake by a weak reference, which a collection clears if only garbage and C++ hold the fake.
 
     A wrapper's code leaves such garbage, and the graph would then return the fake itself, as a constant.
     """
-    token = _TRACED.set([])
+    held, seams = list[Tensor](), Seams()
+
+    def track(original: Callable[..., None], tensor: Tensor, *args: object, **kwargs: object) -> None:
+        held.append(tensor)
+        original(tensor, *args, **kwargs)
+
+    if RELEASE < (2, 10):
+        seams.wrap(proxy_tensor, "track_tensor", track)
+    seams.commit()
     try:
         yield
     finally:
-        _TRACED.reset(token)
-
-
-def _track_tensor(original: Callable[..., None], tensor: Tensor, *args: object, **kwargs: object) -> None:
-    if (traced := _TRACED.get()) is not None:
-        traced.append(tensor)
-    original(tensor, *args, **kwargs)
+        seams.revert()
+        held.clear()
 
 
 def drop_references_of_guards(output: OutputGraph) -> None:
@@ -182,7 +181,7 @@ def _run_backward(original: Callable[..., object], *args: object, **kwargs: obje
 
 def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 10):
-        seams.wrap(proxy_tensor, "track_tensor", _track_tensor, ("tensor",))
+        seams.require(proxy_tensor, "track_tensor", ("tensor",))
     if RELEASE < (2, 7):
         capturing = importlib.import_module("torch._dynamo.compiled_autograd").AutogradCompilerInstance
         seams.wrap(capturing, "begin_capture", _begin_capture, ("self", "inputs"))

@@ -17,9 +17,9 @@ from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import keeps_graph
+from dynamo_subclass_fix.torch_api.checksums import Checksum
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects
 from dynamo_subclass_fix.torch_api.tensors import (
-    checksum_of,
     inner_names,
     is_flattenable,
     leaves_of,
@@ -47,7 +47,7 @@ class _Result(NamedTuple):
 class _Call(NamedTuple):
     inputs: list[Any]
     versions: list[object]
-    checksums: list[Tensor]
+    checksums: list[Checksum]
     #: By their number among the gradients.
     results: dict[int, _Result]
 
@@ -65,15 +65,20 @@ def _version(value: object) -> object:
         return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
-def _checksums(values: Sequence[object]) -> list[Tensor]:
+def _leaves(values: Sequence[object]) -> Iterator[Tensor]:
+    return (leaf for value in values if isinstance(value, Tensor) for leaf in leaves_of(value))
+
+
+def _checksums(values: Sequence[object]) -> list[Checksum]:
     with torch._C.DisableTorchFunction():
-        return [checksum_of(leaf) for value in values if isinstance(value, Tensor) for leaf in leaves_of(value)]
+        return list(map(Checksum, _leaves(values)))
 
 
 def _has_changed(call: _Call) -> bool:
     if list(map(_version, call.inputs)) != call.versions:
         return True
-    return [each.tolist() for each in _checksums(call.inputs)] != [each.tolist() for each in call.checksums]
+    with torch._C.DisableTorchFunction():
+        return not all(map(Checksum.matches, call.checksums, _leaves(call.inputs)))
 
 
 def _is_zeros(gradient: object) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import NewGlobalVariable, PythonModuleVariable
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import Node
 
 from dynamo_subclass_fix.patching.seams import Seams
@@ -196,7 +198,14 @@ def recording_backward(output: OutputGraph, compile: Callable[[], Result]) -> Re
         finally:
             is_recording = False
 
+    def run_operator(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        return (
+            BACKWARD.of(output).run_operator(original, *args, **kwargs) if is_recording else original(*args, **kwargs)
+        )
+
     seams.wrap(torch.autograd, "_engine_run_backward", run_backward)
+    if sys.version_info < (3, 12):  # Later Pythons prepare all code anew whenever tracing is switched.
+        seams.wrap(FunctionalTensorMode, "__torch_dispatch__", run_operator)
     seams.commit()
     try:
         return compile()

@@ -16,7 +16,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.tensors import storages_of
@@ -73,6 +74,21 @@ class CodeRecorder:
                 gc.enable()
             if self._objection is not None:
                 raise Unrepeatable(self._objection) from None
+
+    def run_operator(
+        self, dispatch: Callable[..., Result], mode: object, func: Any, types: Any, *operands: Any, **named: Any
+    ) -> Result:
+        """Wraps a mode's handler. Beneath an operator that only reads plain fakes, there is nothing to follow."""
+        is_followed = sys.gettrace() is self._own and self._own is not None and self._previous is None
+        if not is_followed or self._views_of_real:
+            return dispatch(mode, func, types, *operands, **named)
+        sys.settrace(None)
+        try:
+            if _is_uneventful(func, (operands, named)):
+                return dispatch(mode, func, types, *operands, **named)
+        finally:
+            sys.settrace(self._own)
+        return dispatch(mode, func, types, *operands, **named)
 
     def _pass_on(self, theirs: Tracer | None, frame: FrameType, event: str, argument: object) -> Tracer | None:
         if theirs is None:
@@ -243,6 +259,18 @@ class CodeRecorder:
         elif operator.is_view and id(args[0]) in self._views_of_real:
             return lambda _, result: self._views_of_real.update({id(view): view for view in tree_leaves(result)})
         return None
+
+
+def _is_uneventful(operator: Any, operands: object) -> bool:
+    if getattr(operator, "namespace", None) != "aten" or operator._schema.is_mutable:
+        return False
+    return _has_only_plain_fakes(operands)
+
+
+def _has_only_plain_fakes(value: object) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_has_only_plain_fakes, value.values() if isinstance(value, dict) else value))
+    return type(value) in (FakeTensor, FunctionalTensor) or not isinstance(value, Tensor)
 
 
 def _is_real(value: object) -> bool:
