@@ -73,12 +73,14 @@ def test_llama_without_a_loss_type_is_one_graph(transcript, fullgraph):
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes))
     model.loss_type = None
+    if "loss_type" not in vars(transformers.LlamaForCausalLM(model.config)):
+        model.config.loss_type = "unknown"  # Releases before 4.48 look here, and take None for "by the class's name".
     tokens, compile, seen = torch.randint(16, (2, 4)), Compiler("eager", fullgraph), []
     for run in (model, compile(model)):
         forget_messages()
         with transcript() as stream:
             losses = [run(input_ids=tokens, labels=tokens).loss for _ in range(2)]
         seen.append((stream.getvalue(), losses))
-    assert seen[0][0].count("loss_type=None") == 1
+    assert seen[0][0].count("was set in the config but it is unrecogni") == 1
     assert_same(seen[1], seen[0])
     assert len(compile.graphs) == 1
