@@ -7,7 +7,7 @@ import sys
 import pytest
 from qlora_models import base_model
 
-from harness import ROOT
+from harness import RELEASE, ROOT
 
 pytest.importorskip("bitsandbytes", minversion="0.46")
 pytest.importorskip("peft")
@@ -33,8 +33,10 @@ def run_example(tmp_path, monkeypatch, capsys):
 
 def test_table_shows_one_graph_and_eagers_losses(run_example, tmp_path):
     printed = run_example("--checkpointing", "--output", tmp_path / "adapter")
-    assert re.search(r"^graphs +\d+ +1$", printed, re.MULTILINE)
-    assert re.search(r"^graph breaks +[1-9]\d* +0$", printed, re.MULTILINE)
+    # On these releases stock torch breaks nothing here, but compiles a second graph.
+    graphs, breaks = ("2", "0") if RELEASE in ((2, 8), (2, 9)) else (r"\d+", r"[1-9]\d*")
+    assert re.search(rf"^graphs +{graphs} +1$", printed, re.MULTILINE)
+    assert re.search(rf"^graph breaks +{breaks} +0$", printed, re.MULTILINE)
     assert re.search(r"^last step( +[\d.]+ s){2}$", printed, re.MULTILINE)
     losses = re.findall(r"^loss, step \d +(\S+) +\S+ +(\S+)$", printed, re.MULTILINE)
     assert [float(patched) for _, patched in losses] == pytest.approx([float(eager) for eager, _ in losses], abs=1e-3)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.exporting.capture import Dimension, captured
 from dynamo_subclass_fix.exporting.errors import ExportError
+from dynamo_subclass_fix.exporting.old_releases import loadable_parameters
 from dynamo_subclass_fix.exporting.wrapper_weights import lowered
 from dynamo_subclass_fix.opaque_ops.graph_call import IS_EXPORTING
 from dynamo_subclass_fix.protocol.conversion import slots_in
@@ -93,7 +94,8 @@ def _standing_alone(export: Export, model: nn.Module) -> ExportedProgram:
     """Strict tracing would add nothing, as Dynamo does not run the code of a wrapper but only records it."""
     token = IS_EXPORTING.set(True)
     try:
-        program = export(model, strict=False)
+        with loadable_parameters(model):
+            program = export(model, strict=False)
     finally:
         IS_EXPORTING.reset(token)
     if any(map(is_fake, program.constants.values())):

@@ -26,9 +26,13 @@ _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
 
 
+def _name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
 def is_writing(node: Node) -> bool:
     """Whether it changes its first argument, as its name tells."""
-    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    name = _name_of(node)
     is_named_so = name in _WRITING_METHODS or (
         name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__")
     )
@@ -44,6 +48,19 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
         targets += node.all_input_nodes[:1] if is_writing(node) else []
         targets += [out] if isinstance(out := node.kwargs.get("out"), Node) else []
     return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
+
+
+def reshaped_in_place(graph: Graph) -> set[int]:
+    """The ids of the fakes that get other sizes, strides or memory, as when Dynamo assigns a plain tensor's `.data`."""
+
+    def reshapes(node: Node) -> bool:
+        packet = getattr(torch.ops.aten, _name_of(node), None)
+        return packet is not None and any(
+            torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads()
+        )
+
+    targets = (node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and reshapes(node))
+    return set(map(id, tensors_of(*targets)))
 
 
 def _may_write(node: Node) -> bool:

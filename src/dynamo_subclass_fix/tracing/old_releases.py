@@ -46,6 +46,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_traced_class, is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
 from dynamo_subclass_fix.tracing.state import (
     existing_state,
     follows_an_instance,
@@ -107,6 +108,7 @@ def _break_at_store(original: Callable[..., None], tx: Translator, instruction: 
 
 def _call_hasattr(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """The graph breaks at `hasattr(tensor, name)`, with which overrides tell their own arguments from others."""
+    note_attribute(tx, tensor, name)
     if not has_met_a_subclass(tx.output) or not (
         is_users_wrapper(tensor.python_type()) or works_on_an_instance(tx) or current_backward(tx.output)
     ):

@@ -301,7 +301,7 @@ def test_backward_that_accumulates_into_grad_sees_it_cleared_after_forward(same_
 
 
 LOSS_SCALE = 2.0
-SETTINGS, OPTIONS, LAYER = {}, types.SimpleNamespace(), torch.nn.Dropout()
+SETTINGS, OPTIONS, LAYER, HISTORY = {}, types.SimpleNamespace(), torch.nn.Dropout(), []
 #: What a backward alone reads, and how that is changed.
 LATE_CHANGES = {
     "the weight": (lambda w: w.sign(), lambda w: w.neg_()),
@@ -309,6 +309,14 @@ LATE_CHANGES = {
     "a tensor on the weight": (lambda w: w.mask * 2, lambda w: w.mask.mul_(3)),
     "the data of a tensor on the weight": (lambda w: w.mask > 0.5, lambda w: w.mask.data.neg_()),
     "a dictionary's method": (lambda w: SETTINGS.get("scale"), lambda w: SETTINGS.update(scale=torch.tensor(5.0))),
+    "an object on the way": (lambda w: OPTIONS.inner.scale, lambda w: setattr(OPTIONS, "inner", inner(5.0))),
+    "an entry that is added": (lambda w: SETTINGS.get("gain", 2), lambda w: SETTINGS.update(gain=5)),
+    "a key that is added": (lambda w: 5 if "gain" in SETTINGS else 2, lambda w: SETTINGS.update(gain=5)),
+    "an attribute that is added": (lambda w: getattr(OPTIONS, "gain", 2), lambda w: setattr(OPTIONS, "gain", 5)),
+    "a tuple": (lambda w: max(*OPTIONS.pair), lambda w: setattr(OPTIONS, "pair", (1, 5))),
+    "a function": (lambda w: OPTIONS.curve(w.mask), lambda w: setattr(OPTIONS, "curve", torch.cos)),
+    "the last item": (lambda w: HISTORY[-1], lambda w: HISTORY.append(5)),
+    "a length": (lambda w: len(HISTORY), lambda w: HISTORY.append(5)),
     "a string": (lambda w: 2 if OPTIONS.mode == "mean" else 3, lambda w: setattr(OPTIONS, "mode", "sum")),
     "a number on a module": (lambda w: LAYER.p, lambda w: setattr(LAYER, "p", 0.1)),
     "a tensor in a dictionary": (lambda w: SETTINGS["scale"], lambda w: SETTINGS.update(scale=torch.tensor(5.0))),
@@ -317,7 +325,14 @@ LATE_CHANGES = {
 }
 
 
+def inner(scale):
+    return types.SimpleNamespace(scale=scale)
+
+
 def gradient_after(change, function, compile):
+    SETTINGS.clear()
+    vars(OPTIONS).clear()
+    OPTIONS.inner, OPTIONS.pair, OPTIONS.curve, HISTORY[:] = inner(2.0), (1, 2), torch.sin, [2]
     globals().update(LOSS_SCALE=2.0)
     SETTINGS["scale"], OPTIONS.scale, OPTIONS.mode, LAYER.p = torch.tensor(2.0), 2.0, "mean", 0.5
     torch.manual_seed(0)
@@ -350,6 +365,54 @@ def test_change_to_what_a_backward_reads_is_seen_or_refused(read, change, forwar
         assert outcome.startswith("dynamo_subclass_fix: ")
     else:
         assert_same(outcome, gradient_after(change, Late, lambda program: program))
+
+
+def test_equal_settings_and_other_entries_are_no_change(same_as_eager):
+    def scale_in(settings):
+        return settings["scale"]
+
+    class Late(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            return x * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * OPTIONS.inner.scale * scale_in(SETTINGS), None
+
+    def change(_):
+        OPTIONS.inner, OPTIONS.step, SETTINGS["step"] = inner(2.0), 1, 1
+
+    same_as_eager(lambda compile: gradient_after(change, Late, compile))
+
+
+@pytest.mark.parametrize("writer", ["forward", "backward"])
+def test_state_that_the_calls_share_is_as_each_backward_finds_it(same_as_eager, writer):
+    class Masking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            if writer == "backward":
+                ctx.layer.mask.add_(grad)
+            return grad * ctx.layer.mask, None
+
+    def program(layer, x, w):
+        if writer == "forward":
+            layer.mask = (x > 0).float()
+        return Masking.apply(x * w, layer)
+
+    def case(compile):
+        torch.manual_seed(0)
+        layer, x, w, run = torch.nn.Module(), leaf(), tuned(), compile(program)
+        layer.mask = torch.ones_like(x)
+        (run(layer, x, w) + run(layer, -x, w)).sum().backward()
+        return x.grad, layer.mask
+
+    same_as_eager(case, graphs=None)
 
 
 def test_result_that_a_function_saves_comes_back_without_its_attributes(same_as_eager):

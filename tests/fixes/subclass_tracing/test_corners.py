@@ -35,6 +35,22 @@ def over_wrappers(body, result, *steps, members=()):
 
 
 AS_IN_EAGER = {
+    "data assigned to a plain leaf that reaches no result": program(
+        "v = a * 2; p.data = p.data * 2 + 1", "v", TRAINED, CALL, BACKWARD
+    ),
+    "plain leaf that reaches no result reshaped in place": program(
+        "v = a * 2; with torch.no_grad(): p.t_()", "v", TRAINED, CALL, BACKWARD
+    ),
+    "attribute read through a keyword and a tuple": program(
+        "u = torch.broadcast_tensors(torch.relu_(input=p), p)[0]; v = a * getattr(u, 'k', 3)",
+        "v",
+        FROZEN,
+        "p.k = 7",
+        CALL,
+    ),
+    "wrapper that only feeds a detached result is written": over_wrappers(
+        "u = p.sin(); v = u + F.linear(u, b).mean().detach()", "v", WRAPPED, CALL, "b.inner.mul_(3)", BACKWARD
+    ),
     "is_leaf after data is assigned": program(
         "a.data = a.detach() * 2; v = a * (2 if a.is_leaf else 3)", "v", TRAINED, CALL, BACKWARD
     ),

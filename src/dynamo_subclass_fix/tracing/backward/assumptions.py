@@ -35,6 +35,7 @@ _COMPARED_BY_VALUE = (
     enum.Enum,
     type,
     types.FunctionType,
+    types.BuiltinFunctionType,
     torch.dtype,
     torch.device,
 )
@@ -116,7 +117,7 @@ class AttributeStays(NamedTuple):
 
     def __call__(self, subject: object) -> Check:
         # A strong reference to a result would close a cycle through its `grad_fn`, which no collection breaks.
-        reference, tests = weakref.ref(subject), list(map(_test_for, self._values(subject)))
+        reference, tests = weakref.ref(subject), list(map(likeness_test, self._values(subject)))
         what = f"`{self.name}` of {subject.__name__ if isinstance(subject, type) else f'a {type(subject).__name__}'}"
 
         def check() -> str | None:
@@ -128,22 +129,25 @@ class AttributeStays(NamedTuple):
 
     def _values(self, subject: object) -> Iterator[object]:
         for path in self.paths:
-            value: Any = _ABSENT
-            with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
-                found: Any = _stored(subject, self.name)
-                for is_attribute, key in path:
-                    found = getattr(found, key) if is_attribute else found[key]
-                value = found
-            yield value
+            yield follow(_stored(subject, self.name), path)
+
+
+def follow(value: Any, path: Path) -> object:
+    """What lies at the end of the path, or a mark of its absence."""
+    with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
+        for is_attribute, key in path:
+            value = getattr(value, key) if is_attribute else value[key]
+        return value
+    return _ABSENT
 
 
 def _stored(subject: object, name: str) -> object:
     if not issubclass(type(subject), type) and name in (held := stored_attributes(subject)):
         return held[name]
-    return inspect.getattr_static(subject, name)
+    return inspect.getattr_static(subject, name, _ABSENT)
 
 
-def _test_for(value: object) -> Callable[[object], bool]:
+def likeness_test(value: object) -> Callable[[object], bool]:
     """Other objects are known by their class and length. What was used of their content has paths of its own."""
     kind = type(value)
     if issubclass(kind, Tensor):

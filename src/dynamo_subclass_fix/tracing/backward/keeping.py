@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf
+from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import (
     PACKED,
@@ -29,6 +29,7 @@ from dynamo_subclass_fix.tracing.backward.saved import (
 )
 from dynamo_subclass_fix.tracing.backward.witnesses import Witness
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
+from dynamo_subclass_fix.tracing.boundary.unused import nodes_with_a_gradient
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
@@ -109,8 +110,9 @@ class Keeping:
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
+        memory = saved.memory_saved_by(nodes_with_a_gradient(graph))
         self._leaves = {
-            place: [at for at, leaf in enumerate(leaves_of(fake)) if saved.first_to_save(leaf) is not None]
+            place: [at for at, leaf in enumerate(leaves_of(fake)) if storages_of(leaf) & memory]
             for place, fake in enumerate(fakes)
             if is_users_wrapper(type(fake))
         }

@@ -1,4 +1,4 @@
-"""Numbers, strings and tensors that a backward looks up in globals, dictionaries and objects, such as a loss scale.
+"""What a backward looks up in globals, dictionaries and objects, such as a loss scale.
 
 Eager looks them up when that pass runs, and we while the forward pass is traced.
 """
@@ -6,18 +6,29 @@ Eager looks them up when that pass runs, and we while the forward pass is traced
 from __future__ import annotations
 
 import contextlib
+import inspect
+import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource, GlobalSource, NNModuleSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstDictVariable,
+    ListVariable,
+    TensorVariable,
+    UserFunctionVariable,
+    VariableTracker,
+)
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, is_one_item, key_of
 from dynamo_subclass_fix.torch_api.tensors import has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -27,15 +38,19 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pending_writes,
     pin,
     unrealised_value,
+    unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
+from dynamo_subclass_fix.tracing.backward.assumptions import Check, Path, changed, follow, likeness_test
 from dynamo_subclass_fix.tracing.boundary.journal import assume
-from dynamo_subclass_fix.tracing.state import is_under_an_instance
+from dynamo_subclass_fix.tracing.classes import find_in_mro
+from dynamo_subclass_fix.tracing.python.objects import is_changed
+from dynamo_subclass_fix.tracing.state import follows_an_instance, is_under_an_instance
 
-_VALUES = (int, float, bool, str, type(None))
-#: Where the backward that is being traced has found them, if the forward pass has not examined them.
+#: Where the backward that is being traced has had Dynamo examine a value for the first time.
 _CURRENT: Note[set[Source] | None] = Note("lookups of this backward", lambda: None)
-_ALL: Note[dict[Source, None]] = Note("lookups of backwards", dict)
+#: Each place, which may lie some steps beyond a source, with the tracker of what was found there if there is one.
+_ALL: Note[dict[tuple[Source, Path], VariableTracker | None]] = Note("lookups of backwards", dict)
+_CONTAINERS = (ConstDictVariable, ListVariable)
 
 
 @contextlib.contextmanager
@@ -56,72 +71,144 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     finally:
         _CURRENT.set(tx.output, outer)
         watch.revert()
-    _ALL.of(tx.output).update(dict.fromkeys(found - captured))
+    _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
 
 
 def note_lookup(tx: Translator, source: Source, value: object) -> None:
-    if _is_watched(type(value)) and (found := _CURRENT.peek(tx.output)) is not None:
+    is_watched = type(value) in (int, float, bool) or issubclass(type(value), Tensor)
+    if is_watched and (found := _CURRENT.peek(tx.output)) is not None:
         found.add(source)
-
-
-def _is_watched(kind: type) -> bool:
-    return kind in _VALUES or issubclass(kind, Tensor)
 
 
 def _note_step(original: Callable[[Translator], object], tx: Translator) -> object:
     """Dynamo examines a value once, so only the instruction shows that the backward has looked it up again."""
     before, outcome = list(tx.stack), original(tx)
-    if not tx.stack or (found := tx.stack[-1]) is None or found.source is None:
+    opname, name, places = tx.current_instruction.opname, tx.current_instruction.argval, _ALL.of(tx.output)
+    if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")):
         return outcome
-    operands = [each for each in before[len(tx.stack) - 1 :] if each is not None]
-    holders = {vars(each.unwrap()).get("obj", each).source for each in operands}  # A method stands for its receiver.
-    is_looked_up = not holders.isdisjoint(list(chain_of(found.source))[1:])
-    if is_looked_up or tx.current_instruction.opname == "LOAD_GLOBAL":
-        is_simple = is_a(found.unwrap(), (ConstantVariable, SymNodeVariable, TensorVariable))
-        if is_simple or (is_unrealised(found) and _is_watched(type(unrealised_value(found)))):
-            _ALL.of(tx.output)[found.source] = None
+    is_attribute = opname in ("LOAD_ATTR", "LOAD_METHOD")  # These may push two items for the one that they take.
+    operands = [unwrapped(each) for each in before[-1 if is_attribute else len(tx.stack) - 1 :] if each is not None]
+    if opname.startswith("CALL"):
+        if any(type(each) is UserFunctionVariable for each in operands[:2]):  # Its own instructions were watched.
+            return outcome
+        operands = list(map(_receiver_of, operands))
+    holders = [each for each in operands if each.source is not None and not is_unrealised(each)]
+    if is_attribute and holders:
+        _refuse_if_written(tx, holders[0], lambda: name in pending_writes(tx, holders[0]))
+        if _is_stored(holders[0], name):
+            places[holders[0].source, ((True, name),)] = tx.stack[-1]
+    elif opname == "LOAD_GLOBAL":
+        _refuse_if_written(tx, None, lambda: name in tx.symbolic_globals)
+        if (found := tx.stack[-1]) is not None and found.source is not None:
+            places[found.source, ()] = found
+    else:
+        values = (unrealised_value(each) if is_unrealised(each) else vars(each).get("value") for each in operands)
+        keys = [value for value in values if isinstance(value, (int, str))]
+        for holder in holders:
+            _note_use(tx, holder, keys)
     return outcome
 
 
-class _EntryStays(NamedTuple):
-    is_attribute: bool
-    key: Any
+def _receiver_of(tracker: VariableTracker) -> VariableTracker:
+    """That of a bound method, under the names that releases give it. Anything else stands for itself."""
+    return unwrapped(vars(tracker).get("obj", vars(tracker).get("im_self", tracker)))
 
-    def __call__(self, holder: Any) -> Check:
+
+def _note_use(tx: Translator, holder: VariableTracker, keys: list[int | str]) -> None:
+    """As by a subscript, `in`, `get`, `len` or `getattr`, which may find nothing."""
+    places, is_container = _ALL.of(tx.output), is_a(holder, _CONTAINERS)
+    if is_container:
+        _refuse_if_written(tx, holder, lambda: is_changed(tx, holder))
+    if is_container or vars(holder).get("value") is os.environ:
+        paths: list[Path] = [((False, key),) for key in keys]
+        paths += [] if keys else [()]
+    else:
+        paths = [((True, key),) for key in keys if isinstance(key, str) and _is_stored(holder, key)]
+    places.update({(holder.source, path): tx.stack[-1] for path in paths})
+
+
+def _is_stored(holder: VariableTracker, name: str) -> bool:
+    """Whether no method or property gives the attribute. The instructions of these are watched in their turn."""
+    member = find_in_mro(type(vars(holder).get("value")), name)
+    is_computed = hasattr(type(member), "__get__") and not inspect.ismemberdescriptor(member)
+    return name.isidentifier() and not is_computed and not is_a(holder, (TensorVariable, *_CONTAINERS))
+
+
+def _refuse_if_written(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
+    """Each call changes it for the earlier ones too, whose backward passes may yet be pending."""
+    if is_fullgraph(tx) or (holder is not None and is_under_an_instance(tx.output, holder.source)):
+        return
+    if proved_wrong(tx, _refuse_if_written, lambda: follows_an_instance(tx.output) and is_written()):
+        break_graph(Cause.BACKWARD_READS_CHANGE, "a backward looks up something that the compiled code also changes")
+
+
+class _PathsStay(NamedTuple):
+    paths: Sequence[Path]
+
+    def __call__(self, root: Any) -> Check:
         # An object may hold a result, and so close a cycle through its `grad_fn`, which no collection breaks.
-        find = weakref.ref(holder) if type(holder).__weakrefoffset__ else lambda: holder
-        before = self._entry(holder)
+        find = weakref.ref(root) if type(root).__weakrefoffset__ else lambda: root
+        tests = [_test_for(follow(root, path)) for path in self.paths]
 
         def check() -> str | None:
-            stays = (alive := find()) is None or _is_equal(before, self._entry(alive))
-            return None if stays else changed(f"`{self.key}`, which a backward reads,")
+            pairs = () if (alive := find()) is None else zip(self.paths, tests)
+            wrong = next((path for path, test in pairs if not test(follow(alive, path))), None)
+            return None if wrong is None else changed(f"{_label(wrong)}, which a backward reads,")
 
         return check
 
-    def _entry(self, holder: Any) -> object:
-        if self.is_attribute:  # A tensor's properties, such as `data`, give a new object each time.
-            return vars(holder).get(self.key) if isinstance(holder, Tensor) else getattr(holder, self.key, None)
-        with contextlib.suppress(LookupError):
-            return holder[self.key]
-        return None
+
+def _label(path: Path) -> str:
+    return f"`{path[-1][1]}`" if path and path[-1][1] != "cell_contents" else "a variable"
 
 
-def _is_equal(before: object, now: object) -> bool:
-    """Offloading and sharding put back another tensor with the same values."""
-    if before is now or not (isinstance(before, Tensor) and isinstance(now, Tensor)):
-        return type(before) is type(now) and (before is now or before == now)
-    with torch._C.DisableTorchFunction():
-        return all(map(has_values_of, leaves_of(before), leaves_of(now)))
+def _test_for(before: object) -> Callable[[object], bool]:
+    if type(before) is tuple:
+        tests = list(map(_test_for, before))
+        return lambda now: type(now) is tuple and len(now) == len(tests) and all(t(n) for t, n in zip(tests, now))
+    if not isinstance(before, Tensor):
+        return likeness_test(before)
+
+    def has_its_values(now: object) -> bool:
+        """Offloading and sharding put back another tensor with the same values."""
+        with torch._C.DisableTorchFunction():
+            return now is before or (
+                isinstance(now, Tensor) and all(map(has_values_of, leaves_of(before), leaves_of(now)))
+            )
+
+    return has_its_values
+
+
+def _way_to(tx: Translator, source: Source, path: Path) -> tuple[Source | None, Path]:
+    """The farthest source from which attributes and items lead there. None stands for the frame's globals."""
+    for step in chain_of(source):
+        if type(step) is GlobalSource:
+            return None, ((False, step.global_name), *path)
+        if isinstance(step, AttrSource) and not step.member.startswith("__"):
+            path = ((True, step.member), *path)
+        elif is_one_item(step):
+            path = ((False, key_of(tx, step)), *path)
+        elif not isinstance(step, NNModuleSource):
+            break
+    return step, path
 
 
 def assume_lookups_stay(tx: Translator) -> None:
     """Call this when the graph ends. What lies under an instance is checked with its other attributes."""
-    for found in _ALL.peek(tx.output) or ():
-        source = next(each for each in chain_of(found) if not isinstance(each, NNModuleSource))
-        if type(source) is GlobalSource:
-            assume(tx, _EntryStays(False, source.global_name), pin(tx, tx.output.global_scope))
-        elif is_in_frame(source) and not is_under_an_instance(tx.output, source):
-            if isinstance(source, AttrSource):
-                assume(tx, _EntryStays(True, source.member), source.base)
-            elif is_one_item(source):
-                assume(tx, _EntryStays(False, key_of(tx, source)), vars(source)["base"])
+    paths: dict[Source | None, dict[Path, None]] = defaultdict(dict)
+    places = _ALL.peek(tx.output) or {}
+    passed = {source for source, path in places if path}  # Only what is found in these matters.
+    written = {
+        (each.source, ((True, name),))
+        for each in (tx.output.side_effects.id_to_variable.values() if places else ())
+        for name in pending_writes(tx, each)
+    }
+    for (source, path), found in places.items():
+        if (found is not None and (is_unrealised(found) or found.source in passed)) or (source, path) in written:
+            continue
+        if is_in_frame(source) and not is_under_an_instance(tx.output, source):
+            root, whole = _way_to(tx, source, path)
+            paths[root].update({whole: None} if whole or found is not None else {})
+    for root, wanted in paths.items():
+        if wanted:
+            assume(tx, _PathsStay(list(wanted)), root or pin(tx, tx.output.global_scope))

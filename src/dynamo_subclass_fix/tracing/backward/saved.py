@@ -30,6 +30,7 @@ class SavedTensors:
         self._objects = dict(PACKED.peek(output) or {})
         self._storages: dict[int, int] = {}
         self._objects_in: dict[int, set[int]] = defaultdict(set)
+        self._memory_by_node: dict[Node, set[int]] = defaultdict(set)
         seen: set[object] = {None}
         # An input that is written has the history of that write, which belongs to the node that makes it.
         for node, position in sorted(self.positions.items(), key=lambda item: item[0].op == "placeholder"):
@@ -38,6 +39,7 @@ class SavedTensors:
                 for storage in _memory_behind(fake):
                     self._storages.setdefault(storage, position)
                     self._objects_in[storage].add(id(fake))
+                    self._memory_by_node[node].add(storage)
 
     @staticmethod
     def of(output: OutputGraph) -> SavedTensors:
@@ -54,6 +56,9 @@ class SavedTensors:
 
     def in_memory_of(self, fake: Tensor) -> list[Tensor]:
         return [self._objects[key] for storage in storages_of(fake) for key in self._objects_in[storage]]
+
+    def memory_saved_by(self, nodes: Iterable[Node]) -> set[int]:
+        return set().union(*(self._memory_by_node.get(node, ()) for node in nodes))
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self._objects.values())

@@ -16,8 +16,9 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import is_within
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -40,6 +41,7 @@ from dynamo_subclass_fix.tracing.boundary.old_releases import (
     without_dispatch,
 )
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
@@ -120,6 +122,7 @@ def _trace_body(
         if description == _AUTOGRAD_FUNCTION:
             used = tensors_of(*(outer.node for outer in traced[2]))
             USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in used})
+            _refuse_writing_backward(tx, traced[1])
             if has_met_a_subclass(tx.output):
                 order_inputs_of_forward(tx)
         return traced
@@ -138,6 +141,16 @@ def _trace_body(
                 if is_a(result, Instance):
                     _refuse(result)
     return traced
+
+
+def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
+    """The compiled pass saves the tensor, so its own write would spoil the pass of an earlier call."""
+    targets = tensors_of(*(node.all_input_nodes[0] for node in backward.nodes if is_writing(node)))
+    nodes = tx.output.root_tracer.graph.nodes if targets else ()
+    given = tensors_of(*(node for node in nodes if node.op in ("placeholder", "get_attr")))
+    is_writing_input = any(storages_of(target) & storages_of(fake) for target in targets for fake in given)
+    if is_writing_input and not is_fullgraph(tx) and is_ours_by_the_end(tx, _refuse_writing_backward):
+        break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor from outside")
 
 
 def _returned(tracer_name: str, traced: Any) -> VariableTracker:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
+from dynamo_subclass_fix.torch_api.memory import is_writing, reshaped_in_place, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 
@@ -40,11 +40,16 @@ def inputs_without_a_gradient(graph: Graph) -> list[int]:
     """The places of those that require grad, though none can reach them. Their hooks would be called with None."""
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     reached = None if any(map(_hides_history, graph.nodes)) else _reached_by_autograd(graph, inputs)
-    reached = nodes_in_use(graph, _may_pass_a_gradient) if reached is None else reached
+    reached = nodes_with_a_gradient(graph) if reached is None else reached
     fakes = ((place, node.meta.get("example_value")) for place, node in enumerate(inputs) if node not in reached)
-    return [
-        at for at, fake in fakes if (type(fake) is FakeTensor or is_users_wrapper(type(fake))) and fake.requires_grad
-    ]
+    kinds = ((at, fake) for at, fake in fakes if type(fake) is FakeTensor or is_users_wrapper(type(fake)))
+    reshaped = reshaped_in_place(graph)  # An alias would take the change in their stead.
+    return [at for at, fake in kinds if fake.requires_grad and id(fake) not in reshaped]
+
+
+def nodes_with_a_gradient(graph: Graph) -> set[Node]:
+    """Those that the gradient of a result may pass."""
+    return nodes_in_use(graph, _may_pass_a_gradient)
 
 
 def _hides_history(node: Node) -> bool:

@@ -32,7 +32,7 @@ from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, w
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, note_plain_assignment
-from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_object
+from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_objects
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
@@ -77,8 +77,7 @@ def intercept(
             return result
     elif is_dropout(function := vars(callee).get("value")) and _is_idle_before_an_instance(tx, function, args, kwargs):
         return args[0]
-    result = original(callee, tx, args, kwargs)
-    return same_object(tx, args[0], result) if type(result) is variables.TensorVariable and args else result
+    return same_objects(tx, args, kwargs, original(callee, tx, args, kwargs))
 
 
 def _look_at_lazy(tracker: VariableTracker) -> VariableTracker:
@@ -183,8 +182,7 @@ def call_plain_method(
             break_graph(Cause.FAILS_IN_EAGER, "an item of a leaf that requires grad is assigned")  # Old releases would.
         with counting_the_write(tensor.as_proxy().node):
             return original(tensor, tx, name, args, kwargs)
-    result = original(tensor, tx, name, args, kwargs)
-    return same_object(tx, tensor, result) if type(result) is variables.TensorVariable else result
+    return same_objects(tx, [tensor], {}, original(tensor, tx, name, args, kwargs))
 
 
 def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> bool:

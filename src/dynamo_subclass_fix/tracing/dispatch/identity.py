@@ -5,11 +5,13 @@ Dynamo takes the result for a new tensor without attributes. Torch alone would b
 
 from __future__ import annotations
 
+import operator
+
 from torch import Tensor
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import TensorVariable, TupleVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import Note, proved_wrong
-from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, new_tuple, unwrapped
 from dynamo_subclass_fix.tracing.state import follows_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
@@ -22,16 +24,26 @@ def note_attribute(tx: Translator, tensor: VariableTracker, name: object) -> Non
         _WITH_ATTRIBUTES.of(tx.output).add(id(fake_of(tensor)))
 
 
-def same_object(tx: Translator, argument: VariableTracker, result: VariableTracker) -> VariableTracker:
-    """The argument in place of the result, if they are one object and its attributes matter."""
-    given = argument.unwrap()
-    if type(given) is not TensorVariable or given is result or (fake := fake_of(result)) is not fake_of(given):
-        return result
+def same_objects(tx: Translator, args: Arguments, kwargs: Keywords, result: VariableTracker) -> VariableTracker:
+    """The result, with an argument in place of each tensor that is that very object, if its attributes matter."""
+    if type(result) is TensorVariable:
+        return _same_object(tx, [*args, *kwargs.values()], result)
+    if type(result) is TupleVariable and result.source is None and result.items:
+        items = [_same_object(tx, args, each) if type(each) is TensorVariable else each for each in result.items]
+        return result if all(map(operator.is_, items, result.items)) else new_tuple(items)
+    return result
+
+
+def _same_object(tx: Translator, operands: Arguments, result: VariableTracker) -> VariableTracker:
+    fake = fake_of(result)
 
     def matters() -> bool:
         return id(fake) in _WITH_ATTRIBUTES.of(tx.output) and follows_an_instance(tx.output)
 
-    if given.as_proxy().tracer is not result.as_proxy().tracer or not proved_wrong(tx, same_object, matters):
-        return result
-    vars(given).update(TensorVariable.specialize(fake))  # A write may have changed its size or `requires_grad`.
-    return given
+    for given in map(unwrapped, operands):
+        if type(given) is TensorVariable and given is not result and fake_of(given) is fake:
+            if not proved_wrong(tx, _same_object, matters):
+                break
+            vars(given).update(TensorVariable.specialize(fake))  # A write may have changed its size or `requires_grad`.
+            return given
+    return result
