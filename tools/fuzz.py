@@ -54,7 +54,9 @@ def main():
         if done >= args.programs:
             break
         program = (wrappers if args.wrappers else generator).generate(seed)
+        faulthandler.dump_traceback_later(300, exit=True)  # On some releases a rare program deadlocks, even in eager.
         verdict = compare(program)
+        faulthandler.cancel_dump_traceback_later()
         counts[verdict.outcome] += 1
         if verdict.outcome is Outcome.INVALID:
             continue

@@ -88,7 +88,7 @@ THEMES = {
         effects=split("""\
 {s}.data = {x}; {x}.data = {y}.data; {s}.data = {s}.data * 2; {s}.data = {s}.data.t(); p.data = {s}.data
 {s}.data, p.data = p.data, {s}.data; {x}.data, {y}.data = {y}.data, {x}.data; {x}.data.mul_(2); {x}.data[0] = 1
-{x}.data.copy_({y}); {s}.data += 1; {s}.data.clamp_(-0.5, 0.5); {s}.w.data = {x}.data"""),
+{x}.data.copy_({y}); {s}.data += 1; {s}.data.clamp_(-0.5, 0.5); {s}.w.data = {x}.data; p.data = p.data * 2 + 1"""),
         blocks=("real = {s}.data\n{s}.data = real.sign()\n{v} = {s} * {x}\n{s}.data = real",),
         changes=split("""\
 a.data = noise(); a.data = noise().t(); a.data.mul_(2); a.data, p.data = p.data, a.data; p.data = noise()

@@ -98,7 +98,7 @@ class Cause(enum.Enum):
     )
     BACKWARD_READS_CHANGE = (
         Topic.SUBCLASS,
-        "changing an attribute that the backward of an `autograd.Function`, or a hook, reads; reading `grad` there",
+        "changing what the backward of an `autograd.Function`, or a hook, looks up; reading `grad` there",
         "Save the value on `ctx` in `forward`, or put the call under `torch.compiler.disable`",
     )
     BACKWARD_OVERRIDE = (
@@ -158,7 +158,7 @@ class Cause(enum.Enum):
     )
     WRITE_IN_SUBGRAPH = (
         Topic.SUBCLASS,
-        "setting an attribute of an outer object inside `checkpoint` or an `autograd.Function`",
+        "setting an outer attribute in `checkpoint` or an `autograd.Function`; writing to an outer tensor in backward",
         "Set it before or after that call",
     )
     SUBGRAPH_BOUNDARY = (
