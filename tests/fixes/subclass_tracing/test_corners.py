@@ -17,6 +17,13 @@ LOGGING = """\
 def __torch_function__(cls, func, types, args=(), kwargs=None):
     LOG.append(func.__name__)
     return super().__torch_function__(func, types, args, kwargs or {})"""
+KEEPING = """\
+@classmethod
+def __torch_function__(cls, func, types, args=(), kwargs=None):
+    result = super().__torch_function__(func, types, args, kwargs or {})
+    if isinstance(result, cls):
+        result.parents = args
+    return result"""
 UNWRAPPING = """\
 @classmethod
 def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -50,6 +57,24 @@ AS_IN_EAGER = {
     ),
     "wrapper that only feeds a detached result is written": over_wrappers(
         "u = p.sin(); v = u + F.linear(u, b).mean().detach()", "v", WRAPPED, CALL, "b.inner.mul_(3)", BACKWARD
+    ),
+    "input of a Function that an override keeps in its result": program(
+        "v = 2 - a; u = Unpack.apply(v)", "v", TRAINED, CALL, BACKWARD, members=(KEEPING,)
+    ),
+    "view made in inference mode beside an inference tensor": program(
+        "u = a * 2; with torch.inference_mode(): v = b.as_subclass(torch.Tensor)",
+        "v, u",
+        TRAINED,
+        "with torch.inference_mode(): a = new(Sub, noise(), False, 2)",
+        CALL,
+        BACKWARD,
+    ),
+    "saved wrapper in a graph whose results are all unused": over_wrappers(
+        "u = a.sin(); v = F.linear(p, a)",
+        "1",
+        WRAPPED.replace(".requires_grad_()", ""),
+        CALL,
+        members=("def effect(self):\n    Sub.count += 1", "is_closed = True"),
     ),
     "is_leaf after data is assigned": program(
         "a.data = a.detach() * 2; v = a * (2 if a.is_leaf else 3)", "v", TRAINED, CALL, BACKWARD

@@ -92,7 +92,8 @@ class Assumptions:
     @torch._dynamo.disable
     def _add(self, assumed: tuple[Assumption, object]) -> None:
         assumption, subject = assumed
-        self._latest.checks.append(assumption(subject))
+        if hasattr(self._latest, "checks"):  # Dynamo calls no graph whose results are all unused.
+            self._latest.checks.append(assumption(subject))
 
     #: The journal adds a check by assigning to this.
     next = property(None, _add)

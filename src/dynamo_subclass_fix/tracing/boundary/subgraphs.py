@@ -28,6 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     new_tuple,
     sequence_items,
+    unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
@@ -51,6 +52,8 @@ from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in
 _AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"
 #: For each operator that is being traced, the tensors that its bodies returned; None unless we restore its results.
 _BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
+#: The outer tensors that torch is about to take for results of a function, each with its fields as they were.
+_PASSING: Note[list[tuple[Any, dict[str, Any]]]] = Note("passing", list)
 #: Entered within a checkpoint that works, in eager, through hooks on saved tensors.
 _HOOKED_CHECKPOINT = Note("hooked checkpoint", Scope)
 
@@ -130,6 +133,8 @@ def _trace_body(
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if has_met_a_subclass(tx.output) and description == _AUTOGRAD_FUNCTION:
         _unpack_saved(tx, sub_args[0], [_returned(tracer_name, traced)])
+        if tracer_name != "speculate_subgraph":
+            _note_passing(tx, traced[3], _tensors_in(traced[0]))
     if has_met_a_subclass(tx.output) and tracer_name == "speculate_subgraph":
         results = _tensors_in(traced[0][0])
         if bodies is not None:
@@ -155,6 +160,21 @@ def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
 
 def _returned(tracer_name: str, traced: Any) -> VariableTracker:
     return traced[0][0] if tracer_name == "speculate_subgraph" else traced[0]
+
+
+def _note_passing(tx: Translator, outputs: Arguments, results: Arguments) -> None:
+    """An outer tensor that the forward has only stored somewhere is made an output too, which takes no gradient."""
+    for each in map(unwrapped, outputs or ()):
+        is_outer = is_a(each, variables.TensorVariable) and is_within(tx.output.current_tracer, each.proxy.tracer)
+        if is_outer and not any(each is result for result in results):
+            _PASSING.of(tx.output).append((each, dict(vars(each))))
+
+
+def _restore_passing(tx: Translator, count: int) -> None:
+    passing = _PASSING.of(tx.output)
+    while len(passing) > count:
+        tracker, fields = passing.pop()
+        tracker.proxy, tracker.requires_grad = fields["proxy"], fields["requires_grad"]
 
 
 def _unpack_saved(tx: Translator, context: VariableTracker, results: Arguments) -> None:
@@ -209,7 +229,7 @@ def _call_keeping_instances(
                 _refuse(each, "enters")
     is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
-    effects_within = tx.output.side_effects
+    effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
     is_hooked = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_reentrant
     try:
         with _collecting(tx, bodies), _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else contextlib.nullcontext():
@@ -224,6 +244,7 @@ def _call_keeping_instances(
     if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
         _refuse_gradients_of_reentrant(is_reentrant, args[1:], result)
     _remember_inputs(tx, effects_within)
+    _restore_passing(tx, passing)
     places = list(_containers_and_tensors(result))
     inside = bodies[0] if bodies else [tensor for _, _, tensor in places]
     for index, instance in enumerate(inside):

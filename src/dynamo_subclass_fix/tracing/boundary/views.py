@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import is_writing
@@ -19,6 +20,7 @@ from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.data import with_new_data
 
 Run = Callable[..., Sequence[Any]]
+_SWITCHES = (torch._C._set_grad_enabled, _enter_inference_mode, _exit_inference_mode)
 _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -82,7 +84,7 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     ending = Graph()
     inputs = (node for node in nodes if node.op == "placeholder")
     copies = {node: ending.placeholder(node.name) for node in (*inputs, *returned)}
-    if switches := {node for node in nodes if node.target is torch._C._set_grad_enabled}:
+    if switches := {node for node in nodes if node.target in _SWITCHES}:
         ending.call_function(torch._C._set_grad_enabled, (torch.is_grad_enabled(),))
     for node in filter((moved | switches).__contains__, nodes):
         copies[node] = ending.node_copy(node, copies.__getitem__)
