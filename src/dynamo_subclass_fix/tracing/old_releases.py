@@ -78,6 +78,32 @@ def _add_shape_guard(original: Callable[..., None], builder: Any, parts: list[st
     return original(builder, ["___check(L)"], args[0], {"___check": quiet_check}, *args[2:], **kwargs)
 
 
+def _compile_checks(original: Callable[..., object], manager: Any, builder: Any, *args: Any, **kwargs: Any) -> object:
+    """Torch's guard that inputs are distinct keeps for ever a tensor that it meets twice, so ours fails first.
+
+    An override's frame serves `x * x` and `x * y` in turn, and would lose an activation at each step.
+    """
+    if has_met_a_subclass(manager.output_graph):
+        prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
+        checked = zip(getattr(builder, f"{prefix}_names"), getattr(builder, f"{prefix}_guard_managers"))
+        arguments, seen = [each for name, each in checked if name[:2] == "L[" and "." not in name], set[int]()
+
+        def start(_: object) -> bool:
+            seen.clear()
+            return True
+
+        def is_new(tensor: object) -> bool:
+            count = len(seen)
+            seen.add(id(tensor))
+            return len(seen) > count
+
+        if len(arguments) > 1:
+            builder.guard_manager.root.add_lambda_guard(start, ["True"])
+            for each in arguments:
+                each.add_lambda_guard(is_new, ["the arguments are distinct tensors"])
+    return original(manager, builder, *args, **kwargs)
+
+
 def _make_guard_builder(original: Callable[..., None], builder: Any, *args: object, **kwargs: object) -> None:
     """Building a guard on `weight.grad` would fire `__torch_function__`. Other graphs do not pay for the cure."""
     original(builder, *args, **kwargs)
@@ -235,6 +261,7 @@ def mend_old_releases(seams: Seams) -> None:
         seams.require(guards.GuardBuilder, "get")
         seams.wrap(guards.GuardBuilder, "__init__", _make_guard_builder, ("self",))
     if RELEASE < (2, 7):
+        seams.wrap(guards.CheckFunctionManager, "compile_check_fn", _compile_checks, ("self", "builder"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))
     if RELEASE < (2, 6):
         seams.wrap(guards.GuardBuilder, "get_guard_manager_from_source", _find_manager, ("self", "source"))

@@ -175,3 +175,17 @@ def test_guards_compute_no_cached_property(same_as_eager):
         return [compiled(x) for x in (used, used, fresh)]
 
     same_as_eager(case, graphs=2)
+
+
+def test_instance_that_is_passed_twice_to_a_graph_for_two_is_freed():
+    class Marked(torch.Tensor):
+        pass
+
+    multiply, references = Compiler()(lambda a, b: a * b), []
+    for _ in range(4):
+        a, b = torch.ones(2).as_subclass(Marked), torch.ones(2).as_subclass(Marked)
+        assert (multiply(a, b).tolist(), multiply(a, a).tolist()) == ([1, 1], [1, 1])
+        references.append(weakref.ref(a))
+    del a, b
+    gc.collect()
+    assert [reference() is None for reference in references] == [True] * 4
