@@ -76,6 +76,15 @@ AS_IN_EAGER = {
         CALL,
         members=("def effect(self):\n    Sub.count += 1", "is_closed = True"),
     ),
+    "plain tensor that comes to share an instance's dictionary": program(
+        "p.k = getattr(a, 'level', 2); a.k = 6; LOG.append(0); v = 1",
+        "v",
+        FROZEN,
+        CALL,
+        "p.__dict__ = a.__dict__",
+        CALL,
+        base="torch.nn.Parameter",
+    ),
     "is_leaf after data is assigned": program(
         "a.data = a.detach() * 2; v = a * (2 if a.is_leaf else 3)", "v", TRAINED, CALL, BACKWARD
     ),
@@ -322,6 +331,14 @@ AS_IN_EAGER = {
     ).but(dynamic=True),
 }
 REFUSED = {
+    "metadata of a saved wrapper changed after its use": over_wrappers(
+        "v = F.linear(p, b); b.recipe.options.gain = 5",
+        "v",
+        WRAPPED,
+        CALL,
+        BACKWARD,
+        members=("def factor(self):\n    return self.recipe.options.gain",),
+    ),
     "data written where only a mask is saved, under hooks": program(
         "v = a.clamp(-1, 1)", "v", TRAINED, HOOKED_CALL, "a.data.mul_(9)", BACKWARD
     ),

@@ -10,9 +10,13 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
 from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import pending_writes
 from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
@@ -20,7 +24,7 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import existing_state
-from dynamo_subclass_fix.tracing.wrappers.metadata import origin_of, tracked_within
+from dynamo_subclass_fix.tracing.wrappers.metadata import materialise, origin_of, tracked_within
 from dynamo_subclass_fix.tracing.wrappers.snapshots import is_mutable, is_record, snapshot
 
 _COMPUTES_NOTHING = frozenset(("__new__", "__init__", "__repr__", "__tensor_flatten__", "__tensor_unflatten__"))
@@ -32,10 +36,10 @@ class _MetadataStays(NamedTuple):
     names: frozenset[str]
 
     def __call__(self, metadata: object) -> Check:
-        before = self._content(metadata)
-        return lambda: None if self._content(metadata) == before else changed(self.what)
+        before = self.content(metadata)
+        return lambda: None if self.content(metadata) == before else changed(self.what)
 
-    def _content(self, metadata: object) -> object:
+    def content(self, metadata: object) -> object:
         if is_record(metadata):
             return snapshot({name: item for name, item in stored_attributes(metadata).items() if name in self.names})
         return snapshot(metadata)
@@ -94,7 +98,17 @@ def assume_wrappers_stay(
                     continue
                 seen.add(id(value))
                 # Dynamo may replay the graph's own changes after the journal has taken its picture.
-                is_rewritten = any(is_changed(tx, tracker) for tracker in tracked_within(tx, value))
-                if not is_rewritten and name in (names := _names_read_by(type(wrapper))):
-                    assume(tx, _MetadataStays(f"`{name}` of a {type(wrapper).__name__}", names), origin.source)
+                rewritten = [tracker for tracker in tracked_within(tx, value) if is_changed(tx, tracker)]
+                names, what = _names_read_by(type(wrapper)), f"`{name}` of a {type(wrapper).__name__}"
+                if name in names and not rewritten:
+                    assume(tx, _MetadataStays(what, names), origin.source)
+                elif name in names and SavedTensors.of(output).holds(wrapper):
+                    stays = _MetadataStays(what, names)
+                    is_read = any(not (w := pending_writes(tx, each)) or w.keys() & names for each in rewritten)
+                    if is_read and (
+                        not is_fullgraph(tx) or stays.content(value) != stays.content(materialise(tx, origin))
+                    ):
+                        break_graph(
+                            Cause.BACKWARD_READS_CHANGE, f"the compiled code changes {what}, which backward reads"
+                        )
     return original(output, *args, **kwargs)

@@ -11,7 +11,7 @@ from torch._dynamo.variables import VariableTracker
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
-from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_with
+from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_together, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, value_in
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
@@ -74,12 +74,18 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
 def refuse_write_to_shared_dict(tx: Translator, plain: VariableTracker) -> None:
     """An attribute is set on a plain tensor, which need not be an input of the graph."""
 
+    def shares(tensor: object, *instances: object) -> bool:
+        return any(real_entries(instance) is real_entries(tensor) for instance in instances)
+
     def is_shared() -> bool:
         state = existing_state(tx.output)
         if state is None or plain.source is None or not is_in_frame(plain.source):
             return False
-        entries = real_entries(value_in(tx, plain.source))
-        return any(real_entries(instance.real) is entries for instance in state.inputs.values())
+        if shares(value_in(tx, plain.source), *(instance.real for instance in state.inputs.values())):
+            return True
+        if sources := [instance.source for instance in state.inputs.values()]:
+            guard_together([plain.source, *sources], lambda *given: not shares(*given), "the inputs share no __dict__")
+        return False
 
     if proved_wrong(tx, refuse_write_to_shared_dict, is_shared):
         break_graph(Cause.SHARED_DICT, "an attribute is set on a plain tensor that shares a subclass's `__dict__`")
