@@ -77,7 +77,7 @@ AS_IN_EAGER = {
         members=("def effect(self):\n    Sub.count += 1", "is_closed = True"),
     ),
     "plain tensor that comes to share an instance's dictionary": program(
-        "p.k = getattr(a, 'level', 2); a.k = 6; LOG.append(0); v = 1",
+        "p.k = getattr(a, 'level', 2); a.k = 6; LOG.append('__bool__' in vars(Sub)); v = 1",
         "v",
         FROZEN,
         CALL,

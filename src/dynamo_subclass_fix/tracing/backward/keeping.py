@@ -103,14 +103,15 @@ class Keeping:
     ) -> None:
         fakes = [node.meta["example_value"] for node in graph.nodes if node.op == "placeholder"]
         saved, used = SavedTensors.of(output), set(USED_BY_BACKWARDS.of(output))
-        read = saved_for_results(graph) | used | set(PACKED.peek(output) or ())
+        memory = saved.memory_saved_by(nodes_with_a_gradient(graph))
+        packed = {key for key, fake in (PACKED.peek(output) or {}).items() if storages_of(fake) & memory}
+        read = saved_for_results(graph) | used | packed
         self._uses = {place: _use_of(fakes[place], saved, read) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
-        memory = saved.memory_saved_by(nodes_with_a_gradient(graph))
         self._leaves = {
             place: [at for at, leaf in enumerate(leaves_of(fake)) if storages_of(leaf) & memory]
             for place, fake in enumerate(fakes)

@@ -165,7 +165,7 @@ def _returned(tracer_name: str, traced: Any) -> VariableTracker:
 def _note_passing(tx: Translator, outputs: Arguments, results: Arguments) -> None:
     """An outer tensor that the forward has only stored somewhere is made an output too, which takes no gradient."""
     for each in map(unwrapped, outputs or ()):
-        is_outer = is_a(each, variables.TensorVariable) and is_within(tx.output.current_tracer, each.proxy.tracer)
+        is_outer = is_a(each, variables.TensorVariable) and is_within(tx.output.current_tracer, each.as_proxy().tracer)
         if is_outer and not any(each is result for result in results):
             _PASSING.of(tx.output).append((each, dict(vars(each))))
 
