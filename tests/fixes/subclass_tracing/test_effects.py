@@ -7,6 +7,7 @@ import gc
 import pytest
 import torch
 from subclass_zoo import Bare, Shifting, Weight, of, plain, weight
+from torch._dynamo.variables import VariableTracker
 
 from harness import Compiler, needs_torch, run_python
 
@@ -190,6 +191,31 @@ def test_long_chain_of_results_that_refer_to_each_other(step, length):
         assert (got.parents[0] is got.parents[1]) == (want.parents[0] is want.parents[1])
         got, want = got.parents[0], want.parents[0]
     assert got is x
+
+
+def test_work_grows_no_faster_than_the_chain(monkeypatch):
+    visits, visit = [], VariableTracker.visit
+
+    def counting(look, *args, **kwargs):
+        return visit(lambda tracker: visits.append(None) or look(tracker), *args, **kwargs)
+
+    def work_for(length):
+        def program(x):
+            for _ in range(length):
+                x = x + 1
+            return x
+
+        torch._dynamo.reset()
+        visits.clear()
+        Compiler("eager")(program)(torch.ones(2).as_subclass(Recorded))
+        return len(visits)
+
+    # Older releases visit by recursion, and only the outermost call is to count.
+    def outermost(look, *args, **kwargs):
+        return visit(look, *args, **kwargs) if "counting" in look.__qualname__ else counting(look, *args, **kwargs)
+
+    monkeypatch.setattr(VariableTracker, "visit", staticmethod(outermost))
+    assert 0 < work_for(60) <= 8 * work_for(10)
 
 
 class Labelled(torch.Tensor):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo import convert_frame, source, symbolic_convert
+from torch._dynamo import codegen, convert_frame, source, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
@@ -33,7 +33,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward import activations
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
-from dynamo_subclass_fix.tracing.boundary.carried import keep_closure_unread
+from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep_closure_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
 from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
@@ -87,6 +87,8 @@ def install(seams: Seams) -> None:
         seams.wrap(module, "get_fake_value", failures.fake_result, ("node", "tx"))
 
     seams.wrap(PyCodegen, "__call__", outputs.generate, ("self", "value"))
+    if hasattr(codegen, "_contains_unrealized_lazy_constant"):
+        seams.wrap(codegen, "_contains_unrealized_lazy_constant", holds_no_constant, ("value",))
     seams.wrap(source.TensorPropertySource, "reconstruct", arguments.load_size, ("self", "codegen"))
     seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
     if hasattr(NestedUserFunctionVariable, "_get_function_impl"):

@@ -12,6 +12,7 @@ from torch._dynamo.variables.base import VariableTracker
 from dynamo_subclass_fix.torch_api.frames import is_running
 from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, is_unrealised, sequence_items, unwrapped
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
+from dynamo_subclass_fix.tracing.trackers import Instance
 
 
 def items_of(tracker: VariableTracker) -> list[VariableTracker]:
@@ -44,6 +45,18 @@ def generate_unread(codegen: PyCodegen, tracker: VariableTracker, generate: Call
         return generate()
     finally:
         vars(tracker).pop("is_python_constant", None)
+
+
+def holds_no_constant(original: Callable[..., bool], tracker: VariableTracker, *args: object) -> bool:
+    """Newer releases ask this of each value that they generate, and would walk a whole chain of instances for each."""
+    waiting, seen = [tracker], set()
+    while waiting:
+        if is_a(part := unwrapped(waiting.pop()), Instance):
+            return True
+        if id(part) not in seen:
+            seen.add(id(part))
+            waiting += items_of(part)
+    return original(tracker, *args)
 
 
 def keep_closure_unread(
