@@ -85,6 +85,12 @@ AS_IN_EAGER = {
         CALL,
         base="torch.nn.Parameter",
     ),
+    "view from no_grad of a plain result": program(
+        "u = (a * 2).as_subclass(torch.Tensor); with torch.no_grad(): v = u.t()", "u, v", TRAINED, CALL, BACKWARD
+    ),
+    "view from no_grad of a plain result that is not returned": program(
+        "u = (a * 2).as_subclass(torch.Tensor); with torch.no_grad(): v = u.t()", "v, b * 2", TRAINED, CALL, BACKWARD
+    ),
     "is_leaf after data is assigned": program(
         "a.data = a.detach() * 2; v = a * (2 if a.is_leaf else 3)", "v", TRAINED, CALL, BACKWARD
     ),
