@@ -65,7 +65,7 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
         is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
         return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
     # A view from `no_grad()` requires grad and passes none. AOTAutograd would remake it with a history.
-    return fakes[-1].requires_grad and not has_history(fakes[0]) and (shares_its_root or fakes[0].requires_grad)
+    return shares_its_root and fakes[-1].requires_grad and not has_history(fakes[0])
 
 
 def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
