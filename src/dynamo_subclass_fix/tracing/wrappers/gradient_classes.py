@@ -22,7 +22,9 @@ WRONG_GUESSES: Note[list[Hashable]] = Note("wrong guesses", list)
 
 def note_question(tx: Translator, callee: VariableTracker, args: Arguments) -> None:
     # At the end of a loop, torch 2.5 calls `StopIteration` with the iterator in the place of `tx`.
-    if not args or current_backward(tx.output) is None or not is_a(tensor := args[0].realize(), TensorVariable):
+    # One release passes the bare text of an exception in place of a tracker.
+    is_asked = bool(args) and current_backward(tx.output) is not None and not isinstance(args[0], str)
+    if not is_asked or not is_a(tensor := args[0].realize(), TensorVariable):
         return
     function, state = known_value(callee), existing_state(tx.output)
     if function is isinstance and len(args) == 2:
