@@ -52,6 +52,8 @@ def is_rewritten_view(tx: Translator, tensor: VariableTracker) -> bool:
     earlier = set(graph.nodes)
 
     def is_written() -> bool:
+        if not tx.output.root_tx.current_instruction.opname.startswith("RETURN_"):
+            return True  # The graph ends at a break, which the write may follow.
         targets = (node.all_input_nodes[0] for node in graph.nodes if node not in earlier and is_writing(node))
         return any(storages_of(each) & memory for each in tensors_of(*targets))
 
