@@ -117,7 +117,7 @@ class Keeping:
             for place, fake in enumerate(fakes)
             if is_users_wrapper(type(fake))
         }
-        self._instances, self._likenesses, self._running = set(places), likenesses, threading.local()
+        self._likenesses, self._running = likenesses, threading.local()
         self._places_by_index: dict[type, dict[int, int]] = {}
         self._unsaved: dict[type, list[tuple[int, list[int]]]] = {}
         self._saves = 0
