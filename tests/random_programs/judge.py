@@ -12,6 +12,7 @@ from random_programs.observing import differences, is_backward, observe
 
 _KERNEL_ERROR = "OverflowError"  # what the operator `bounded` raises
 _BREAK_ERRORS = {"Unsupported", "UserError", "UncapturedHigherOrderOpError"}
+_BREAK_ERRORS |= {"TorchRuntimeError", "BackendCompilerFailed"}  # Without fullgraph, that code runs eagerly.
 _HOOK_ON_RESULT = re.compile(r"r\[\d\]\.(register_hook|retain_grad)")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,6 +36,34 @@ def has_saved_tensor_hooks() -> bool:
     finally:
         _autograd._saved_tensors_hooks_enable()
     return False
+
+
+class _PushedHooks(threading.local):
+    def __init__(self) -> None:
+        self.pairs: list[tuple[object, object]] = []
+
+
+_pushed = _PushedHooks()
+
+
+def push_hooks(original: Callable[..., None], pack: object, unpack: object) -> None:
+    """Releases before 2.8 do not show the hooks on saved tensors, so this and `pop_hooks` keep a record of them."""
+    original(pack, unpack)
+    _pushed.pairs.append((pack, unpack))
+
+
+def pop_hooks(original: Callable[[], None]) -> None:
+    original()
+    del _pushed.pairs[-1:]
+
+
+def saved_tensor_hooks() -> tuple[object, ...]:
+    """The two that are in force, if any. They are None if an old release has had them from another thread."""
+    if RELEASE >= (2, 8):
+        return _autograd._top_saved_tensors_default_hooks(True) or ()
+    if _pushed.pairs:
+        return _pushed.pairs[-1]
+    return (None, None) if has_saved_tensor_hooks() else ()
 
 
 def compile_finding_functions(compile: Callable[[], Result]) -> tuple[Result, list[type]]:

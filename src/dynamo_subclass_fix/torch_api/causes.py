@@ -78,7 +78,7 @@ class Cause(enum.Enum):
     )
     DATA_ORDER = (
         Topic.SUBCLASS,
-        "assigning `.data` of a plain tensor beside an instance's, before a write to it, or in a swap",
+        "assigning `.data` of a plain tensor beside an instance's, in a swap, or to memory that is written or kept",
         "Do that outside the compiled code",
     )
     SHARED_DICT = (
@@ -113,8 +113,8 @@ class Cause(enum.Enum):
     )
     HOOK_SEES_WRITE = (
         Topic.SUBCLASS,
-        "setting an attribute of an input that autograd saves, while hooks on saved tensors are active",
-        "Set it before the call",
+        "making an instance that autograd saves, or setting its attribute, under the program's hooks on saved tensors",
+        "Do that before the call",
     )
     GRAD_AND_BACKWARD = (
         Topic.SUBCLASS,

@@ -98,6 +98,18 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
+def has_lost_its_version(tensor: Tensor) -> bool:
+    """An inference tensor that is given ordinary data is none any more, yet has no counter, and so can have no view."""
+    with torch._C.DisableTorchFunction():
+        if Tensor.is_inference(tensor):
+            return False
+    try:
+        tensor_property(tensor, "_version")
+    except RuntimeError:
+        return True
+    return False
+
+
 def counters_of(tensor: Tensor) -> list[Tensor]:
     """Those with a `_version` of their own: the tensor and, if it is a wrapper, its innermost ones."""
     return [tensor, *leaves_of(tensor)] if is_flattenable(tensor) else [tensor]

@@ -28,7 +28,7 @@ from torch._functorch._aot_autograd import runtime_wrappers
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, pop_hooks, push_hooks
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
@@ -257,6 +257,8 @@ def mend_old_releases(seams: Seams) -> None:
         seams.wrap(InstructionTranslatorBase, "store_attr_graph_break", _break_at_store, ("self", "inst"))
     if RELEASE < (2, 8):
         seams.wrap(symbolic_convert, "cleaned_instructions", _disassemble_once, ("code",))
+        seams.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", never_a_root_frame(push_hooks))
+        seams.wrap(torch._C._autograd, "_pop_saved_tensors_default_hooks", never_a_root_frame(pop_hooks))
     if RELEASE < (2, 16):
         seams.require(guards.GuardBuilder, "get")
         seams.wrap(guards.GuardBuilder, "__init__", _make_guard_builder, ("self",))

@@ -20,7 +20,7 @@ from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, is_input
+from dynamo_subclass_fix.tracing.trackers import Class, Instance
 
 #: Each attribute that a backward has read, by its owner and its name, with the value that it found.
 _READS: Note[dict[tuple[VariableTracker, str], VariableTracker | None]] = Note("backward reads", dict)
@@ -71,11 +71,8 @@ def assume_reads_stay(tx: Translator) -> None:
     reads = _READS.peek(tx.output) or {}
     paths = _paths_used(tx.output, {value.source for value in reads.values() if value is not None and value.source})
     for (owner, name), value in reads.items():
-        # Dynamo may replay a change to a dictionary or an object only after the journal has taken its picture.
-        is_replayed_late = is_input(owner) and owner.namespace is not None and is_changed(tx, owner.namespace)
-        if not is_replayed_late:
-            is_deep = value is not None and value.source is not None and not any(_writes_within(tx, value))
-            assume(tx, AttributeStays(name, [(), *(paths[value.source] if value and is_deep else ())]), owner)
+        within = () if value is None or value.source is None else paths[value.source]
+        assume(tx, AttributeStays(name, [(), *within]), owner)
 
 
 def _paths_used(output: OutputGraph, roots: set[Source]) -> dict[Source, set[Path]]:

@@ -30,11 +30,13 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, is_one_item, key_of
-from dynamo_subclass_fix.torch_api.tensors import has_values_of, leaves_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Translator,
+    dict_items,
     is_a,
     is_unrealised,
+    known_value,
     pending_writes,
     pin,
     unrealised_value,
@@ -94,11 +96,11 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
         operands = list(map(_receiver_of, operands))
     holders = [each for each in operands if each.source is not None and not is_unrealised(each)]
     if is_attribute and holders:
-        _refuse_if_written(tx, holders[0], lambda: name in pending_writes(tx, holders[0]))
+        _refuse_if_written(tx, holders[0], lambda: pending_writes(tx, holders[0]).get(name))
         if _is_stored(holders[0], name):
             places[holders[0].source, ((True, name),)] = tx.stack[-1]
     elif opname == "LOAD_GLOBAL":
-        _refuse_if_written(tx, None, lambda: name in tx.symbolic_globals)
+        _refuse_if_written(tx, None, lambda: tx.symbolic_globals.get(name))
         if (found := tx.stack[-1]) is not None and found.source is not None:
             places[found.source, ()] = found
     else:
@@ -118,13 +120,21 @@ def _note_use(tx: Translator, holder: VariableTracker, keys: list[int | str]) ->
     """As by a subscript, `in`, `get`, `len` or `getattr`, which may find nothing."""
     places, is_container = _ALL.of(tx.output), is_a(holder, _CONTAINERS)
     if is_container:
-        _refuse_if_written(tx, holder, lambda: is_changed(tx, holder))
+        before = _items_of(holder, keys)
+        is_fixed = is_fullgraph(tx)
+        _refuse_if(tx, holder, lambda: _items_of(holder, keys) != before if is_fixed else is_changed(tx, holder))
     if is_container or vars(holder).get("value") is os.environ:
         paths: list[Path] = [((False, key),) for key in keys]
         paths += [] if keys else [()]
     else:
         paths = [((True, key),) for key in keys if isinstance(key, str) and _is_stored(holder, key)]
     places.update({(holder.source, path): tx.stack[-1] for path in paths})
+
+
+def _items_of(container: VariableTracker, keys: list[int | str]) -> list[object]:
+    if not is_a(container, ConstDictVariable):
+        return list(map(id, vars(container)["items"]))
+    return [id(item) for key, item in dict_items(container) if not keys or known_value(key.realize()) in keys]
 
 
 def _is_stored(holder: VariableTracker, name: str) -> bool:
@@ -134,11 +144,19 @@ def _is_stored(holder: VariableTracker, name: str) -> bool:
     return name.isidentifier() and not is_computed and not is_a(holder, (TensorVariable, *_CONTAINERS))
 
 
-def _refuse_if_written(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
-    """Each call changes it for the earlier ones too, whose backward passes may yet be pending."""
-    if is_fullgraph(tx) or (holder is not None and is_under_an_instance(tx.output, holder.source)):
+def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_write: Callable[[], object]) -> None:
+    """Each call changes it for the earlier ones too, whose backward passes may yet be pending.
+
+    Where the graph cannot break, that is checked for when the pass starts. A write after the lookup is refused.
+    """
+    allowed = last_write() if is_fullgraph(tx) else None
+    _refuse_if(tx, holder, lambda: last_write() is not allowed)
+
+
+def _refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
+    if holder is not None and is_under_an_instance(tx.output, holder.source):
         return
-    if proved_wrong(tx, _refuse_if_written, lambda: follows_an_instance(tx.output) and is_written()):
+    if proved_wrong(tx, _refuse_if, lambda: follows_an_instance(tx.output) and is_written()):
         break_graph(Cause.BACKWARD_READS_CHANGE, "a backward looks up something that the compiled code also changes")
 
 
@@ -168,6 +186,8 @@ def _test_for(before: object) -> Callable[[object], bool]:
         return lambda now: type(now) is tuple and len(now) == len(tests) and all(t(n) for t, n in zip(tests, now))
     if not isinstance(before, Tensor):
         return likeness_test(before)
+    with torch._C.DisableTorchFunction():  # It may be a result, and so close a cycle through its `grad_fn`.
+        before = Tensor.detach(before) if has_history(before) else before
 
     def has_its_values(now: object) -> bool:
         """Offloading and sharding put back another tensor with the same values."""
@@ -204,7 +224,7 @@ def assume_lookups_stay(tx: Translator) -> None:
         for name in pending_writes(tx, each)
     }
     for (source, path), found in places.items():
-        if (found is not None and (is_unrealised(found) or found.source in passed)) or (source, path) in written:
+        if found is not None and (source, path) not in written and (is_unrealised(found) or found.source in passed):
             continue
         if is_in_frame(source) and not is_under_an_instance(tx.output, source):
             root, whole = _way_to(tx, source, path)

@@ -21,7 +21,7 @@ from dynamo_subclass_fix.tracing.backward.assumptions import Check, changed
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
-from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
+from dynamo_subclass_fix.tracing.mentions import names_used
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import existing_state
 from dynamo_subclass_fix.tracing.wrappers.metadata import materialise, origin_of, tracked_within

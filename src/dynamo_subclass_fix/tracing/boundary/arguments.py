@@ -42,8 +42,7 @@ from dynamo_subclass_fix.tracing.classes import (
     is_view_of_an_instance,
     overridden_names,
 )
-from dynamo_subclass_fix.tracing.dispatch.data import PRECEDES_AN_INSTANCE
-from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
+from dynamo_subclass_fix.tracing.mentions import names_used
 from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, state_of
 
 Compiled = Callable[..., Any]
@@ -89,7 +88,7 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
             take_instances_as_gradients(function, has_own_backward=has_traced_a_backward(output))
         return compiled, functions
 
-    if existing_state(output) is None and not (follows_an_instance(output) or PRECEDES_AN_INSTANCE.peek(output)):
+    if existing_state(output) is None and not follows_an_instance(output):
         return compile()[0]
     if "specialization" in graph.meta:
         return _call_backend_late(original, output, graph, *args, **kwargs)

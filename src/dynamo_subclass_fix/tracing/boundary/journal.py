@@ -63,6 +63,8 @@ def _open_journal(tx: Translator) -> Journal:
     journal = state.journal = state.journal or Journal(tx)
     if journal.replayer not in effects:
         effects.track_object_existing(journal.replayer, journal.tracker)
+        # Dynamo replays from the last object to the first, and an assumption must find all else in place.
+        effects.id_to_variable = {id(journal.replayer): journal.tracker, **effects.id_to_variable}
     effects.store_attr(journal.tracker, "writes", journal.log)
     return journal
 

@@ -21,9 +21,11 @@ from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, 
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
 from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
+from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
+from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
@@ -121,6 +123,8 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     assume_reads_stay(output.root_tx)
     assume_lookups_stay(output.root_tx)
     guard_overlap(output)
+    guard_hooks_if_they_matter(output.root_tx)
+    guard_written_views(output)
     count_writes_to_new_data(output.root_tx)
     if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):
         use_codegen(output.root_tx)

@@ -32,6 +32,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
+from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
@@ -182,6 +183,8 @@ def _unpack_saved(tx: Translator, context: VariableTracker, results: Arguments) 
     box = vars(context).get("saved_tensors")
     if box is None or not instances_in(box.tensors):
         return
+    for instance in () if _HOOKED_CHECKPOINT.of(tx.output) else instances_in(box.tensors):
+        note_saved_by_a_function(tx, instance)
     is_hooked = bool(_HOOKED_CHECKPOINT.of(tx.output)) or are_hooks_set(tx)
     made = {id(each) for each in instances_in(results) if not is_within(tx.output.current_tracer, each.home)}
     box.tensors = [to_plain(each) if is_hooked or id(each.unwrap()) in made else each for each in box.tensors]
@@ -292,7 +295,10 @@ def _bring_out(
         # Autograd returns `x.view_as(x)` for an input, so that the input keeps its own history.
         if has_own_torch_function(instance.class_type) or "view_as" in overridden_names(instance.class_type):
             return _viewed_by_own_code(tx, instance, outside)
-        return Instance.over(tx, outside, instance.class_type) if claimants_among(tx, [instance]) else outside
+        if not claimants_among(tx, [instance]):
+            return outside
+        note_new(tx, view := Instance.over(tx, outside, instance.class_type))
+        return view
 
     def check(part: VariableTracker) -> None:
         if is_new_object(part) or (

@@ -22,24 +22,18 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
-from dynamo_subclass_fix.torch_api.tensors import (
-    base_of,
-    has_history,
-    is_view_with_fixed_history,
-    storages_of,
-    tensor_property,
-    tensors_of,
-    times_written,
-)
+from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
+from dynamo_subclass_fix.tracing.boundary.written_views import peculiarity_of, real_input
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.dispatch.failures import may_raise_when_run
-from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state, state_of
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
 Compiled = Callable[..., Any]
 _OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
@@ -60,11 +54,13 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
     state, tx = existing_state(output), output.root_tx  # There is none if a graph is compiled again during a call.
     cls = next(iter((state and state.classes) or (classes_met_before(tx.f_code) if tx else ())), None)
     # Under compiled autograd, some releases would drop the gradients of a graph that was not compiled.
-    if cls is None or is_fullgraph(output.root_tx) or output.export or is_autograd_compiled():
+    if cls is None or output.export or is_autograd_compiled():
         return original(output, graph, *args, **kwargs)
     _LazyGraphModule.force_recompile(graph)
     as_it_is, backend = graph.forward, output.compiler_fn  # A backend may edit the graph before it fails.
     if (reason := _known_obstacle(output, graph)) is None:
+        if is_fullgraph(tx):
+            return original(output, graph, *args, **kwargs)
         with _modes_restored():
             try:
                 return original(output, graph, *args, **kwargs)
@@ -90,15 +86,14 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
         return "the graph writes to inputs that share memory"
     if has_watched_activation(output, graph.graph):
         return "a hook, `retain_grad()` or `autograd.grad` may ask for the gradient of a value that the graph has used"
-    examples = (node.meta["grapharg"].example for node in written_inputs(output))
-    written = [state_of(output).stand_ins.get(id(value), (value, value))[1] for value in examples]
+    written = {node: real_input(output, node) for node in written_inputs(output)}
     enters_inference_mode = switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled()
-    if enters_inference_mode and any(map(torch.Tensor.is_inference, written)):
+    if enters_inference_mode and any(map(torch.Tensor.is_inference, written.values())):
         return "the graph enters inference mode and writes to an inference tensor from outside"
-    if any(map(is_view_with_fixed_history, written)):
-        return "the graph writes to a view that an `autograd.Function` or `no_grad()` has made"
-    if any(tensor_property(each, "_backward_hooks") and base_of(each) is not each for each in written):
-        return "the graph writes to a view that has a hook, which autograd then passes by"
+    for peculiarity in filter(None, map(peculiarity_of, written.values())):
+        return f"the graph writes to {peculiarity}"
+    if any(has_history(real) and is_written_through_data(output, node) for node, real in written.items()):
+        return "the graph writes through `.data` to an input that has a history"
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"

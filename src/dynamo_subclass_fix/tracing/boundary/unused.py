@@ -19,10 +19,12 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, s
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 
 
-def nodes_in_use(graph: Graph, passes: Callable[[Node], bool] = lambda _: True) -> set[Node]:
-    """Those that lead to a result or an effect, along nodes that pass the test."""
+def nodes_in_use(
+    graph: Graph, starts: Callable[[Node], bool] = lambda _: True, passes: Callable[[Node], bool] = lambda _: True
+) -> set[Node]:
+    """Those that lead to a result or an effect that `starts` accepts, along nodes that `passes` accepts."""
     written = written_memory(graph)
-    waiting = [node for node in graph.nodes if _has_effect(node, written)]
+    waiting = [node for node in graph.nodes if _has_effect(node, written) and starts(node)]
     found = set(waiting)
     while waiting:
         fresh = [node for node in waiting.pop().all_input_nodes if node not in found and passes(node)]
@@ -49,7 +51,12 @@ def inputs_without_a_gradient(graph: Graph) -> list[int]:
 
 def nodes_with_a_gradient(graph: Graph) -> set[Node]:
     """Those that the gradient of a result may pass."""
-    return nodes_in_use(graph, _may_pass_a_gradient)
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    written = written_memory(graph)
+    candidates = (node for node in inputs if any(storages_of(fake) & written for fake in tensors_of(node)))
+    leaves = tensors_of(*(node for node in candidates if _is_a_leaf_on_its_own(node, inputs)))
+    trained = {id(fake) for fake in leaves if fake.requires_grad}  # A write gives these no history.
+    return nodes_in_use(graph, lambda node: id(node.meta.get("example_value")) not in trained, _may_pass_a_gradient)
 
 
 def _hides_history(node: Node) -> bool:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,22 +14,19 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
-from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of
 from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
-from dynamo_subclass_fix.tracing.classes import overridden_names, own_names
-from dynamo_subclass_fix.tracing.dispatch.data import is_data_written
-from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
+from dynamo_subclass_fix.tracing.classes import overridden_names
+from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
+from dynamo_subclass_fix.tracing.mentions import functions_among, names_and_texts, names_of_class
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
-
-_ASKS_FOR_ANYTHING = frozenset(("__class__", "__dict__", "vars", "dir", "type"))
 
 
 def name_of(operator: OpOverload | OpOverloadPacket) -> str:
@@ -44,7 +39,7 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     if name.startswith(("aten::", "prims::")):
         return
     kernels = kernels_of(name)
-    names = None if kernels is None else _names_in(kernels)
+    names = None if kernels is None else names_and_texts(kernels)
     schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
@@ -61,7 +56,8 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
 
 def _is_written(tx: Translator, instance: Instance) -> bool:
     """Whether the graph has so far written to an input's memory."""
-    return is_input(instance) and (bool(times_written(instance.as_proxy().node)) or is_data_written(tx, instance))
+    node = instance.as_proxy().node
+    return is_input(instance) and (bool(times_written(node)) or is_written_through_data(tx.output, node))
 
 
 def _is_written_at_all(tx: Translator, instance: Instance) -> bool:
@@ -80,7 +76,7 @@ def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[st
     held = [] if real is None else list(storage.real_entries(real))
     if names is None:
         return bool(written or held) and not _is_written_in_cpp(operator)
-    return not names.isdisjoint((*written, *held, *_names_of_class(instance)))
+    return not names.isdisjoint((*written, *held, *names_of_class(instance.class_type)))
 
 
 def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[str] | None) -> bool:
@@ -88,8 +84,10 @@ def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[st
     held = set() if instance.real is None else set(storage.real_entries(instance.real))
     if (definition := _definition_of(operator)) is not None:
         # These run while compiling, on plain fakes.
-        traced = _functions([definition._setup_context_fn, definition._backward_fn])
-        if torch.is_grad_enabled() and not _names_in(traced).isdisjoint((*held, *_names_of_class(instance))):
+        traced = functions_among([definition._setup_context_fn, definition._backward_fn])
+        if torch.is_grad_enabled() and not names_and_texts(traced).isdisjoint(
+            (*held, *names_of_class(instance.class_type))
+        ):
             return True
         steps = (
             step
@@ -113,21 +111,8 @@ def _is_any_changed(tx: Translator, places: set[AttrSource]) -> bool:
     return any(not places.isdisjoint(chain_of(source)) for source in sources)
 
 
-def _names_of_class(instance: Instance) -> set[str]:
-    cls = instance.class_type
-    return {
-        *own_names(cls),
-        *(base.__name__ for base in cls.__mro__ if base not in torch.Tensor.__mro__),
-        *_ASKS_FOR_ANYTHING,
-    }
-
-
 def _definition_of(name: str) -> Any:
     return sys.modules["torch._library.custom_ops"].OPDEFS.get(name.partition(".")[0])
-
-
-def _functions(candidates: Iterable[Any]) -> list[types.FunctionType]:
-    return [function for function in map(inspect.unwrap, candidates) if isinstance(function, types.FunctionType)]
 
 
 def kernels_of(name: str) -> list[types.FunctionType] | None:
@@ -138,12 +123,7 @@ def kernels_of(name: str) -> list[types.FunctionType] | None:
     functions += [
         cell.cell_contents for kernel in definition._backend_fns.values() for cell in kernel.__closure__ or ()
     ]
-    return _functions(functions)
-
-
-def _names_in(kernels: list[types.FunctionType]) -> set[str]:
-    constants = (text for kernel in kernels for code in code_objects(kernel.__code__) for text in code.co_consts)
-    return {text for text in constants if isinstance(text, str)}.union(*map(names_used, kernels))
+    return functions_among(functions)
 
 
 def _is_written_in_cpp(name: str) -> bool:

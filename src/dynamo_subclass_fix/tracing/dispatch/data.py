@@ -14,7 +14,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
@@ -81,6 +81,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     note_assignment(tx, is_to_instance=True)
     values = graph_call(tx, torch.detach, to_plain(value))
     values.as_proxy().node.meta["example_value"] = fake_of(values).data  # Each object counts its own writes.
+    _refuse_overwriting_saved(tx, value, values.as_proxy().node)
     _NEW_DATA.of(tx.output).setdefault(instance, []).append(values)
     storage.note_write(tx, instance, "data", values)
     state_of(tx.output).reassigned.add(id(instance.real))
@@ -123,7 +124,7 @@ def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: Variab
     refuse_losing_old_data(tx, tensor, value)
     refuse_replacing_saved_data(tx, tensor, value)
     refuse_inference_data(tx, tensor, value)
-    refuse_writing_to_shared_data(tx, value)
+    refuse_sharing_new_data(tx, tensor, value)
     note_assignment(tx, is_to_instance=False)
 
 
@@ -133,21 +134,22 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: Varia
     is_viewed = any(storages_of(fake) & memory for fake in tensors_of(*tensor.as_proxy().node.users))
     if not is_viewed or (isinstance(value, TensorVariable) and storages_of(fake_of(value)) & memory):
         return
-    views: list[int] = []
-
-    def look(held: VariableTracker) -> None:
-        if is_a(held, TensorVariable) and fake_of(held) is not fake_of(tensor) and not is_input(held):
-            views.extend(storages_of(fake_of(held)) & memory)
-
-    effects, frames = tx.output.side_effects, frames_of(tx.output.current_tx)
-    stored = [effects.store_attr_mutations, effects.id_to_variable]
-    VariableTracker.visit(look, [[[frame.stack, frame.symbolic_locals] for frame in frames], stored])
-    if views and is_ours_by_the_end(tx, refuse_losing_old_data):
+    if _is_held(tx.output, memory, beside=tensor) and is_ours_by_the_end(tx, refuse_losing_old_data):
         break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned while its old value is still held")
 
 
-#: Whether the frame was traced again because it meets a subclass, which its graph may end before.
-PRECEDES_AN_INSTANCE = Note("precedes an instance", bool, Lifetime.FRAME)
+def _is_held(output: OutputGraph, memory: set[int], beside: VariableTracker) -> bool:
+    """Whether the program can still reach another tensor that the graph has made in this memory."""
+    views: list[int] = []
+
+    def look(held: VariableTracker) -> None:
+        if is_a(held, TensorVariable) and fake_of(held) is not fake_of(beside) and not is_input(held):
+            views.extend(storages_of(fake_of(held)) & memory)
+
+    is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
+    frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
+    VariableTracker.visit(look, [frames, output.side_effects.store_attr_mutations, output.side_effects.id_to_variable])
+    return bool(views)
 
 
 def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
@@ -156,7 +158,7 @@ def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
     def is_ours() -> bool:
         return has_met_a_subclass(tx.output) or follows_an_instance(tx.output)
 
-    return is_ours() or (proved_wrong(tx, topic, is_ours) and PRECEDES_AN_INSTANCE.set(tx.output, True))
+    return is_ours() or proved_wrong(tx, topic, is_ours)
 
 
 def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
@@ -179,6 +181,9 @@ def refuse_replacing_saved_data(tx: Translator, tensor: VariableTracker, value: 
 def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Being an inference tensor goes with the data, and having a version stays with the object. No fake shows that."""
     if torch.is_inference_mode_enabled():
+        # Dynamo's `set_` leaves a plain tensor as it was.
+        if not is_a(tensor, Instance) and is_ours_by_the_end(tx, refuse_inference_data):
+            break_graph(Cause.TENSOR_PROPERTY, "`data` of a plain tensor is assigned in inference mode")
         return
     memory = _memory_of(tensor, value)
     inputs = (node for node in tx.output.root_tracer.graph.nodes if node.op == "placeholder")
@@ -191,19 +196,25 @@ def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: Variab
         break_graph(Cause.TENSOR_PROPERTY, "an assignment to `data` involves an inference tensor, outside that mode")
 
 
-def refuse_writing_to_shared_data(tx: Translator, value: VariableTracker) -> None:
-    """AOTAutograd turns a write into a new tensor, and would assign that in place of the memory that is shared."""
+def refuse_sharing_new_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """AOTAutograd would give the tensor a copy, if the graph goes on to write to that memory or returns it."""
     memory, graph = _memory_of(value), tx.output.root_tracer.graph
     # An input keeps its memory, into which the compiler copies the new values at the end.
-    earlier = set() if memory and is_in_an_input(graph, fake_of(value)) else set(graph.nodes)
+    is_given = bool(memory) and is_in_an_input(graph, fake_of(value))
+    earlier = set() if is_given else set(graph.nodes)
 
-    def is_written() -> bool:
+    def is_shared() -> bool:
+        if not follows_an_instance(tx.output):
+            return False
         writes = (node for node in graph.nodes if node not in earlier and is_writing(node))
         targets = (node.all_input_nodes[0] for node in writes if node.target is not Tensor.set_)
-        return follows_an_instance(tx.output) and any(storages_of(fake) & memory for fake in tensors_of(*targets))
+        is_written = any(storages_of(fake) & memory for fake in tensors_of(*targets))
+        return is_written or (not is_given and _is_held(tx.output, memory, beside=tensor))
 
-    if memory and proved_wrong(tx, refuse_writing_to_shared_data, is_written):
-        break_graph(Cause.DATA_ORDER, "`data` of a plain tensor is assigned, and the graph writes to that memory")
+    if memory and proved_wrong(tx, refuse_sharing_new_data, is_shared):
+        break_graph(
+            Cause.DATA_ORDER, "`data` of a plain tensor is assigned, and the graph writes to or keeps that memory"
+        )
 
 
 def _memory_of(*trackers: VariableTracker) -> set[int]:
@@ -221,10 +232,16 @@ def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator,
 
 
 def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTracker) -> None:
-    """A write through `.data` passes autograd by: it neither invalidates a saved tensor nor spares it."""
-    node, alias = instance.as_proxy().node, data.as_proxy().node
+    alias = data.as_proxy().node
     if not DATA_HAS_OWN_VERSION:
         alias.meta["example_value"] = alias.meta["example_value"].data
+    _refuse_overwriting_saved(tx, instance, alias)
+    _DATA_NODES.of(tx.output).add(alias)
+
+
+def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: Node) -> None:
+    """A write through `.data` passes autograd by: it neither invalidates a saved tensor nor spares it."""
+    node = instance.as_proxy().node
 
     def overwrites_saved() -> bool:
         if not times_written(alias):
@@ -233,10 +250,9 @@ def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTrac
         first = saved.first_to_save(node.meta["example_value"])
         return first is not None and (not is_fullgraph(tx) or first <= _last_use(alias, saved.positions))
 
-    if proved_wrong(tx, note_data_read, overwrites_saved):
+    if proved_wrong(tx, _refuse_overwriting_saved, overwrites_saved):
         happened = f"a {instance.python_type().__name__} is written through `.data`, and the backward pass needs it"
         break_graph(Cause.DATA_AFTER_USE, happened)
-    _DATA_NODES.of(tx.output).add(alias)
 
 
 def read_plain_data(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
@@ -277,9 +293,9 @@ def _is_beside_an_instance(tx: Translator) -> bool:
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)
 
 
-def is_data_written(tx: Translator, instance: Instance) -> bool:
-    memory = storages_of(fake_of(instance))
-    written = (node for node in _DATA_NODES.of(tx.output) if times_written(node))
+def is_written_through_data(output: OutputGraph, tensor: Node) -> bool:
+    memory = {storage for fake in tensors_of(tensor) for storage in storages_of(fake)}
+    written = (node for node in _DATA_NODES.of(output) if times_written(node))
     return any(storages_of(fake) & memory for fake in tensors_of(*written))
 
 

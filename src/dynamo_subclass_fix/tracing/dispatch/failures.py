@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable
 
+import torch
 from torch._dynamo.exc import TorchRuntimeError
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
@@ -12,9 +13,11 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.torch_api.tensors import is_view_with_fixed_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
@@ -32,7 +35,8 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     if not has_met_a_subclass(tx.output) or is_fullgraph(tx) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    if (may_raise_when_run(node.target) and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
+    may_raise = may_raise_when_run(node.target) or _writes_to_a_fixed_view(tx, node)
+    if (may_raise and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
         break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
     try:
         return original(node, tx, *args, **kwargs)
@@ -50,6 +54,17 @@ def _may_be_caught(tx: Translator) -> bool:
 
 def _catches(frame: Translator) -> bool:
     return has_except_clause(frame) or ("suppress" in frame.f_code.co_names and bool(frame.block_stack))
+
+
+def _writes_to_a_fixed_view(tx: Translator, node: Node) -> bool:
+    """Autograd refuses to record that, which the fake of an input does not show."""
+    targets = tensors_of(*node.all_input_nodes[:1]) if is_writing(node) and torch.is_grad_enabled() else []
+    if not any(fake.requires_grad for fake in targets):
+        return False
+    memory = storages_of(targets[0])
+    inputs = (each for each in tx.output.root_tracer.graph.nodes if each.op == "placeholder")
+    written = (each for each in inputs if any(storages_of(fake) & memory for fake in tensors_of(each)))
+    return any(is_view_with_fixed_history(real_input(tx.output, each)) for each in written)
 
 
 def _checks_indices(node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import linecache
 import os
@@ -12,7 +11,6 @@ from collections.abc import Callable, Iterable
 import torch
 from torch._dynamo.variables import TorchInGraphFunctionVariable, VariableTracker
 
-from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, pinned
 from dynamo_subclass_fix.tracing.classes import (
     ATTRIBUTE_HOOKS,
@@ -21,6 +19,7 @@ from dynamo_subclass_fix.tracing.classes import (
     overridden_names,
     own_names,
 )
+from dynamo_subclass_fix.tracing.mentions import OPERATOR, names_used
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member
 from dynamo_subclass_fix.tracing.python.storage import real_entries
 from dynamo_subclass_fix.tracing.trackers import Instance
@@ -30,8 +29,6 @@ _COPIES_FOLDER = f"<inlined>{_TORCH_FOLDER}"
 _INTROSPECTION = frozenset(("isinstance", "type", "getattr", "hasattr", "setattr", "vars", "__class__", "__dict__"))
 _NO_OPERATORS = _INTROSPECTION | ATTRIBUTE_HOOKS | {"__setattr__", "__delattr__", "__hash__"}
 _REFUSED_NAMES = ("__setattr__", "__setitem__", "__delattr__", "__delitem__")
-_OPERATOR = "an operator"
-_OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
 
 
 def inline(tx: Translator, function: Callable[..., object], args: Arguments, kwargs: Keywords) -> VariableTracker:
@@ -79,34 +76,9 @@ def would_notice(tx: Translator, function: types.FunctionType, instances: Iterab
             state = {*instance.entries, *(() if instance.real is None else real_entries(instance.real))}
             special = own_names(cls) | state | _INTROSPECTION
         if any(name.startswith("__") and name not in _NO_OPERATORS for name in special):
-            special.add(_OPERATOR)
+            special.add(OPERATOR)
         if "__getattribute__" in special or special & used:
             return True
         for name in used.intersection(vars(torch._C.TensorBase)):
             find_member(tx, cls, name)  # guards against an override added later
     return False
-
-
-@functools.lru_cache(maxsize=512)
-def names_used(function: types.FunctionType) -> frozenset[str]:
-    """The names in the function's code and in that of the functions of its module which it calls."""
-    names: set[str] = set()
-    seen, waiting = {function}, [function]
-    while waiting:
-        current = waiting.pop()
-        own = _names_in(current.__code__)
-        names |= own
-        called = [current.__globals__.get(name) for name in own]
-        called += [cell.cell_contents for cell in current.__closure__ or () if cell != types.CellType()]
-        for other in called:
-            if isinstance(other, types.FunctionType) and other not in seen and other.__module__ == function.__module__:
-                seen.add(other)
-                waiting.append(other)
-    return frozenset(names)
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    names = {name for part in code_objects(code) for name in part.co_names}
-    opcodes = (step.opname for part in code_objects(code) for step in dis.get_instructions(part))
-    has_operator = "len" in names or any(name.startswith(_OPERATOR_OPCODES) for name in opcodes)
-    return names | {_OPERATOR} if has_operator else names

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, pinned, sequence_items
+from dynamo_subclass_fix.tracing.backward.packing import note_new
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.python.storage import note_write
@@ -35,6 +36,7 @@ def adopt(tx: Translator, tensor: VariableTracker, cls: type, is_detached: bool 
         return tensor
     instance = Instance.over(tx, tensor, cls)
     instance.is_detached = is_detached
+    note_new(tx, instance)
     return instance
 
 
@@ -99,4 +101,4 @@ def change_class(tx: Translator, tensor: VariableTracker, cls: type) -> None:
         tensor.class_type = cls
         tensor.hold(tx, tensor)
     else:
-        Instance.convert(tx, tensor, cls)
+        note_new(tx, Instance.convert(tx, tensor, cls))

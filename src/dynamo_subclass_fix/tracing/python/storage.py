@@ -9,20 +9,20 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_together, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, value_in
 from dynamo_subclass_fix.torch_api.trackers import Translator, build, const, lazy, new_dict
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
-from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, runs_under_hooks
+from dynamo_subclass_fix.tracing.backward.packing import note_attribute_write
 from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_write
 from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
 from dynamo_subclass_fix.tracing.state import existing_state, state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+from dynamo_subclass_fix.tracing.trackers import Instance
 
 
 def real_entries(real: object) -> dict[str, object]:
@@ -56,14 +56,8 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
         break_graph(
             Cause.SHARED_DICT, f"`{name}` is set on a {instance.class_type.__name__} whose `__dict__` is shared"
         )
-    if (
-        instance.real is not None
-        and not is_fullgraph(tx)
-        and proved_wrong(tx, Cause.HOOK_SEES_WRITE, lambda: _hooks_would_miss(tx, instance))
-    ):
-        break_graph(
-            Cause.HOOK_SEES_WRITE, f"`{name}` is set on a {instance.class_type.__name__} under saved-tensor hooks"
-        )
+    if instance.real is not None:
+        note_attribute_write(tx, instance, name)
     if instance.namespace is None:
         note_write(tx, instance, name, value)
         instance.entries[name] = value
@@ -89,11 +83,6 @@ def refuse_write_to_shared_dict(tx: Translator, plain: VariableTracker) -> None:
 
     if proved_wrong(tx, refuse_write_to_shared_dict, is_shared):
         break_graph(Cause.SHARED_DICT, "an attribute is set on a plain tensor that shares a subclass's `__dict__`")
-
-
-def _hooks_would_miss(tx: Translator, instance: Instance) -> bool:
-    """A hook on saved tensors is given the object while the graph runs, and so before the journal's writes."""
-    return SavedTensors.of(tx.output).holds(fake_of(instance)) and runs_under_hooks(tx)
 
 
 def _write_item(tx: Translator, namespace: VariableTracker, name: str, value: VariableTracker | None) -> None:

@@ -28,7 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
 )
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names, wrapper_class_of
-from dynamo_subclass_fix.tracing.dispatch.inlining import names_used
+from dynamo_subclass_fix.tracing.mentions import names_used
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of, instances_in
 from dynamo_subclass_fix.tracing.wrappers import metadata
