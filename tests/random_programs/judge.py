@@ -67,9 +67,9 @@ def run_compiled(program, backend, fullgraph=False):
 
 
 def is_valid(program, eager):
-    """The inputs can be made and torch rejects no operation, which it would report in its own way if compiled."""
+    """The inputs can be made, and every variable is set before its use."""
     errors = [picture["error"] for step, picture in zip(program.steps, eager) if "program(" in step]
-    if eager[0]["error"] or any(error and {"RuntimeError", "NameError"} & set(error.classes) for error in errors):
+    if eager[0]["error"] or any(error and "NameError" in error.classes for error in errors):
         return False
     # One in eight of the programs that never end is kept, since errors must match too.
     return bool(errors) and (None in errors or program.seed % 8 == 0)

@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 _autograd: Any = torch._C._autograd
 #: Whether a graph with a backward pass is given detached aliases of the inputs that do not require grad.
 DETACHES_FROZEN_INPUTS = RELEASE < (2, 5)
+#: Whether autograd counts one more write to such an input, once the graph has saved its tensors.
+MARKS_WRITTEN_INPUTS_DIRTY = RELEASE < (2, 5)
 
 
 def is_autograd_compiled() -> bool:

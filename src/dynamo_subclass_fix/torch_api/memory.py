@@ -81,9 +81,13 @@ def start_counting_writes(node: Node) -> None:
             others = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
             counting = {id(base_of(other)) for other in others}
             fakes = [fake for fake in fakes if id(base_of(fake)) not in counting]
-        set_version = vars(torch._C._autograd)["_unsafe_set_version_counter"]
         for fake in fakes:
-            set_version(*((fake, 0) if RELEASE < (2, 7) else ((fake,), (0,))))
+            set_version(fake, 0)
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    arguments = (tensor, version) if RELEASE < (2, 7) else ((tensor,), (version,))
+    vars(torch._C._autograd)["_unsafe_set_version_counter"](*arguments)
 
 
 def _with_counts(*nodes: Node) -> list[Tensor]:

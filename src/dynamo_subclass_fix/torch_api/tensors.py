@@ -146,6 +146,10 @@ def tensor_property(tensor: Tensor, name: str) -> Any:
         return getattr(Tensor, name).__get__(tensor)
 
 
+def is_trained_leaf(tensor: Tensor) -> bool:
+    return tensor_property(tensor, "requires_grad") and not has_history(tensor)
+
+
 def has_history(tensor: Tensor) -> bool:
     """Whether autograd has recorded the operation that made it."""
     try:

@@ -455,3 +455,59 @@ def test_setting_that_the_forward_has_put_on_its_context_is_free_to_change(same_
         SETTINGS["scale"], OPTIONS.scale = torch.tensor(5.0), 5.0
 
     same_as_eager(lambda compile: gradient_after(change, Early, compile))
+
+
+def masking_by(read):
+    class Masking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * read(ctx.layer), None
+
+    return Masking
+
+
+SHARED_STATE = {
+    "attribute": (lambda layer: layer.mask, lambda layer, mask: setattr(layer, "mask", mask)),
+    "item": (lambda layer: layer.masks["last"], lambda layer, mask: layer.masks.update({"last": mask})),
+}
+every_shared_state = pytest.mark.parametrize(("read", "write"), SHARED_STATE.values(), ids=SHARED_STATE)
+
+
+def layer_with_masks():
+    layer = torch.nn.Module()
+    layer.mask, layer.masks = torch.ones(3), {"last": torch.ones(3)}
+    return layer
+
+
+@every_shared_state
+def test_whole_graph_refuses_state_that_a_later_call_has_replaced(read, write):
+    function, layer, x, w = masking_by(read), layer_with_masks(), leaf(), tuned()
+
+    @Compiler()
+    def run(layer, x):
+        write(layer, (x > 0).float())
+        return function.apply(x * w, layer).sum()
+
+    run(layer, x).backward()
+    torch.testing.assert_close(x.grad, (x > 0) * w.data)
+    loss = run(layer, x) + run(layer, -x)
+    with pytest.raises(RuntimeError, match=CHANGED):
+        loss.backward()
+
+
+@every_shared_state
+def test_whole_graph_refuses_state_that_it_replaces_after_the_backward_has_read_it(read, write):
+    function, w = masking_by(read), tuned()
+
+    def program(layer, x):
+        y = function.apply(x * w, layer)
+        write(layer, (x > 0).float())
+        return y.sum()
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="backward-reads-change|a backward looks up"):
+        Compiler()(program)(layer_with_masks(), leaf())

@@ -6,6 +6,8 @@ from random_programs.judge import Outcome, judge
 from random_programs.program import Program
 from random_programs.scripts import report
 
+from harness import needs_torch
+
 CALL, BACKWARD = "r = program(a, b, p)", "backward(plain_loss(r))"
 HOOKED_CALL = f"with saved_tensors_hooks(pack, lambda tensor: tensor): {CALL}"
 IN_INFERENCE = f"with torch.inference_mode(): {CALL}"
@@ -391,6 +393,70 @@ REFUSED = {
         "with torch.no_grad(): a.mul_(2); v = a * p", "v", WRAPPED, CALL, "a.inner.add_(1)", BACKWARD
     ),
 }
+INFERRED = "with torch.inference_mode(): a = new(Sub, noise(), False, 2)"
+PARAMETER = {"base": "torch.nn.Parameter"}
+AS_IN_EAGER |= {
+    "new instance saved under hooks": program("v = a.as_subclass(Child).sin()", "v", TRAINED, HOOKED_CALL),
+    "new instance saved under hooks, after a call without": program("v = b.data * a", "v", TRAINED, CALL, HOOKED_CALL),
+    "new instance that a Function saves under hooks": program(
+        "v = Product.apply(p, a.as_subclass(Child))", "v", TRAINED, HOOKED_CALL
+    ),
+    "plain data written in a graph that ends before the first instance": program(
+        "p.data.sub_(1); with torch.no_grad(): LOG.append(a._version); v = a + p._version", "v", FROZEN, CALL
+    ),
+    "plain data written and saved before the first instance": program(
+        "p.data.sub_(1); v = p @ a", "v", TRAINED, "p.requires_grad_(False)", CALL, **PARAMETER
+    ),
+    "saved memory written through another instance's new data": program(
+        "b.data = a; v = a.data * p; b[0] = 2", "v", TRAINED, "b.requires_grad_(False)", CALL
+    ),
+    "result assigned to plain data": program("u = a * 1; v = p + 1; p.data = v.data", "v", FROZEN, CALL),
+    "plain data assigned in inference mode": program("v = p + 1; a.w.data = v.data", "", FROZEN, IN_INFERENCE),
+    "inference tensor that has other data": program("v = a + p; a.data = p * 2", "v", FROZEN, INFERRED, CALL, CALL),
+    "copy of an inference tensor": program("v = copy.copy(a)", "v", FROZEN, INFERRED, CALL),
+    "copy in inference mode after one under no_grad": program(
+        "v = copy.copy(a)", "v", FROZEN, f"with torch.no_grad(): {CALL}", IN_INFERENCE
+    ),
+    "hook of a leaf that is only written, beside a checkpoint": program(
+        "with torch.no_grad(): a *= 2; v = checkpoint(torch.cos, p, use_reentrant=False)",
+        "v",
+        TRAINED,
+        "a.register_hook(note_gradient)",
+        CALL,
+        BACKWARD,
+        **PARAMETER,
+    ),
+    "data of a view of a leaf written": program("u = a.k; b.data.sub_(1)", "", TRAINED, "b = a.t()", CALL, **PARAMETER),
+    "view written that has a hook only in the second call": program(
+        "b.mul_(2); v = b * a",
+        "v",
+        TRAINED,
+        "b = (p * 1).t()",
+        CALL,
+        "b = (p * 1).t(); b.register_hook(note_gradient)",
+        CALL,
+        BACKWARD,
+        **PARAMETER,
+    ),
+    "write to a leaf that has new data": program("a.data = p.detach() * 2; a.add_(1)", "", TRAINED, CALL),
+    "item of a plain leaf assigned before the first instance": program("p[0] = 2; v = a * a", "v", TRAINED, CALL),
+    "item of a view of a leaf assigned": program("a.k += 1; b[0] = 2", "", TRAINED, "b = a.as_subclass(Sub)", CALL),
+    "write to an inference input": program("a.data.sub_(1)", "", FROZEN, INFERRED, CALL),
+    "write to a result of inference mode": program(
+        "with torch.inference_mode(): v = a * 2; v[0] = 2", "", FROZEN, CALL
+    ),
+    "subtraction of a mask": program("a.k += 1; v = 1 - (a > 0)", "v", FROZEN, CALL),
+}
+#: Where the graph cannot break.
+WHOLE = {
+    "weight clipped through data in each of two calls": program(
+        "a.data.clamp_(-0.5, 0.5); v = a * a", "v", TRAINED, "q = program(a, b, p)", CALL, "backward(plain_loss(q + r))"
+    ),
+    "version of a plain input": program("LOG.append(p._version); v = a * 1; p.add_(1)", "v", FROZEN, CALL, CALL),
+    "inputs that overlap and are trained": program(
+        "with torch.no_grad(): a.add_(1); v = a * b", "v", TRAINED, "b = new(Sub, a.data.t(), True, 2)", CALL, BACKWARD
+    ),
+}
 RIGHT = (Outcome.UNBROKEN, Outcome.BROKEN, Outcome.SAVES_OTHERS, Outcome.WRAPPER_VERSION)
 
 
@@ -404,6 +470,13 @@ def test_behaves_as_in_eager(case):
 def test_backward_is_right_or_says_why_not(case):
     verdict = judge(case)
     assert verdict.outcome in (*RIGHT, Outcome.REFUSED), report(case, verdict)
+
+
+@needs_torch(2, 5, "autograd counts a write to a saved input once more")
+@pytest.mark.parametrize("case", WHOLE.values(), ids=WHOLE)
+def test_behaves_as_in_eager_under_fullgraph(case):
+    verdict = judge(case, fullgraph=True)
+    assert verdict.outcome is Outcome.UNBROKEN, report(case, verdict)
 
 
 def test_fresh_metadata_is_never_shared_whatever_addresses_its_objects_get():

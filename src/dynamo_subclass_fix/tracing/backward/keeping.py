@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,8 @@ _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _dtype, _requires_grad, _data = (vars(torch._C.TensorBase)[name].__get__ for name in ("dtype", "requires_grad", "data"))
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 _storage_address = vars(torch._C)["_storage_address"]
+#: What the running graph does before autograd notes the versions of the tensors that it saves.
+BEFORE_SAVING: ContextVar[Callable[[], None] | None] = ContextVar("before saving", default=None)
 
 
 class _Use(NamedTuple):
@@ -145,6 +148,8 @@ class Keeping:
         call = getattr(self._running, "call", None)
         ctx._instances, ctx._witnesses = [], []
         self._saves += 1
+        if step := BEFORE_SAVING.get():
+            step()
         # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
         if call is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():

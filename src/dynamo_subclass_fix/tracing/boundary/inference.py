@@ -4,35 +4,64 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 
+from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.tensors import inner_names, metadata_of, storages_of, tensors_of, unflatten_wrapper
+from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+
+IS_CALLED_IN_INFERENCE_MODE = ContextVar("is called in inference mode", default=False)
+
+
+def _calls_of(graph: Graph, target: Callable[..., object]) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=target, sort=False))
 
 
 def switches_inference_mode(graph: Graph) -> bool:
-    return any(node.target is _enter_inference_mode for node in graph.nodes)
+    return bool(_calls_of(graph, _enter_inference_mode))
 
 
-def inference_results(graph: Graph) -> list[int]:
-    """The positions of the results whose memory is first used while the graph itself has that mode on."""
-    nodes, modes, made_in = list(graph.nodes), [False], dict[int, bool]()
-    if not switches_inference_mode(graph):
-        return []
-    for node in nodes:
+def is_in_inference_mode(output: OutputGraph) -> bool:
+    """Whether it may be on at this point of the call. Newer releases trace under `no_grad()` instead."""
+    graph = output.root_tracer.graph
+    is_entered = len(_calls_of(graph, _enter_inference_mode)) > len(_calls_of(graph, _exit_inference_mode))
+    return is_entered or IS_CALLED_IN_INFERENCE_MODE.get()
+
+
+def guard_inference_mode(tx: Translator) -> None:
+    """Newer releases use one graph for that mode and for `no_grad()`."""
+    is_on = IS_CALLED_IN_INFERENCE_MODE.get()
+    text = f"inference mode is {'on' if is_on else 'off'}"
+    guard_with(tx.import_source("builtins"), lambda _: torch.is_inference_mode_enabled() == is_on, lambda _: text)
+
+
+def made_in_inference_mode(graph: Graph) -> set[int]:
+    """The memory that is first used while the graph itself has that mode on."""
+    modes, made_in = [False], dict[int, bool]()
+    for node in graph.nodes if switches_inference_mode(graph) else ():
         if node.target is _enter_inference_mode:
             modes.append(bool(node.args[0]))
         elif node.target is _exit_inference_mode and modes[1:]:
             modes.pop()
         for storage in (storage for fake in tensors_of(node) for storage in storages_of(fake)):
             made_in.setdefault(storage, modes[-1] and node.op != "placeholder")
-    results = [tensors_of(result) if isinstance(result, Node) else [] for result in nodes[-1].args[0]]
-    return [at for at, fakes in enumerate(results) if any(made_in[s] for fake in fakes for s in storages_of(fake))]
+    return {storage for storage, is_made in made_in.items() if is_made}
+
+
+def inference_results(graph: Graph) -> list[int]:
+    """The positions of the results that lie in such memory."""
+    if not (memory := made_in_inference_mode(graph)):
+        return []
+    results = [tensors_of(result) if isinstance(result, Node) else [] for result in list(graph.nodes)[-1].args[0]]
+    return [at for at, fakes in enumerate(results) if any(storages_of(fake) & memory for fake in fakes)]
 
 
 def replace_with_no_grad(graph: GraphModule) -> None:

@@ -11,12 +11,12 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.guards import guard_together
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.memory import is_any_shared, written_memory
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
@@ -77,10 +77,15 @@ def overlap_beyond_the_compiler(output: OutputGraph, inputs: Sequence[object]) -
     """Whether the graph writes to an instance that overlaps another input. AOTAutograd merges those, often wrongly."""
     stand_ins = state_of(output).stand_ins
     reals = [stand_ins[id(value)][1] if id(value) in stand_ins else value for value in inputs]
-    return any(
-        any(id(inputs[place]) in stand_ins for place in group) and is_any_shared([*group.values()], [True] * len(group))
-        for group in _sharing_written_memory(output, reals)
-    )
+    groups = _sharing_written_memory(output, reals)
+    ours = [[*group.values()] for group in groups if any(id(inputs[place]) in stand_ins for place in group)]
+    ours = [group for group in ours if not (is_fullgraph(output.root_tx) and _is_easy_to_merge(group))]
+    return any(is_any_shared(group, [True] * len(group)) for group in ours)
+
+
+def _is_easy_to_merge(group: list[Tensor]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return all(Tensor.is_contiguous(each) and not tensor_property(each, "requires_grad") for each in group)
 
 
 def guard_overlap(output: OutputGraph) -> None:

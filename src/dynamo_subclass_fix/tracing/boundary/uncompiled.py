@@ -25,7 +25,7 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
-from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
+from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
@@ -145,7 +145,7 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
     if _is_called_under_autograds_lock(code, args):
         refusals.break_graph(Cause.TENSOR_PROPERTY, "autograd calls `__torch_function__` while it renews a view")
     passes: list[Pass] = []
-    token = PASSES.set(passes)
+    token, mode_token = PASSES.set(passes), IS_CALLED_IN_INFERENCE_MODE.set(torch.is_inference_mode_enabled())
     try:
         return call_with_room(original, code, *args, **kwargs)
     except Exception as error:
@@ -163,6 +163,7 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
         refusals.break_graph(Cause.COMPILER_FAILS, describe(error, cls))
     finally:
         PASSES.reset(token)
+        IS_CALLED_IN_INFERENCE_MODE.reset(mode_token)
         while passes:
             for step in passes.pop().state.last_steps:
                 step()

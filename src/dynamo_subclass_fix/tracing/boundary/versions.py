@@ -5,7 +5,6 @@ Autograd compares it before a backward pass, and programs key their caches on it
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -14,14 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import counters_of, is_flattenable, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
+from dynamo_subclass_fix.torch_api.memory import is_writing, set_version
+from dynamo_subclass_fix.torch_api.tensors import counters_of, has_history, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
+from dynamo_subclass_fix.tracing.backward.keeping import BEFORE_SAVING
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.state import state_of
 
 #: For inputs that are written, their place and the number of writes that eager counts for each of their `counters_of`.
@@ -45,6 +48,11 @@ def _is_written_as_a_wrapper(fake: Tensor, graph: Graph) -> bool:
         *(node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and node.all_input_nodes)
     )
     return any(is_flattenable(target) and storages_of(target) & storages_of(fake) for target in targets)
+
+
+def _is_settled_before_saving(output: OutputGraph, node: Node) -> bool:
+    is_plain_leaf = type(fake := node.meta["example_value"]) is FakeTensor and not has_history(fake)
+    return is_plain_leaf and not MARKS_WRITTEN_INPUTS_DIRTY and is_written_through_data(output, node)
 
 
 def eagers_counts(output: OutputGraph) -> Counts:
@@ -71,7 +79,11 @@ def eagers_counts(output: OutputGraph) -> Counts:
                 continue
             is_unread = not any(versions) and not any(tensors_of(u) for u in node.users if u.target is not Tensor.set_)
             # The compiled backward pass may have saved the input under the version that the graph has given it.
-            if is_unread or SavedTensors.of(output).first_to_save(fakes[0]) is None:
+            if (
+                is_unread
+                or _is_settled_before_saving(output, node)
+                or SavedTensors.of(output).first_to_save(fakes[0]) is None
+            ):
                 counts.append((place, versions))
             elif not DATA_HAS_OWN_VERSION and is_flattenable(fakes[0]):
                 counts.append((place, versions[:1]))  # It saves only the inner tensors, and counts nothing here.
@@ -83,19 +95,21 @@ def with_versions(counts: Counts, run: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _counting(counts: Counts, run: Callable[..., object], *inputs: Tensor) -> object:
-    versions = contextlib.ExitStack()
     with torch._C.DisableTorchFunction():
         pairs = (pair for place, numbers in counts for pair in zip(counters_of(inputs[place]), numbers))
         aliases = (
             (each if is_flattenable(each) else Tensor._make_subclass(Tensor, each), count) for each, count in pairs
         )
-        targets = [(alias, alias._version + count) for alias, count in aliases if not alias.is_inference()]
-        for alias, _ in targets:
-            versions.enter_context(torch.autograd._unsafe_preserve_version_counter(alias))
-    with versions:
-        results = run(*inputs)
-    with torch._C.DisableTorchFunction():
-        for alias, version in targets:  # Inputs may share a counter.
-            for _ in range(version - alias._version):
-                torch.autograd.graph.increment_version(alias)
-    return results
+        counted = [(alias, alias._version + count) for alias, count in aliases if not alias.is_inference()]
+    targets = sorted(counted, key=operator.itemgetter(1))  # Inputs may share a counter, which the highest then has.
+
+    def settle() -> None:
+        for alias, version in targets:
+            set_version(alias, version)
+
+    token = BEFORE_SAVING.set(settle)
+    try:
+        return run(*inputs)
+    finally:
+        BEFORE_SAVING.reset(token)
+        settle()

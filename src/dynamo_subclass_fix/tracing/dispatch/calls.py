@@ -17,7 +17,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.tensors import base_of, counting_the_write, has_history
+from dynamo_subclass_fix.torch_api.tensors import counting_the_write
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -43,12 +43,13 @@ from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
     is_tensors_own,
     with_known_flags,
 )
+from dynamo_subclass_fix.tracing.dispatch.writes import note_write
 from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use, refuse_write_to_shared_dict
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
-from dynamo_subclass_fix.tracing.trackers import Class, Instance, fake_of, instances_in, is_class, is_tensor, look_at
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, is_tensor, look_at
 from dynamo_subclass_fix.tracing.wrappers.attributes import is_wrapper_lazily
 
 _BUILTIN_MODULES = ("builtins", "_operator", "math")
@@ -177,9 +178,9 @@ def call_plain_method(
         return watch_gradient(tx, tensor, name, lambda: original(tensor, tx, name, args, kwargs))
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
+    if name == "__setitem__":
+        note_write(tx, tensor.as_proxy().node)
     if name == "__setitem__" and has_met_a_subclass(tx.output):
-        if torch.is_grad_enabled() and (base := base_of(fake_of(tensor))).requires_grad and not has_history(base):
-            break_graph(Cause.FAILS_IN_EAGER, "an item of a leaf that requires grad is assigned")  # Old releases would.
         with counting_the_write(tensor.as_proxy().node):
             return original(tensor, tx, name, args, kwargs)
     return same_objects(tx, [tensor], {}, original(tensor, tx, name, args, kwargs))

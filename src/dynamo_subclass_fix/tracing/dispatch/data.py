@@ -20,10 +20,18 @@ from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
-from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensor_property, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import (
+    has_history,
+    is_trained_leaf,
+    storages_of,
+    tensor_property,
+    tensors_of,
+    times_written,
+)
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
@@ -90,10 +98,16 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     else:
         instance.hold(tx, graph_call(tx, torch.detach, values))
     assigned = fake_of(instance)
+    if is_trained_leaf(old) or any(old is leaf for leaf in leaves_with_new_data(tx.output)):
+        leaves_with_new_data(tx.output).append(assigned)
     rehash_key(tx, instance)
 
 
 _NEW_DATA: Note[dict[Instance, list[VariableTracker]]] = Note("new data", dict)
+
+
+#: The fakes that have stood for a leaf which requires grad, once its data was assigned.
+leaves_with_new_data = Note[list[Tensor]]("leaves with new data", list).of
 
 
 def has_new_data(tx: Translator, instance: Instance) -> bool:
@@ -180,7 +194,7 @@ def refuse_replacing_saved_data(tx: Translator, tensor: VariableTracker, value: 
 
 def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Being an inference tensor goes with the data, and having a version stays with the object. No fake shows that."""
-    if torch.is_inference_mode_enabled():
+    if is_in_inference_mode(tx.output):
         # Dynamo's `set_` leaves a plain tensor as it was.
         if not is_a(tensor, Instance) and is_ours_by_the_end(tx, refuse_inference_data):
             break_graph(Cause.TENSOR_PROPERTY, "`data` of a plain tensor is assigned in inference mode")
@@ -258,7 +272,7 @@ def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: 
 def read_plain_data(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
     """Torch alone would be right about a plain tensor here, by breaking the graph at the subclass."""
     data = original(tensor, tx)
-    if _is_beside_an_instance(tx) and type(data) is TensorVariable and not is_fullgraph(tx):
+    if type(data) is TensorVariable and _is_beside_an_instance(tx, read_plain_data):
         note_data_read(tx, tensor, data)
     if is_users_wrapper(type(fake_of(tensor))) and isinstance(data, TensorVariable):
         _refuse_history_through_data(tx, data)
@@ -275,19 +289,14 @@ def _refuse_history_through_data(tx: Translator, data: VariableTracker) -> None:
 
 def read_plain_version(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:
     """Dynamo gives that of the fake, which is wrong for the alias of an instance too."""
-    if not (is_fullgraph(tx) or has_met_a_subclass(tx.output)) and is_ours_by_the_end(tx, read_plain_version):
-        return read_version(tx, tensor)
-    if _is_beside_an_instance(tx):
-        instances = (fake_of(instance) for instance in state_of(tx.output).inputs.values())
-        if not is_fullgraph(tx) or any(storages_of(fake) & storages_of(fake_of(tensor)) for fake in instances):
-            return read_version(tx, tensor)
-    return original(tensor, tx)
+    return read_version(tx, tensor) if _is_beside_an_instance(tx, read_plain_version) else original(tensor, tx)
 
 
-def _is_beside_an_instance(tx: Translator) -> bool:
-    if not follows_an_instance(tx.output):
-        return False
-    return not state_of(tx.output).on_plain
+def _is_beside_an_instance(tx: Translator, topic: object) -> bool:
+    """Whether the program itself asks this of a plain tensor, in a graph that has an instance sooner or later."""
+    if follows_an_instance(tx.output):
+        return not state_of(tx.output).on_plain
+    return proved_wrong(tx, topic, lambda: follows_an_instance(tx.output))
 
 
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)
@@ -329,11 +338,12 @@ def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:
     is_given = is_input(instance) or is_in_an_input(tx.output.root_tracer.graph, fake_of(instance))
     if count is not None and not is_given:
         return const(count)  # The graph has made it, and so every write to it.
-    if count is None or not is_input(instance) or node.op != "placeholder" or not is_fullgraph(tx):
+    source = node.meta["grapharg"].source if node.op == "placeholder" and "grapharg" in node.meta else None
+    if count is None or source is None or not is_fullgraph(tx):
         break_graph(Cause.TENSOR_PROPERTY, f"`_version` of a {instance.python_type().__name__} is read")
-    version = tensor_property(value_in(tx, instance.source), "_version")
+    version = tensor_property(value_in(tx, source), "_version")
     guard_with(
-        instance.source,
+        source,
         lambda real: tensor_property(real, "_version") == version,
         lambda place: f"{place}._version == {version}",
     )

@@ -15,11 +15,11 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import is_view_with_fixed_history, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
-from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
+from dynamo_subclass_fix.tracing.dispatch.writes import note_write
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
 # Programs try these and fall back, as they raise for a matrix that is singular, or for bad probabilities.
@@ -27,16 +27,23 @@ _FAIL_FOR_SOME_VALUES = {"cholesky", "inv", "inverse", "pinv", "solve", "lu_fact
 _FAIL_FOR_SOME_VALUES |= {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
 _FAIL_FOR_SOME_INDICES = {"embedding", "embedding_bag", "gather", "take", "take_along_dim", "one_hot"}
 _FAIL_FOR_SOME_INDICES |= {"cross_entropy", "nll_loss", "binary_cross_entropy"}
+_SUBTRACTIONS = ("sub", "isub", "rsub", "subtract")
+_NO_WRITES_TO_VALUES = ("requires_grad_", "detach_", "share_memory_", torch.Tensor.set_)
 _ERRORS_OF_AN_INDEX = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
 
 
 def fake_result(original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object) -> object:
     """Wraps Dynamo's `get_fake_value`. A graph with a subclass may be longer than torch alone would have made it."""
-    if not has_met_a_subclass(tx.output) or is_fullgraph(tx) or tx.output.export:
+    if not has_met_a_subclass(tx.output) or tx.output.export:
+        return original(node, tx, *args, **kwargs)
+    if is_writing(node) and node.all_input_nodes and node.target not in _NO_WRITES_TO_VALUES:
+        note_write(tx, node.all_input_nodes[0])
+    if is_fullgraph(tx):
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    may_raise = may_raise_when_run(node.target) or _writes_to_a_fixed_view(tx, node)
-    if (may_raise and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
+    if str(name).strip("_") in _SUBTRACTIONS and _has_a_boolean(node):  # Only the kernel checks this.
+        break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
+    if (may_raise_when_run(node.target) and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
         break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
     try:
         return original(node, tx, *args, **kwargs)
@@ -44,6 +51,12 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         if wrapper_class_of(node) is not None:  # It may well work in eager.
             raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
+
+
+def _has_a_boolean(node: Node) -> bool:
+    fakes = tensors_of(*node.all_input_nodes)
+    has_truth_value = any(type(operand) is bool for operand in node.args[:2])
+    return bool(fakes) and (has_truth_value or any(fake.dtype is torch.bool for fake in fakes))
 
 
 def _may_be_caught(tx: Translator) -> bool:
@@ -54,17 +67,6 @@ def _may_be_caught(tx: Translator) -> bool:
 
 def _catches(frame: Translator) -> bool:
     return has_except_clause(frame) or ("suppress" in frame.f_code.co_names and bool(frame.block_stack))
-
-
-def _writes_to_a_fixed_view(tx: Translator, node: Node) -> bool:
-    """Autograd refuses to record that, which the fake of an input does not show."""
-    targets = tensors_of(*node.all_input_nodes[:1]) if is_writing(node) and torch.is_grad_enabled() else []
-    if not any(fake.requires_grad for fake in targets):
-        return False
-    memory = storages_of(targets[0])
-    inputs = (each for each in tx.output.root_tracer.graph.nodes if each.op == "placeholder")
-    written = (each for each in inputs if any(storages_of(fake) & memory for fake in tensors_of(each)))
-    return any(is_view_with_fixed_history(real_input(tx.output, each)) for each in written)
 
 
 def _checks_indices(node: Node) -> bool:

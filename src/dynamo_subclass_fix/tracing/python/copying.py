@@ -9,10 +9,10 @@ import torch
 from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.guards import guard_type, guard_with
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Translator,
@@ -26,7 +26,12 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unpack,
     unrealised_value,
 )
-from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
+from dynamo_subclass_fix.tracing.boundary.inference import (
+    guard_inference_mode,
+    is_in_inference_mode,
+    switches_inference_mode,
+)
+from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call
 from dynamo_subclass_fix.tracing.python import storage
@@ -105,7 +110,7 @@ class _Copier:
         if not is_a(original, Instance) and not self._is_only_values(original):
             _refuse(kind)
         # Eager's copy is an inference tensor if it is made in that mode, and a view is one if its base is.
-        if not self.deep and _may_be_in_inference_mode(self.tx, fake_of(original)):
+        if not self.deep and _may_differ_in_inference(self.tx, original):
             _refuse(kind)
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         if not self.deep:
@@ -133,10 +138,14 @@ class _Copier:
         return not pending_writes(self.tx, tensor)
 
 
-def _may_be_in_inference_mode(tx: Translator, fake: torch.Tensor) -> bool:
-    """Newer releases trace a call that is made in that mode under `no_grad()` instead."""
-    is_around = torch.is_inference_mode_enabled() or not (torch.is_grad_enabled() or is_fullgraph(tx))
-    return (is_around and not fake.is_inference()) or switches_inference_mode(tx.output.root_tracer.graph)
+def _may_differ_in_inference(tx: Translator, original: VariableTracker) -> bool:
+    graph, memory = tx.output.root_tracer.graph, storages_of(fake_of(original))
+    guard_inference_mode(tx)
+    inputs = (node for node in graph.nodes if node.op == "placeholder")
+    given = [real_input(tx.output, node) for node in inputs if any(storages_of(f) & memory for f in tensors_of(node))]
+    with torch._C.DisableTorchFunction():
+        differs = any(torch.Tensor.is_inference(real) != is_in_inference_mode(tx.output) for real in given)
+    return differs or switches_inference_mode(graph)
 
 
 def _refuse(kind: type) -> NoReturn:

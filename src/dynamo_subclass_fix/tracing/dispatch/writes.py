@@ -1,0 +1,69 @@
+"""Writes that eager refuses, although they succeed on fakes. Past a graph break they raise at their own place."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Node
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, proved_wrong
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
+    is_trained_leaf,
+    is_view_with_fixed_history,
+    storages_of,
+    tensors_of,
+)
+from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode, made_in_inference_mode
+from dynamo_subclass_fix.tracing.boundary.written_views import real_input
+from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
+from dynamo_subclass_fix.tracing.state import follows_an_instance
+
+
+class _Protected(NamedTuple):
+    #: The ids of the bases to whose views autograd records no write.
+    from_autograd: set[int]
+    #: The memory of inference tensors.
+    outside_inference: set[int]
+
+
+_PROTECTED: Note[_Protected | None] = Note("protected", lambda: None)
+
+
+def _protected(output: OutputGraph) -> _Protected:
+    """Ask this when the graph ends."""
+    if (found := _PROTECTED.peek(output)) is not None:
+        return found
+    graph = output.root_tracer.graph
+    found = _Protected(set(map(id, leaves_with_new_data(output))), made_in_inference_mode(graph))
+    for node in (node for node in graph.nodes if node.op == "placeholder"):
+        for fake in tensors_of(node) if isinstance(real := real_input(output, node), Tensor) else ():
+            if is_view_with_fixed_history(real) or (fake.requires_grad and is_trained_leaf(base_of(real))):
+                found.from_autograd.add(id(base_of(fake)))
+            with torch._C.DisableTorchFunction():
+                found.outside_inference.update(storages_of(fake) if Tensor.is_inference(real) else ())
+    _PROTECTED.set(output, found)
+    return found
+
+
+def note_write(tx: Translator, target: Node) -> None:
+    output, fake = tx.output, target.meta.get("example_value")
+    if not isinstance(fake, Tensor) or output.current_tracer is not output.root_tracer or is_in_inference_mode(output):
+        return
+    base, memory, is_recorded = base_of(fake), storages_of(fake), torch.is_grad_enabled() and fake.requires_grad
+    is_of_leaf = is_trained_leaf(base)  # Old releases do not run an assignment to an item on the fake.
+
+    def fails() -> bool:
+        if not follows_an_instance(output):
+            return False
+        from_autograd, outside_inference = _protected(output)
+        return (is_recorded and (is_of_leaf or id(base) in from_autograd)) or bool(memory & outside_inference)
+
+    if proved_wrong(tx, note_write, fails):
+        break_graph(Cause.FAILS_IN_EAGER, "the program writes to an inference tensor, or where autograd forbids it")

@@ -1,0 +1,75 @@
+"""The program's hooks on saved tensors, beside instances that the graph makes."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from subclass_zoo import Bare
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from harness import Compiler
+
+
+def spare_weights(tensor):
+    return tensor if isinstance(tensor, Bare) else tensor.round()
+
+
+class Sparing:
+    def __call__(self, tensor):
+        return spare_weights(tensor)
+
+
+def project(x, w):
+    return x @ w.t()
+
+
+def operands():
+    torch.manual_seed(0)
+    return torch.randn(2, 3, requires_grad=True), torch.randn(3, 3).as_subclass(Bare)
+
+
+PACKERS = [spare_weights, functools.partial(spare_weights), Sparing(), Sparing().__call__]
+
+
+@pytest.mark.parametrize("pack", PACKERS, ids=["function", "partial", "object", "method"])
+def test_hook_that_spares_weights_spares_a_transposed_one(same_as_eager, pack):
+    def case(compile):
+        (x, w), run = operands(), compile(project)
+        run(x, w)
+        with saved_tensors_hooks(pack, lambda tensor: tensor):
+            y = run(x, w)
+        y.sum().backward()
+        return x.grad
+
+    same_as_eager(case, graphs=None)
+
+
+@pytest.mark.parametrize("pack", PACKERS, ids=["function", "partial", "object", "method"])
+def test_whole_graph_refuses_a_hook_that_asks_for_the_class(pack):
+    with saved_tensors_hooks(pack, lambda tensor: tensor), pytest.raises(RuntimeError, match="hook-sees-write"):
+        Compiler()(project)(*operands())
+
+
+@pytest.mark.parametrize("hooks", [save_on_cpu, lambda: saved_tensors_hooks(lambda t: t.clone(), lambda t: t)])
+def test_hooks_that_treat_all_tensors_alike_cost_no_graph(same_as_eager, hooks):
+    def case(compile):
+        x, w = operands()
+        with hooks():
+            y = compile(project)(x, w)
+        y.sum().backward()
+        return x.grad
+
+    same_as_eager(case)
+
+
+def test_checkpoint_round_a_compiled_block_keeps_one_graph_under_any_hooks():
+    compiler = Compiler(fullgraph=False)
+    (x, w), run = operands(), compiler(project)
+    for hooks in (contextlib.nullcontext(), saved_tensors_hooks(spare_weights, lambda tensor: tensor)):
+        with hooks:
+            y = checkpoint(run, x, w, use_reentrant=False)
+        y.as_subclass(torch.Tensor).sum().backward()
+    assert len(compiler.graphs) == 1
+    torch.testing.assert_close(x.grad, 2 * w.as_subclass(torch.Tensor).sum(0).expand(2, 3))
