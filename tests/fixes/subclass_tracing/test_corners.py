@@ -2,7 +2,7 @@
 
 import pytest
 from random_programs import wrappers
-from random_programs.judge import Outcome, judge
+from random_programs.judge import Outcome, judge, run_compiled
 from random_programs.program import Program
 from random_programs.scripts import report
 
@@ -439,7 +439,6 @@ AS_IN_EAGER |= {
         **PARAMETER,
     ),
     "write to a leaf that has new data": program("a.data = p.detach() * 2; a.add_(1)", "", TRAINED, CALL),
-    "item of a plain leaf assigned before the first instance": program("p[0] = 2; v = a * a", "v", TRAINED, CALL),
     "item of a view of a leaf assigned": program("a.k += 1; b[0] = 2", "", TRAINED, "b = a.as_subclass(Sub)", CALL),
     "write to an inference input": program("a.data.sub_(1)", "", FROZEN, INFERRED, CALL),
     "write to a result of inference mode": program(
@@ -477,6 +476,12 @@ def test_backward_is_right_or_says_why_not(case):
 def test_behaves_as_in_eager_under_fullgraph(case):
     verdict = judge(case, fullgraph=True)
     assert verdict.outcome is Outcome.UNBROKEN, report(case, verdict)
+
+
+def test_item_of_a_plain_leaf_cannot_be_assigned_before_the_first_instance():
+    _, after_call = run_compiled(program("p[0] = 2; v = a * a", "v", TRAINED, CALL), "aot_eager")
+    assert "RuntimeError" in after_call["error"].classes
+    assert after_call["p:values"][0] != [2.0] * 3
 
 
 def test_fresh_metadata_is_never_shared_whatever_addresses_its_objects_get():

@@ -37,8 +37,14 @@ _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _dtype, _requires_grad, _data = (vars(torch._C.TensorBase)[name].__get__ for name in ("dtype", "requires_grad", "data"))
 _set_data = vars(torch._C.TensorBase)["data"].__set__
 _storage_address = vars(torch._C)["_storage_address"]
-#: What the running graph does before autograd notes the versions of the tensors that it saves.
-BEFORE_SAVING: ContextVar[Callable[[], None] | None] = ContextVar("before saving", default=None)
+#: Gives the inputs of the running graph the versions that they have in eager.
+SETTLE_VERSIONS: ContextVar[Callable[[], None] | None] = ContextVar("settle versions", default=None)
+
+
+def _settle_versions() -> None:
+    """Call this before anything notes a version for the backward pass."""
+    if settle := SETTLE_VERSIONS.get():
+        settle()
 
 
 class _Use(NamedTuple):
@@ -137,6 +143,7 @@ class Keeping:
                 results = compiled(*inputs)
             finally:
                 self._running.call = outer
+            _settle_versions()
             with torch._C.DisableTorchFunction():  # Only now has the graph made all its own writes.
                 for ctx, instances in call.unkept:
                     ctx._witnesses = [Witness(tensor, is_saved, ctx._is_hooked) for tensor, is_saved in instances]
@@ -148,8 +155,7 @@ class Keeping:
         call = getattr(self._running, "call", None)
         ctx._instances, ctx._witnesses = [], []
         self._saves += 1
-        if step := BEFORE_SAVING.get():
-            step()
+        _settle_versions()
         # Compiled autograd takes the saved tensors past `saved_tensors`, and would fire their overrides.
         if call is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():
@@ -172,7 +178,7 @@ class Keeping:
             is_only_object = use.keeps_object and not use.keeps_view
             if is_only_object or (is_hooked and use.keeps_object) or place in self._likenesses:
                 view = None if tensor is instance else _View.of(tensor, instance)
-                if view is None or (is_only_object and _is_dense(instance)):
+                if view is None or (is_only_object and _lies_within(tensor, instance)):
                     objects.add(place)
                     if tensor is not instance:
                         saved[index] = instance
@@ -265,7 +271,14 @@ def call_with_following(aliases: Aliases, places: Collection[int], run: Callable
     return results
 
 
-def _is_dense(instance: Tensor) -> bool:
-    """Whether it fills its storage, so that whatever shares the storage lies within it."""
-    size = Tensor.numel(instance) * Tensor.element_size(instance)
-    return Tensor.is_contiguous(instance) and size == Tensor.untyped_storage(instance).nbytes()
+def _lies_within(part: Tensor, whole: Tensor) -> bool:
+    """For two tensors in one storage. The part may have been taken from another input."""
+    (start, end, dimensions), (first, last, whole_dimensions) = _span(part), _span(whole)
+    has_no_gaps = last - first == Tensor.numel(whole) and all(stride for stride, _ in whole_dimensions)
+    return (has_no_gaps and first <= start and end <= last) or (start, dimensions) == (first, whole_dimensions)
+
+
+def _span(tensor: Tensor) -> tuple[int, int, list[tuple[int, int]]]:
+    """Where its elements start and end, and the stride and size of each dimension in the order of memory."""
+    start, dimensions = int(Tensor.storage_offset(tensor)), sorted(zip(Tensor.stride(tensor), Tensor.size(tensor)))
+    return start, start + 1 + sum(stride * (size - 1) for stride, size in dimensions), dimensions

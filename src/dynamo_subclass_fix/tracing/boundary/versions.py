@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
 from dynamo_subclass_fix.torch_api.memory import is_writing, set_version
 from dynamo_subclass_fix.torch_api.tensors import counters_of, has_history, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
-from dynamo_subclass_fix.tracing.backward.keeping import BEFORE_SAVING
+from dynamo_subclass_fix.tracing.backward.keeping import SETTLE_VERSIONS
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
@@ -107,9 +107,9 @@ def _counting(counts: Counts, run: Callable[..., object], *inputs: Tensor) -> ob
         for alias, version in targets:
             set_version(alias, version)
 
-    token = BEFORE_SAVING.set(settle)
+    token = SETTLE_VERSIONS.set(settle)
     try:
         return run(*inputs)
     finally:
-        BEFORE_SAVING.reset(token)
+        SETTLE_VERSIONS.reset(token)
         settle()
