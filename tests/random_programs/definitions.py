@@ -72,9 +72,11 @@ def note_gradient(grad):
 
 def pack(tensor):
     with torch._C.DisableTorchFunction():
-        inputs = tuple(index for index, values in enumerate(MADE) if torch.Tensor.is_set_to(tensor, values))
+        memory = torch.Tensor.untyped_storage(tensor)._cdata
+        inputs = tuple(index for index, values in enumerate(MADE) if values.untyped_storage()._cdata == memory)
+        is_whole = any(torch.Tensor.is_set_to(tensor, values) for values in MADE)
     if inputs or isinstance(tensor, Sub):
-        PACKED.add((inputs, isinstance(tensor, Sub) and (type(tensor).__name__, tensor.k)))
+        PACKED.add((inputs, is_whole, isinstance(tensor, Sub) and (type(tensor).__name__, tensor.k)))
     return tensor
 
 def rounded(x):

@@ -80,8 +80,11 @@ def _first_step(found):
 
 
 def _strips_an_input(packed, in_eager):
-    """Whether hooks got an input without its class or attributes, and eager gave it to them only as it is."""
-    return any(inputs and (inputs, seen) not in in_eager and inputs in dict(in_eager) for inputs, seen in packed)
+    """Whether hooks got an input's memory in a form that eager never gave them, or a plain alias in its stead."""
+    forms, memory = {(inputs, seen) for inputs, _, seen in in_eager}, {inputs for inputs, _, _ in in_eager}
+    is_new = any(inputs and inputs in memory and (inputs, seen) not in forms for inputs, _, seen in packed)
+    missing = {inputs for inputs, is_whole, seen in set(in_eager) - set(packed) if is_whole and seen}
+    return is_new or any((inputs, True, False) in set(packed) - set(in_eager) for inputs in missing)
 
 
 def _without_choice_of_saved(found):

@@ -83,6 +83,8 @@ def trace_or_restart(tx: Translator, key: Hashable, trace: Callable[[], Variable
 
 
 _DOUBTS: Note[list[tuple[Hashable, Callable[[], object]]]] = Note("doubts", list)
+#: Whether tracing is over, so that the doubts are being settled or have been.
+HAS_ENDED = Note("has ended", bool)
 
 
 def site_of(tx: Translator) -> Hashable:
@@ -104,6 +106,7 @@ def proved_wrong(tx: Translator, topic: Hashable, is_wrong: Callable[[], object]
 
 def settle_doubts(original: Callable[..., Value], output: OutputGraph, *args: object, **kwargs: object) -> Value:
     """A patch that uses `proved_wrong` wraps `OutputGraph.compile_subgraph` with this."""
+    HAS_ENDED.set(output, True)
     if doubts := _DOUBTS.peek(output):
         _DOUBTS.set(output, [])
         if wrong := [key for key, is_wrong in doubts if is_wrong()]:

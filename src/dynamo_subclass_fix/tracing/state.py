@@ -16,7 +16,7 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.sources import chain_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Assumptions
 
@@ -63,8 +63,6 @@ class GraphState:
         self.gradient_uses: set[str] = set()
         #: How many instances the traced code has made.
         self.instances_made = 0
-        #: Whether an earlier pass over the frame has met an instance, at or after which this graph breaks.
-        self.precedes_an_instance = False
         #: Whether an override has answered with an instance, so that the loss may be one.
         self.class_spreads = False
         #: By id, the inputs whose `.data` is assigned, and those that a custom operator is given.
@@ -139,20 +137,18 @@ def classes_met_before(code: CodeType) -> list[type]:
 def follows_an_instance(output: OutputGraph) -> bool:
     """Whether this graph has met one, has ended just before one, or continues a function after such a graph."""
     state = existing_state(output)
-    if state is not None and (state.inputs or state.instances_made or state.precedes_an_instance):
+    if state is not None and (state.inputs or state.instances_made):
+        return True
+    # Any sooner, this pass could take another path than the one that Dynamo has logged.
+    if HAS_ENDED.peek(output) and any(each.state.inputs or each.state.instances_made for each in PASSES.get() or ()):
         return True
     return (code := _as_written(output.root_tx.f_code)) is not output.root_tx.f_code and code in _WITH_INSTANCES
 
 
-def recall_earlier_passes(
-    original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object
-) -> object:
-    """Wraps the end of a graph. Any sooner, this pass could take another path than the one that Dynamo has logged."""
+def recall_earlier_passes(output: OutputGraph) -> None:
+    """Call this when the graph ends, which may be just before a subclass that an earlier pass has broken at."""
     for earlier in [each.state for each in PASSES.get() or () if each.output is not output]:
-        state = state_of(output)
-        state.classes.update(earlier.classes)
-        state.precedes_an_instance |= bool(earlier.inputs or earlier.instances_made)
-    return original(output, *args, **kwargs)
+        state_of(output).classes.update(earlier.classes)
 
 
 def clean_up(original: Callable[..., None], output: OutputGraph) -> None:

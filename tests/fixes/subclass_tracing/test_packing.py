@@ -69,7 +69,7 @@ def test_checkpoint_round_a_compiled_block_keeps_one_graph_under_any_hooks():
     (x, w), run = operands(), compiler(project)
     for hooks in (contextlib.nullcontext(), saved_tensors_hooks(spare_weights, lambda tensor: tensor)):
         with hooks:
-            y = checkpoint(run, x, w, use_reentrant=False)
+            y = checkpoint(lambda x: run(x, w), x, use_reentrant=False)
         y.as_subclass(torch.Tensor).sum().backward()
     assert len(compiler.graphs) == 1
     torch.testing.assert_close(x.grad, 2 * w.as_subclass(torch.Tensor).sum(0).expand(2, 3))

@@ -39,7 +39,7 @@ from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
-from dynamo_subclass_fix.tracing.state import clean_up, recall_earlier_passes
+from dynamo_subclass_fix.tracing.state import clean_up
 from dynamo_subclass_fix.tracing.wrappers.overrides import keep_dispatch_disabled
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -93,7 +93,7 @@ def install(seams: Seams) -> None:
     seams.wrap(source.AttrSource, "reconstruct", arguments.load_attribute, ("self", "codegen"))
     if hasattr(NestedUserFunctionVariable, "_get_function_impl"):
         seams.wrap(NestedUserFunctionVariable, "get_function", keep_closure_unread, ("self",))
-    for ending in (outputs.end_graph, settle_doubts, recall_earlier_passes):
+    for ending in (outputs.end_graph, settle_doubts):
         seams.wrap(OutputGraph, "compile_subgraph", ending, ("self", "tx"))
     for wrapper in (compile_or_keep, arguments.call_backend, arguments.attach_assumptions):
         seams.wrap(OutputGraph, "call_user_compiler", wrapper, ("self", "gm"))

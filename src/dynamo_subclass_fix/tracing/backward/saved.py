@@ -32,9 +32,11 @@ class SavedTensors:
         self._objects_in: dict[int, set[int]] = defaultdict(set)
         self._memory_by_node: dict[Node, set[int]] = defaultdict(set)
         seen: set[object] = {None}
+        packed = {_place_of(fake): fake for fake in self._objects.values()}
         # An input that is written has the history of that write, which belongs to the node that makes it.
         for node, position in sorted(self.positions.items(), key=lambda item: item[0].op == "placeholder"):
-            for fake in (*_maybe_saved_by(node), *_saved_by(node, seen)):
+            for held in (*_maybe_saved_by(node), *_saved_by(node, seen)):
+                fake = packed.get(_place_of(held), held) if packed and id(held) not in self._objects else held
                 self._objects[id(fake)] = fake
                 for storage in _memory_behind(fake):
                     self._storages.setdefault(storage, position)
@@ -75,6 +77,14 @@ PACKED: Note[dict[int, Tensor]] = Note("packed", dict)
 #: By id, the fakes from outside that the backward of an `autograd.Function` uses, whether it has saved them or not.
 USED_BY_BACKWARDS: Note[dict[int, Tensor]] = Note("used by backwards", dict)
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
+
+
+def _place_of(fake: Tensor) -> object:
+    with torch._C.DisableTorchFunction():
+        is_strided = fake.layout is torch.strided
+        return frozenset(storages_of(fake)), str(
+            (fake.shape, fake.stride(), fake.storage_offset())
+        ) if is_strided else id(fake)
 
 
 def _memory_behind(fake: Tensor) -> set[int]:

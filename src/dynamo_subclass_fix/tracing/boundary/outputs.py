@@ -27,7 +27,7 @@ from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
-from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
 
 _FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
@@ -117,6 +117,7 @@ def _writes_to(instance: Instance) -> list[VariableTracker]:
 
 
 def end_graph(original: Callable[..., object], output: OutputGraph, *args: object, **kwargs: object) -> object:
+    recall_earlier_passes(output)
     state = existing_state(output)
     if state is None:
         return original(output, *args, **kwargs)
