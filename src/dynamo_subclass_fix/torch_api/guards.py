@@ -18,6 +18,13 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import guard_helpers, name_of_source
 
 Check = Callable[[Any], bool]
+#: How the names start of the lists in which a `GuardBuilder` has the tensors that must be distinct objects.
+_DISTINCT = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
+
+
+def distinct_tensors(builder: GuardBuilder) -> list[tuple[str, Any]]:
+    """The name and the guard manager of each."""
+    return list(zip(getattr(builder, f"{_DISTINCT}_names"), getattr(builder, f"{_DISTINCT}_guard_managers")))
 
 
 def guard_type(source: Source) -> None:
@@ -101,9 +108,8 @@ def guard_tensor_without_python(source: Source, tensor: torch.Tensor, fake: torc
         make_checks = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
         checks = make_checks(reference(), dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides])
         add_check(builder, guard, checks.check, f"check_tensor({guard.name}, {facts}, size={sizes}, stride={strides})")
-        prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
-        getattr(builder, f"{prefix}_names").append(guard.name)
-        getattr(builder, f"{prefix}_guard_managers").append(builder.get_guard_manager(guard))
-        getattr(builder, f"{prefix}_sources", []).append(guard.originating_source)
+        getattr(builder, f"{_DISTINCT}_names").append(guard.name)
+        getattr(builder, f"{_DISTINCT}_guard_managers").append(builder.get_guard_manager(guard))
+        getattr(builder, f"{_DISTINCT}_sources", []).append(guard.originating_source)
 
     _install_own(source, SUBCLASS_TENSOR_MATCH)

@@ -60,6 +60,18 @@ def key_of(tx: Translator, item: Source) -> object:
     return value_in(tx, index) if isinstance(index, Source) else index
 
 
+def step_of(tx: Translator, source: Source) -> tuple[tuple[bool, Any], ...] | None:
+    """How it is reached from its base: by no step, or by one with "is it an attribute?" and a name or a key.
+
+    None if it is reached in some other way.
+    """
+    if isinstance(source, sources.AttrSource) and not source.member.startswith("__"):
+        return ((True, source.member),)
+    if is_one_item(source):
+        return ((False, key_of(tx, source)),)
+    return () if isinstance(source, NNModuleSource) else None
+
+
 def unspecialised(source: Source) -> Source:
     """The same place, such that what is found there is an input of the graph and not baked into it."""
     kind: Any = source.guard_source() if callable(source.guard_source) else source.guard_source

@@ -31,7 +31,7 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, pop_hooks, push_hooks
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.guards import guard_instance_entry, guard_type
+from dynamo_subclass_fix.torch_api.guards import distinct_tensors, guard_instance_entry, guard_type
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -84,9 +84,9 @@ def _compile_checks(original: Callable[..., object], manager: Any, builder: Any,
     An override's frame serves `x * x` and `x * y` in turn, and would lose an activation at each step.
     """
     if has_met_a_subclass(manager.output_graph):
-        prefix = "tensor_check" if RELEASE < (2, 6) else "no_tensor_aliasing"
-        checked = zip(getattr(builder, f"{prefix}_names"), getattr(builder, f"{prefix}_guard_managers"))
-        arguments, seen = [each for name, each in checked if name[:2] == "L[" and "." not in name], set[int]()
+        scope = manager.output_graph.local_scope  # A module's tensors are many, and live on anyway.
+        roots = tuple(f"L[{name!r}]" for name, value in scope.items() if not issubclass(type(value), torch.nn.Module))
+        arguments, seen = [each for name, each in distinct_tensors(builder) if name.startswith(roots)], set[int]()
 
         def start(_: object) -> bool:
             seen.clear()

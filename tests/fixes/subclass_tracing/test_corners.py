@@ -399,7 +399,7 @@ AS_IN_EAGER |= {
     "new instance saved under hooks": program("v = a.as_subclass(Child).sin()", "v", TRAINED, HOOKED_CALL),
     "new instance saved under hooks, after a call without": program("v = b.data * a", "v", TRAINED, CALL, HOOKED_CALL),
     "new instance that a Function saves under hooks": program(
-        "v = Product.apply(p, a.as_subclass(Child))", "v", TRAINED, HOOKED_CALL
+        "v = Square.apply(a.as_subclass(Child))", "v", TRAINED, HOOKED_CALL
     ),
     "plain data written in a graph that ends before the first instance": program(
         "p.data.sub_(1); with torch.no_grad(): LOG.append(a._version); v = a + p._version", "v", FROZEN, CALL
@@ -439,7 +439,9 @@ AS_IN_EAGER |= {
         **PARAMETER,
     ),
     "write to a leaf that has new data": program("a.data = p.detach() * 2; a.add_(1)", "", TRAINED, CALL),
-    "item of a view of a leaf assigned": program("a.k += 1; b[0] = 2", "", TRAINED, "b = a.as_subclass(Sub)", CALL),
+    "item of a view of a leaf assigned": program(
+        "a.k += 1; b[0] = 2", "", TRAINED, "b = a.as_subclass(Sub)", CALL, **PARAMETER
+    ),
     "write to an inference input": program("a.data.sub_(1)", "", FROZEN, INFERRED, CALL),
     "write to a result of inference mode": program(
         "with torch.inference_mode(): v = a * 2; v[0] = 2", "", FROZEN, CALL

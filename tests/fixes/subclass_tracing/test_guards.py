@@ -177,11 +177,17 @@ def test_guards_compute_no_cached_property(same_as_eager):
     same_as_eager(case, graphs=2)
 
 
-def test_instance_that_is_passed_twice_to_a_graph_for_two_is_freed():
+@pytest.mark.parametrize("in_an_object", [False, True])
+def test_instance_that_is_passed_twice_to_a_graph_for_two_is_freed(in_an_object):
     class Marked(torch.Tensor):
         pass
 
-    multiply, references = Compiler()(lambda a, b: a * b), []
+    class Batch:
+        def __init__(self, a, b):
+            self.a, self.b = a, b
+
+    of_batch, references = Compiler()(lambda batch: batch.a * batch.b), []
+    multiply = (lambda a, b: of_batch(Batch(a, b))) if in_an_object else Compiler()(lambda a, b: a * b)
     for _ in range(4):
         a, b = torch.ones(2).as_subclass(Marked), torch.ones(2).as_subclass(Marked)
         assert (multiply(a, b).tolist(), multiply(a, a).tolist()) == ([1, 1], [1, 1])

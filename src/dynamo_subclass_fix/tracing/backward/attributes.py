@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from torch._dynamo import variables
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, NNModuleSource, Source
+from torch._dynamo.source import Source
 from torch._dynamo.variables.base import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of, is_one_item, key_of
+from dynamo_subclass_fix.torch_api.sources import chain_of, step_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items, is_a, pending_writes, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Path
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
@@ -83,10 +83,6 @@ def _paths_used(output: OutputGraph, roots: set[Source]) -> dict[Source, set[Pat
         for source in chain_of(guard.originating_source):
             if source in paths and path:
                 paths[source].add(path)
-            if isinstance(source, AttrSource) and not source.member.startswith("__"):
-                path = ((True, source.member), *path)
-            elif is_one_item(source):
-                path = ((False, key_of(output.root_tx, source)), *path)
-            elif not isinstance(source, NNModuleSource):
-                path = ()
+            step = step_of(output.root_tx, source)
+            path = () if step is None else (*step, *path)
     return paths

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import AttrSource, GlobalSource, NNModuleSource, Source
+from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstDictVariable,
@@ -29,7 +29,7 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, is_one_item, key_of
+from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Translator,
@@ -201,16 +201,13 @@ def _test_for(before: object) -> Callable[[object], bool]:
 
 def _way_to(tx: Translator, source: Source, path: Path) -> tuple[Source | None, Path]:
     """The farthest source from which attributes and items lead there. None stands for the frame's globals."""
-    for step in chain_of(source):
-        if type(step) is GlobalSource:
-            return None, ((False, step.global_name), *path)
-        if isinstance(step, AttrSource) and not step.member.startswith("__"):
-            path = ((True, step.member), *path)
-        elif is_one_item(step):
-            path = ((False, key_of(tx, step)), *path)
-        elif not isinstance(step, NNModuleSource):
+    for place in chain_of(source):
+        if type(place) is GlobalSource:
+            return None, ((False, place.global_name), *path)
+        if (step := step_of(tx, place)) is None:
             break
-    return step, path
+        path = (*step, *path)
+    return place, path
 
 
 def assume_lookups_stay(tx: Translator) -> None:
