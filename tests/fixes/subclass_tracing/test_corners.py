@@ -410,6 +410,12 @@ AS_IN_EAGER |= {
     "saved memory written through another instance's new data": program(
         "b.data = a; v = a.data * p; b[0] = 2", "v", TRAINED, "b.requires_grad_(False)", CALL
     ),
+    "item of plain data assigned before the first instance": program(
+        "p.data[0] = 1; a.data, p.data = p.data, a.data", "", TRAINED, CALL
+    ),
+    "data written behind an override that unwraps": program(
+        "v = a * b; b.data.mul_(2)", "v", TRAINED, CALL, BACKWARD, members=(UNWRAPPING,)
+    ),
     "result assigned to plain data": program("u = a * 1; v = p + 1; p.data = v.data", "v", FROZEN, CALL),
     "plain data assigned in inference mode": program("v = p + 1; a.w.data = v.data", "", FROZEN, IN_INFERENCE),
     "inference tensor that has other data": program("v = a + p; a.data = p * 2", "v", FROZEN, INFERRED, CALL, CALL),

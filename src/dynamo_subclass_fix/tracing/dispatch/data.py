@@ -296,7 +296,9 @@ def _is_beside_an_instance(tx: Translator, topic: object) -> bool:
     """Whether the program itself asks this of a plain tensor, in a graph that has an instance sooner or later."""
     if follows_an_instance(tx.output):
         return not state_of(tx.output).on_plain
-    return proved_wrong(tx, topic, lambda: follows_an_instance(tx.output))
+    if not proved_wrong(tx, topic, lambda: follows_an_instance(tx.output)):
+        return False
+    return not state_of(tx.output).on_plain  # Having a state, the graph is watched from here on.
 
 
 _DATA_NODES: Note[set[Node]] = Note("results of data", set)

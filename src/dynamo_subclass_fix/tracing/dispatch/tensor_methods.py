@@ -192,7 +192,7 @@ def _read(tx: Translator, tensor: VariableTracker, name: str) -> VariableTracker
         is_lifted = (name == "data" or is_input(tensor)) and tx.strict_checks_fn is not None
         with tx.strict_translation_mode(lambda _: False) if is_lifted else contextlib.nullcontext():
             value = run_builtin(tx, getattr, data_holder(tx, tensor) if name == "data" else tensor, const(name))
-        if is_a(tensor, Instance) and name == "data":
+        if name == "data" and is_a(value, TensorVariable):
             note_data_read(tx, tensor, value)
         if not is_a(value, GetAttrVariable):
             return value
