@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
 Result = TypeVar("Result")
@@ -60,7 +61,7 @@ def pop_hooks(original: Callable[[], None]) -> None:
 
 
 def saved_tensor_hooks() -> tuple[object, ...]:
-    """The two that are in force, if any. They are None if an old release has had them from another thread."""
+    """The two that are in force, if any. On old releases they are None if they were set unrecorded."""
     if RELEASE >= (2, 8):
         return _autograd._top_saved_tensors_default_hooks(True) or ()
     if _pushed.pairs:
@@ -86,6 +87,14 @@ def without_autograd_cache() -> Any:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running may be repeated. Torch 2.4 does not tell."""
     return RELEASE < (2, 5) or _autograd._get_current_graph_task_keep_graph()
+
+
+@never_a_root_frame
+def forbid_recorded_writes(view: torch.Tensor) -> None:
+    """Have autograd treat it as a view that an `autograd.Function` has returned."""
+    with torch._C.DisableTorchFunction():
+        if torch.Tensor._is_view(view):
+            _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
 
 
 def forbid_recomputing(node: torch.fx.Node) -> None:

@@ -40,6 +40,11 @@ def is_writing(node: Node) -> bool:
     return is_call and (is_named_so or node.target in _WRITING_OPERATORS or bool(node.kwargs.get("inplace")))
 
 
+def assigns_data(node: Node) -> bool:
+    """Whether it is how Dynamo assigns the `.data` of a plain tensor."""
+    return node.target is Tensor.set_ or _name_of(node) == "shallow_copy_data_"
+
+
 def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
     """Names count as well as versions, since tensors that are made in inference mode have none."""
     targets: list[Node] = []

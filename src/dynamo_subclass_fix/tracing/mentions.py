@@ -5,18 +5,24 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
+import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from dynamo_subclass_fix.torch_api.introspection import code_objects
+from dynamo_subclass_fix.tracing.authors import HOLDERS, is_library
 from dynamo_subclass_fix.tracing.classes import own_names
 
 #: Stands among the names for any use of an operator.
 OPERATOR = "an operator"
 _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
+#: Stands among the mentions for any assignment that may outlast the call.
+A_STORE = "a store"
+_MOST_ITEMS = 256
 ASKS_FOR_ATTRIBUTES = frozenset(("__dict__", "vars", "dir"))
 
 
@@ -49,10 +55,81 @@ def functions_among(candidates: Iterable[Any]) -> list[types.FunctionType]:
     return [function for function in map(inspect.unwrap, candidates) if isinstance(function, types.FunctionType)]
 
 
-def names_and_texts(functions: list[types.FunctionType]) -> set[str]:
-    """A text may be a name too, as in `getattr(x, "scale")`."""
-    constants = (text for each in functions for code in code_objects(each.__code__) for text in code.co_consts)
-    return {text for text in constants if isinstance(text, str)}.union(*map(names_used, functions))
+class _Reach:
+    """Follows names from some callables to all the program's code that they may run.
+
+    A name is looked up in every object that is reached, since the code does not tell whose attribute it is.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.mentions: set[str] = set()
+        self._names, self._holders = {"__call__", "__init__", "__wrapped__"}, list[object]()
+        self._waiting, seen = list(roots), dict[int, object]()
+        while self._waiting:
+            if id(value := self._waiting.pop()) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._read(value)
+        elif kind in HOLDERS:
+            self._waiting += [getattr(value, name) for name in HOLDERS[kind]]
+        elif kind in (tuple, list, set, frozenset, dict):  # A longer one holds data, and no table of functions.
+            self._waiting += itertools.islice(value.values() if kind is dict else value, _MOST_ITEMS)
+        elif kind is str:
+            self.mentions.add(value)
+        elif issubclass(kind, type) and issubclass(value, Tensor):
+            self.mentions.add(value.__name__)
+        elif not issubclass(kind, Tensor) and not _is_of_a_library(value):
+            self._holders.append(value)
+            self._look_up([value], self._names)
+
+    def _read(self, function: types.FunctionType) -> None:
+        self._waiting += [vars(function).get("__wrapped__")]
+        if is_library(function.__globals__.get("__name__")):
+            return
+        codes = list(code_objects(function.__code__))
+        names = {name for code in codes for name in code.co_names}
+        texts = {text for code in codes for text in code.co_consts if isinstance(text, str)}
+        self.mentions.update(texts, *map(_mentions_in, codes))
+        steps = [step for code in codes for step in dis.get_instructions(code)]
+        self._waiting += [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
+        self._waiting += [sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
+        self._waiting += [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+        self._waiting += [function.__defaults__, function.__kwdefaults__]
+        self._look_up(self._holders, fresh := (names | texts) - self._names)
+        self._names |= fresh
+
+    def _look_up(self, holders: list[object], names: set[str]) -> None:
+        found = (inspect.getattr_static(holder, name, None) for holder in holders for name in names)
+        self._waiting += [value for value in found if value is not None]
+
+
+def _is_of_a_library(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return is_library(value.__name__)
+    owner = value if issubclass(type(value), type) else type(value)
+    return is_library(owner.__module__) and owner is not types.SimpleNamespace
+
+
+def _mentions_in(code: types.CodeType) -> Iterator[str]:
+    """Its names, without the attributes of `self` and the like, which is not the instance."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for before, step in zip(steps, steps[1:]):
+        receiver = before.argval[-1] if isinstance(before.argval, tuple) and before.argval else before.argval
+        is_own = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and receiver in ("self", "cls", "ctx")
+        if step.opname in ("STORE_SUBSCR", "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            yield A_STORE
+        if step.opname.endswith(("_ATTR", "_METHOD")) and step.opcode in dis.hasname:
+            yield from () if is_own or step.argval == "type" else [step.argval]  # `device.type` is not the built-in.
+    yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "IMPORT_FROM"))
+
+
+def mentions_of(callables: Iterable[object]) -> set[str]:
+    """What they, and the code that they call, may ask of an instance. A text counts, as in `getattr(x, "scale")`."""
+    return _Reach(callables).mentions
 
 
 def names_of_class(cls: type) -> set[str]:

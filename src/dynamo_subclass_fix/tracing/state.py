@@ -68,6 +68,8 @@ class GraphState:
         #: By id, the inputs whose `.data` is assigned, and those that a custom operator is given.
         self.reassigned: set[int] = set()
         self.given_to_operators: set[int] = set()
+        #: By id, the bases of the views that an `autograd.Function` has made, to which autograd records no write.
+        self.viewed_by_functions: dict[int, Tensor] = {}
         #: What must still hold when the backward pass starts.
         self.assumptions = Assumptions()
         self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False

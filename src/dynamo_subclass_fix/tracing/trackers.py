@@ -67,8 +67,8 @@ class Instance(TensorWithTFOverrideVariable):
     The base class only makes torch's `isinstance` checks treat it as a subclass.
     """
 
-    _nonvar_fields = TensorWithTFOverrideVariable._nonvar_fields | {"real", "home", "is_detached"}
-    _OWN_FIELDS = frozenset(("real", "home", "is_detached", "entries", "fields", "namespace", "assumed"))
+    _nonvar_fields = TensorWithTFOverrideVariable._nonvar_fields | {"real", "home", "is_detached", "is_view"}
+    _OWN_FIELDS = frozenset(("real", "home", "is_detached", "is_view", "entries", "fields", "namespace", "assumed"))
 
     #: The object itself if it existed before the call, else None.
     real: torch.Tensor | None
@@ -76,6 +76,8 @@ class Instance(TensorWithTFOverrideVariable):
     home: SubgraphTracer
     #: Whether it was made as a new leaf and not as a view.
     is_detached: bool
+    #: Whether it was made as a view, as by `as_subclass`. Its fake need not be one.
+    is_view: bool
     #: Writes to its `__dict__` so far. None is a deletion.
     entries: dict[str, VariableTracker | None]
     #: Writes to its slots and to `grad`.
@@ -94,7 +96,7 @@ class Instance(TensorWithTFOverrideVariable):
     def convert(cls, tx: Translator, tensor: Any, kind: type) -> Instance:
         """Turn a plain tracker itself into an object of class `kind`."""
         tensor.__class__, tensor.class_type = cls, kind
-        tensor.real, tensor.home, tensor.is_detached = None, tx.output.current_tracer, False
+        tensor.real, tensor.home, tensor.is_detached, tensor.is_view = None, tx.output.current_tracer, False, False
         tensor.entries, tensor.fields, tensor.namespace, tensor.assumed = {}, {}, None, []
         state_of(tx.output).instances_made += 1
         state_of(tx.output).classes[kind] = None

@@ -511,3 +511,53 @@ def test_whole_graph_refuses_state_that_it_replaces_after_the_backward_has_read_
 
     with pytest.raises(torch._dynamo.exc.Unsupported, match="backward-reads-change|a backward looks up"):
         Compiler()(program)(layer_with_masks(), leaf())
+
+
+def setting_a_cell(w):
+    scale = torch.ones(3)
+
+    def write(value):
+        nonlocal scale
+        scale = value
+
+    return (lambda _: scale), write
+
+
+def setting_a_buffer(w):
+    layer = torch.nn.Module()
+    layer.register_buffer("scale", torch.ones(3))
+    return (lambda _: layer.scale), lambda value: setattr(layer, "scale", value)
+
+
+def setting_an_item(w):
+    w.recipe["gain"] = torch.ones(3)
+    return (lambda w: w.recipe["gain"]), lambda value: w.recipe.update({"gain": value})
+
+
+def writing_in_place(w):
+    return (lambda w: w.mask), lambda value: w.mask.copy_(value)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("state", [setting_a_cell, setting_a_buffer, setting_an_item, writing_in_place])
+def test_two_calls_before_one_backward_never_use_a_stale_scale(state, fullgraph):
+    def gradient(compile):
+        torch.manual_seed(0)
+        x, w = leaf(), tuned()
+        read, write = state(w)
+        function = scaling_by(read)
+
+        @compile
+        def run(x):
+            write(x.detach().abs())
+            return function.apply(x, w).sum()
+
+        (run(x) + run(x * 2)).backward()
+        return x.grad
+
+    want = gradient(lambda function: function)
+    if fullgraph:
+        with pytest.raises(RuntimeError, match="dynamo_subclass_fix: |backward-reads-change"):
+            gradient(Compiler())
+    else:
+        assert_same(gradient(Compiler(fullgraph=False)), want)

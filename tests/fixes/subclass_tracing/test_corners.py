@@ -452,12 +452,27 @@ AS_IN_EAGER |= {
     "write to a result of inference mode": program(
         "with torch.inference_mode(): v = a * 2; v[0] = 2", "", FROZEN, CALL
     ),
+    "write to an instance that a Function has made": program("v = Unpack.apply(a); v.add_(1)", "", TRAINED, CALL),
+    "write to such an instance after the call": program("v = Unpack.apply(a)", "v", TRAINED, CALL, "r[0].add_(1)"),
+    "history gained after data is assigned": program(
+        "a.data = b.detach() * 2; a.copy_(p * 1)", "", FROZEN, "p.requires_grad_()", CALL, "backward(plain_loss([a]))"
+    ),
+    "input written that retains its gradient": program(
+        "v = b.mul_(3) * a", "v", TRAINED, "b = a.clone(); b.retain_grad()", CALL, BACKWARD, **PARAMETER
+    ),
     "subtraction of a mask": program("a.k += 1; v = 1 - (a > 0)", "v", FROZEN, CALL),
 }
 #: Where the graph cannot break.
 WHOLE = {
     "weight clipped through data in each of two calls": program(
         "a.data.clamp_(-0.5, 0.5); v = a * a", "v", TRAINED, "q = program(a, b, p)", CALL, "backward(plain_loss(q + r))"
+    ),
+    "weight masked by an augmented assignment to data": program(
+        "a.data *= a.w; p.data += 1; v = F.linear(p, a)", "v", TRAINED, CALL, BACKWARD, **PARAMETER
+    ),
+    "plain data computed from itself": program("v = a * 2; p.data = p.data.clamp(0, 1)", "v", FROZEN, CALL),
+    "input returned beside inputs that overlap": program(
+        "v = b * a; a.add_(1); u = p.contiguous()", "u", FROZEN, "b.data = a.data", CALL, **PARAMETER
     ),
     "version of a plain input": program("LOG.append(p._version); v = a * 1; p.add_(1)", "v", FROZEN, CALL, CALL),
     "inputs that overlap and are trained": program(
@@ -484,6 +499,12 @@ def test_backward_is_right_or_says_why_not(case):
 def test_behaves_as_in_eager_under_fullgraph(case):
     verdict = judge(case, fullgraph=True)
     assert verdict.outcome is Outcome.UNBROKEN, report(case, verdict)
+
+
+def test_whole_graph_notices_data_that_changes_under_a_saved_transpose():
+    case = program("a.data.add_(1); v = F.linear(p, a)", "v", TRAINED, CALL, "a.data.sub_(1)", BACKWARD, **PARAMETER)
+    verdict = judge(case, fullgraph=True)
+    assert verdict.outcome in (Outcome.UNBROKEN, Outcome.REFUSED), report(case, verdict)
 
 
 def test_item_of_a_plain_leaf_cannot_be_assigned_before_the_first_instance():

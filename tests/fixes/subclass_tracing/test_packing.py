@@ -73,3 +73,43 @@ def test_checkpoint_round_a_compiled_block_keeps_one_graph_under_any_hooks():
         y.as_subclass(torch.Tensor).sum().backward()
     assert len(compiler.graphs) == 1
     torch.testing.assert_close(x.grad, 2 * w.as_subclass(torch.Tensor).sum(0).expand(2, 3))
+
+
+class Selective:
+    def __init__(self):
+        self.kinds = (Bare,)
+
+    def spares(self, tensor):
+        return isinstance(tensor, self.kinds)
+
+    def pack(self, tensor):
+        return tensor if self.spares(tensor) else tensor.round()
+
+
+def test_class_that_a_hook_reaches_through_a_method_and_an_attribute_counts():
+    hooks = saved_tensors_hooks(Selective().pack, lambda tensor: tensor)
+    with hooks, pytest.raises(RuntimeError, match="hook-sees-write"):
+        Compiler()(project)(*operands())
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_type_of_a_device_is_not_the_class(fullgraph):
+    compiler = Compiler(fullgraph=fullgraph)
+    with saved_tensors_hooks(lambda t: t.cpu() if t.device.type == "cuda" else t, lambda t: t):
+        compiler(project)(*operands())
+    assert [len(graph.graph.find_nodes(op="placeholder")) for graph in compiler.graphs] == [2]
+
+
+def test_hook_finds_a_weight_as_the_base_of_its_transpose(same_as_eager):
+    class Frozen(torch.nn.Parameter):
+        pass
+
+    def case(compile):
+        (x, w), bases = operands(), []
+        w, run = Frozen(w.as_subclass(torch.Tensor), False), compile(lambda x, w: torch.nn.functional.linear(x, w))
+        run(x, w)
+        with saved_tensors_hooks(lambda t: bases.append(isinstance(t._base, Frozen)) or t, lambda t: t):
+            run(x, w)
+        return bases
+
+    same_as_eager(case, graphs=None)

@@ -56,6 +56,8 @@ class _Use(NamedTuple):
     is_read: bool
     #: Whether it has the input only through `.data`, and so lets a write between the passes go by.
     is_uncounted: bool = False
+    #: Whether that pass reads the input's memory in any form.
+    is_memory_read: bool = False
 
 
 class _Call(NamedTuple):
@@ -93,10 +95,12 @@ def _memory(tensor: Tensor) -> object:
     return (_storage_address(tensor), _dtype(tensor)) if is_dense else None
 
 
-def _use_of(fake: Tensor, saved: SavedTensors, read: set[int]) -> _Use:
+def _use_of(fake: Tensor, saved: SavedTensors, read: set[int], memory: set[int]) -> _Use:
     keeps_object, keeps_view = saved.holds(fake), saved.holds_a_view_of(fake)
     is_uncounted = keeps_view and not keeps_object and not counted_writes_reach(fake, saved.in_memory_of(fake))
-    return _Use(keeps_object, keeps_view, id(fake) in read, is_uncounted)
+    return _Use(
+        keeps_object, keeps_view, id(fake) in read, is_uncounted, keeps_view and bool(storages_of(fake) & memory)
+    )
 
 
 class Keeping:
@@ -115,11 +119,12 @@ class Keeping:
         memory = saved.memory_saved_by(nodes_with_a_gradient(graph))
         packed = {key for key, fake in (PACKED.peek(output) or {}).items() if storages_of(fake) & memory}
         read = saved_for_results(graph) | used | packed
-        self._uses = {place: _use_of(fakes[place], saved, read) for place in places if place not in reassigned}
+        self._uses = {place: _use_of(fakes[place], saved, read, memory) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
+        self._read_through_views = [place for place, use in self._uses.items() if use.is_memory_read]
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
         self._leaves = {
             place: [at for at, leaf in enumerate(leaves_of(fake)) if storages_of(leaf) & memory]
@@ -188,7 +193,8 @@ class Keeping:
             elif tensor is instance:
                 saved[index] = plain_leaf(tensor)
         unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
-        viewed = set(self._places_by_index[type(ctx)].values()) if unkept else ()
+        viewed = set(self._places_by_index[type(ctx)].values())
+        unkept += [place for place in self._read_through_views if place not in viewed and place not in unkept]
         watched = [(inputs[place], place in viewed) for place in unkept]
         watched += [(leaf, False) for leaf in self._unsaved_leaves(type(ctx), inputs, saved)]
         watched = [(each, is_saved) for each, is_saved in watched if not Tensor.is_inference(each)]

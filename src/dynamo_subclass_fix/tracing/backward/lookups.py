@@ -32,6 +32,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
+    TRACKS_CELLS_OF_THE_ROOT,
     Translator,
     dict_items,
     is_a,
@@ -98,7 +99,12 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
     if is_attribute and holders:
         _refuse_if_written(tx, holders[0], lambda: pending_writes(tx, holders[0]).get(name))
         if _is_stored(holders[0], name):
-            places[holders[0].source, ((True, name),)] = tx.stack[-1]
+            places[holders[0].source, ((True, name),)] = found = tx.stack[-1]
+            # A module keeps a buffer that is assigned in a table, and not among its attributes.
+            is_made = is_a(found := unwrapped(found), TensorVariable) and found.source is None
+            _refuse_if(tx, holders[0], lambda: is_made and not is_fullgraph(tx))
+    elif opname == "LOAD_DEREF":
+        _note_cell(tx, name)
     elif opname == "LOAD_GLOBAL":
         _refuse_if_written(tx, None, lambda: tx.symbolic_globals.get(name))
         if (found := tx.stack[-1]) is not None and found.source is not None:
@@ -109,6 +115,18 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
         for holder in holders:
             _note_use(tx, holder, keys)
     return outcome
+
+
+def _note_cell(tx: Translator, name: str) -> None:
+    cell = vars(tx).get("closure_cells", tx.symbolic_locals).get(name)
+    root = tx.output.root_tx
+    if not TRACKS_CELLS_OF_THE_ROOT and name in root.f_code.co_freevars:
+        is_stored = any(step.opname == "STORE_DEREF" and step.argval == name for step in root.instructions)
+        _refuse_if(tx, None, lambda: is_stored)
+    if cell is not None and "Cell" in type(cell).__name__ and cell.source is not None:
+        _refuse_if_written(tx, None, lambda: pending_writes(tx, cell).get("cell_contents"))
+        if pending_writes(tx, cell):
+            _ALL.of(tx.output)[cell.source, ((True, "cell_contents"),)] = tx.stack[-1]
 
 
 def _receiver_of(tracker: VariableTracker) -> VariableTracker:
@@ -215,15 +233,14 @@ def assume_lookups_stay(tx: Translator) -> None:
     paths: dict[Source | None, dict[Path, None]] = defaultdict(dict)
     places = _ALL.peek(tx.output) or {}
     passed = {source for source, path in places if path}  # Only what is found in these matters.
+    tracked = tx.output.side_effects.id_to_variable.values() if places else ()
     written = {
-        (each.source, ((True, name),))
-        for each in (tx.output.side_effects.id_to_variable.values() if places else ())
-        for name in pending_writes(tx, each)
-    }
+        each.source for each in tracked if each.source and is_changed(tx, each)
+    }  # No guard shows what was read in these.
     for (source, path), found in places.items():
-        if found is not None and (source, path) not in written and (is_unrealised(found) or found.source in passed):
+        if found is not None and source not in written and (is_unrealised(found) or found.source in passed):
             continue
-        if is_in_frame(source) and not is_under_an_instance(tx.output, source):
+        if source in written or (is_in_frame(source) and not is_under_an_instance(tx.output, source)):
             root, whole = _way_to(tx, source, path)
             paths[root].update({whole: None} if whole or found is not None else {})
     for root, wanted in paths.items():

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
 from dynamo_subclass_fix.torch_api.autograd import saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
@@ -18,11 +20,14 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
-from dynamo_subclass_fix.tracing.mentions import ASKS_FOR_ATTRIBUTES, functions_among, names_and_texts, names_of_class
+from dynamo_subclass_fix.tracing.mentions import A_STORE, ASKS_FOR_ATTRIBUTES, mentions_of, names_of_class
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 #: The instances that the graph has made, or whose attributes it has set.
 _UNLIKE_EAGERS: Note[list[Instance]] = Note("unlike eager's", list)
+#: Any other code may then look at it.
+_KEEPS_ITS_ARGUMENT = (A_STORE, "append", "appendleft", "add", "extend", "insert", "put", "setdefault", "update", "ref")
 _IS_GUARDED = Note("guards the program's hooks", bool)
 
 
@@ -56,20 +61,39 @@ def guard_hooks_if_they_matter(tx: Translator) -> None:
         _guard_hooks(tx)
 
 
+def _hooks_read_the_base() -> bool:
+    return any("_base" in code.co_names for code in _code_of_hooks() if isinstance(code, types.CodeType))
+
+
+def refuse_hooks_that_read_the_base(tx: Translator) -> None:
+    """Call this when the graph ends. The compiler detaches each view that it saves, such as a weight's transpose."""
+    inputs = state_of(tx.output).inputs.values()
+    if not (
+        torch.is_grad_enabled() and any(SavedTensors.of(tx.output).holds_a_view_of(fake_of(each)) for each in inputs)
+    ):
+        return
+    if _hooks_read_the_base():
+        happened = "hooks on saved tensors read `_base`, which a view that the compiler saves has lost"
+        break_graph(Cause.HOOK_SEES_WRITE, happened, "Know a weight by `untyped_storage().data_ptr()`")
+    guard_with(tx.import_source("builtins"), lambda _: not _hooks_read_the_base(), lambda _: "no hook reads `_base`")
+
+
 def _is_saved(tx: Translator, instance: Instance) -> bool:
     return SavedTensors.of(tx.output).holds(fake_of(instance))
 
 
-def _hooks_mention(names: Collection[object]) -> bool:
-    return not names_and_texts(functions_among(_users_hooks())).isdisjoint(names)
+def _hooks_mention(tx: Translator, names: Collection[object]) -> bool:
+    hooks = saved_tensor_hooks()
+    return not is_fullgraph(tx) if None in hooks else not mentions_of(hooks).isdisjoint(names)
 
 
 def _would_be_missed(tx: Translator, instance: Instance) -> bool:
     """Which activations are saved is the compiler's choice, so they matter only to hooks that ask for a class."""
-    if not is_fullgraph(tx) and is_in_an_input(tx.output.root_tracer.graph, fake_of(instance)):
+    is_of_input = is_in_an_input(tx.output.root_tracer.graph, fake_of(instance))
+    if is_of_input and not is_fullgraph(tx) and _hooks_mention(tx, _KEEPS_ITS_ARGUMENT):
         return True
     keys = [] if instance.namespace is None else [key.as_python_constant() for key, _ in dict_items(instance.namespace)]
-    return _hooks_mention({*names_of_class(instance.class_type), *instance.entries, *instance.fields, *keys})
+    return _hooks_mention(tx, {*names_of_class(instance.class_type), *instance.entries, *instance.fields, *keys})
 
 
 def _proved_wrong_if_saved(tx: Translator, instance: Instance, topic: object, is_missed: Callable[[], bool]) -> bool:
@@ -100,7 +124,7 @@ def note_saved_by_a_function(tx: Translator, instance: Instance) -> None:
 
 def note_attribute_write(tx: Translator, instance: Instance, name: str) -> None:
     def is_missed() -> bool:
-        return not is_fullgraph(tx) or _hooks_mention({name, *ASKS_FOR_ATTRIBUTES})
+        return not is_fullgraph(tx) or _hooks_mention(tx, {name, *ASKS_FOR_ATTRIBUTES})
 
     if _proved_wrong_if_saved(tx, instance, note_attribute_write, is_missed):
         happened = f"`{name}` is set on a {instance.class_type.__name__} under saved-tensor hooks"

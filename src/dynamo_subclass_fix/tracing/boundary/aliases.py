@@ -8,12 +8,17 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, Node
 
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_inert_parameter
 
 Result = TypeVar("Result")
 #: Quantised weights override these, and torch calls them on an input only where the graph says so.
 MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
+_COPIES = ("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "cat", "repeat")
 _as_subclass = Tensor.as_subclass
 
 
@@ -44,6 +49,30 @@ def is_noticed(instance: Tensor) -> bool:
     """Whether torch would tell it from a plain parameter. AOTAutograd detaches a view before it saves it."""
     with torch._C.DisableTorchFunction():
         return not is_inert_parameter(type(instance)) or Tensor._is_view(instance)
+
+
+def inputs_behind_operands(graph: Graph) -> set[Node]:
+    """Those that a custom operator would get in place of `w.data` or `w.clone()`, once Inductor has dropped that."""
+    operators = (node for node in graph.nodes if is_custom_operator(node.target))
+    waiting, seen = [operand for node in operators for operand in node.all_input_nodes], set[Node]()
+    while waiting:
+        if _may_be_dropped(node := waiting.pop()) and (source := node.all_input_nodes[0]) not in seen:
+            seen.add(source)
+            waiting.append(source)
+    return {node for node in seen if node.op == "placeholder"}
+
+
+def is_custom_operator(target: object) -> bool:
+    return isinstance(target, (OpOverload, OpOverloadPacket)) and not str(target).startswith(("aten.", "prims."))
+
+
+def _may_be_dropped(node: Node) -> bool:
+    results, given = tensors_of(node), tensors_of(*node.all_input_nodes[:1])
+    if len(results) != 1 or len(given) != 1:
+        return False
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    is_neutral = name in _ARITHMETIC and any(type(each) in (int, float) and each in (0, 1) for each in node.args)
+    return is_neutral or name in _COPIES or bool(storages_of(results[0]) & storages_of(given[0]))
 
 
 def alias_of(instance: Tensor, is_likeness: bool) -> Tensor:

@@ -24,12 +24,13 @@ from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
 from dynamo_subclass_fix.tracing.backward.saved import save_what_is_computed_from
-from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, is_noticed
+from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, inputs_behind_operands, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
     inference_results,
     replace_with_no_grad,
     with_inference_results,
 )
+from dynamo_subclass_fix.tracing.boundary.linear_algebra import keep_checks
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
 from dynamo_subclass_fix.tracing.boundary.unused import inputs_without_a_gradient, with_detached
@@ -99,6 +100,7 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
         repeated_results(graph.graph),
     )
     replace_with_no_grad(graph)
+    keep_checks(graph)
     with_views = take_views_afterwards(graph)
     compiled = with_views(with_versions(counts, _compile_for(output, graph, compile)))
     return with_repeats(repeats, with_inference_results(made_in_inference, compiled))
@@ -137,6 +139,9 @@ def _compile_for(
         for place, real in reals.items()
         if has_backward and DETACHES_FROZEN_INPUTS and id(real) in state.given_to_operators
     }
+    behind = inputs_behind_operands(graph.graph)
+    nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
+    noticed |= {place for place in reals if nodes[place] in behind}
     likenesses = {place for place in noticed if id(reals[place]) in state.given_to_operators}
     detached = overlapping_to_detach(output, examples)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()

@@ -14,20 +14,21 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
 
+from dynamo_subclass_fix.torch_api.autograd import forbid_recorded_writes
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import has_history, is_no_grad_view
+from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_no_grad_view
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
 from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
-from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter
+from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter, refuse_hooks_that_read_the_base
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
-from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes
+from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
 
 _FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
@@ -106,6 +107,9 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
             )
             emit_call(codegen, _rebuild, tracker.plain(), pin(codegen.tx, tracker.class_type), *facts)
             codegen.add_cache(tracker)
+            if id(base_of(fake_of(tracker))) in state_of(codegen.tx.output).viewed_by_functions:
+                emit_call(codegen, forbid_recorded_writes, tracker)
+                emit_pop(codegen)
             made.append(tracker)
             waiting += [*tracker.entries.values(), *tracker.fields.values(), tracker.namespace]
     return made
@@ -125,6 +129,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     assume_lookups_stay(output.root_tx)
     guard_overlap(output)
     guard_hooks_if_they_matter(output.root_tx)
+    refuse_hooks_that_read_the_base(output.root_tx)
     guard_written_views(output)
     count_writes_to_new_data(output.root_tx)
     if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.guards import guard_together
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
-from dynamo_subclass_fix.torch_api.memory import is_any_shared, written_memory
+from dynamo_subclass_fix.torch_api.memory import is_any_shared, is_in_an_input, written_memory
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
@@ -79,8 +79,13 @@ def overlap_beyond_the_compiler(output: OutputGraph, inputs: Sequence[object]) -
     reals = [stand_ins[id(value)][1] if id(value) in stand_ins else value for value in inputs]
     groups = _sharing_written_memory(output, reals)
     ours = [[*group.values()] for group in groups if any(id(inputs[place]) in stand_ins for place in group)]
-    ours = [group for group in ours if not (is_fullgraph(output.root_tx) and _is_easy_to_merge(group))]
+    if ours and is_fullgraph(output.root_tx) and not _returns_a_view_of_an_input(output.root_tracer.graph):
+        ours = [group for group in ours if not _is_easy_to_merge(group)]
     return any(is_any_shared(group, [True] * len(group)) for group in ours)
+
+
+def _returns_a_view_of_an_input(graph: Graph) -> bool:
+    return any(is_in_an_input(graph, fake) for fake in tensors_of(*list(graph.nodes)[-1].all_input_nodes))
 
 
 def _is_easy_to_merge(group: list[Tensor]) -> bool:

@@ -14,11 +14,11 @@ from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -42,12 +42,13 @@ from dynamo_subclass_fix.tracing.boundary.old_releases import (
     trace_regions_anew,
     without_dispatch,
 )
+from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
-from dynamo_subclass_fix.tracing.state import Scope, has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import Scope, follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
 
 _AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"
@@ -57,6 +58,7 @@ _BODIES: Note[list[list[Arguments] | None]] = Note("bodies", lambda: [None])
 _PASSING: Note[list[tuple[Any, dict[str, Any]]]] = Note("passing", list)
 #: Entered within a checkpoint that works, in eager, through hooks on saved tensors.
 _HOOKED_CHECKPOINT = Note("hooked checkpoint", Scope)
+_WRITTEN_INPUTS: Note[set[int]] = Note("memory of written inputs", set)
 
 
 @contextlib.contextmanager
@@ -127,6 +129,7 @@ def _trace_body(
             used = tensors_of(*(outer.node for outer in traced[2]))
             USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in used})
             _refuse_writing_backward(tx, traced[1])
+            _refuse_reading_written_inputs(tx, used)
             if has_met_a_subclass(tx.output):
                 order_inputs_of_forward(tx)
         return traced
@@ -157,6 +160,21 @@ def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
     is_writing_input = any(storages_of(target) & storages_of(fake) for target in targets for fake in given)
     if is_writing_input and not is_fullgraph(tx) and is_ours_by_the_end(tx, _refuse_writing_backward):
         break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor from outside")
+
+
+def _refuse_reading_written_inputs(tx: Translator, used: list[torch.Tensor]) -> None:
+    """Each call writes them for the earlier ones too, and the compiled pass would refuse what eager's just reads."""
+
+    def is_written() -> bool:
+        if not follows_an_instance(tx.output):
+            return False
+        if (memory := _WRITTEN_INPUTS.peek(tx.output)) is None:
+            fakes = tensors_of(*written_inputs(tx.output))
+            _WRITTEN_INPUTS.set(tx.output, memory := {each for fake in fakes for each in storages_of(fake)})
+        return any(storages_of(fake) & memory for fake in used)
+
+    if not is_fullgraph(tx) and proved_wrong(tx, _refuse_reading_written_inputs, is_written):
+        break_graph(Cause.BACKWARD_READS_CHANGE, "a backward reads an input that the compiled code writes to")
 
 
 def _returned(tracer_name: str, traced: Any) -> VariableTracker:
@@ -309,6 +327,11 @@ def _bring_out(
 
     if instance is not outside:
         VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
+    is_made_inside = not is_within(tx.output.current_tracer, instance.home)
+    is_function = isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable)
+    if is_function and is_made_inside and instance.is_view and vars(outside)["requires_grad"]:
+        base = base_of(fake_of(outside))
+        state_of(tx.output).viewed_by_functions[id(base)] = base
     instance.hold(tx, outside)
     instance.home = tx.output.current_tracer  # To the next body, it is an outer object.
     return instance

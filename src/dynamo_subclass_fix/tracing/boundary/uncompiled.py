@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
+from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
 from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
@@ -33,7 +34,7 @@ from dynamo_subclass_fix.tracing.boundary.written_views import peculiarity_of, r
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.dispatch.failures import may_raise_when_run
-from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state, state_of
 
 Compiled = Callable[..., Any]
 _OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
@@ -94,6 +95,9 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
         return f"the graph writes to {peculiarity}"
     if any(has_history(real) and is_written_through_data(output, node) for node, real in written.items()):
         return "the graph writes through `.data` to an input that has a history"
+    operands = state_of(output).given_to_operators
+    if operands and any(id(real_input(output, node)) in operands for node in inputs_behind_operands(graph.graph)):
+        return "custom operators are given both an instance and a plain tensor with its values"
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
         for node in set(fallible) - nodes_in_use(graph.graph):
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"

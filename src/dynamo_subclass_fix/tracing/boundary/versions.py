@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
-from dynamo_subclass_fix.torch_api.memory import is_writing, set_version
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing, set_version
 from dynamo_subclass_fix.torch_api.tensors import counters_of, has_history, is_flattenable, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
 from dynamo_subclass_fix.tracing.backward.keeping import SETTLE_VERSIONS
@@ -39,8 +39,8 @@ def _uncounted(graph: Graph) -> set[int]:
 
 def _is_only_replaced(node: Node, graph: Graph) -> bool:
     """Dynamo assigns a plain tensor's `.data` with `set_`, which counts where eager's assignment does not."""
-    is_replaced = any(user.target is Tensor.set_ and user.args[0] is node for user in node.users)
-    return is_replaced and all(each.target is Tensor.set_ for each in graph.nodes if is_writing(each))
+    is_replaced = any(assigns_data(user) and user.args[0] is node for user in node.users)
+    return is_replaced and all(assigns_data(each) for each in graph.nodes if is_writing(each))
 
 
 def _is_written_as_a_wrapper(fake: Tensor, graph: Graph) -> bool:
@@ -77,7 +77,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
             )
             if not is_ours or not (node in written or any(versions)):
                 continue
-            is_unread = not any(versions) and not any(tensors_of(u) for u in node.users if u.target is not Tensor.set_)
+            is_unread = not any(versions) and not any(tensors_of(u) for u in node.users if not assigns_data(u))
             # The compiled backward pass may have saved the input under the version that the graph has given it.
             if (
                 is_unread

@@ -1,4 +1,4 @@
-"""Inputs that are views, to which autograd treats a write in a way that neither a fake nor a tensor guard shows."""
+"""Inputs to which autograd treats a write in a way that neither a fake nor a tensor guard shows."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def peculiarity_of(tensor: Tensor) -> str | None:
         return "a view that an `autograd.Function` or `no_grad()` has made"
     if tensor_property(tensor, "_backward_hooks") and base_of(tensor) is not tensor:
         return "a view that has a hook, which autograd then passes by"
-    return None
+    return "a tensor that retains its gradient" if tensor_property(tensor, "retains_grad") else None
 
 
 def guard_written_views(output: OutputGraph) -> None:
@@ -39,5 +39,5 @@ def _guard(source: Source, traced: str | None) -> None:
     guard_with(
         source,
         lambda given: isinstance(given, Tensor) and peculiarity_of(given) == traced,
-        lambda place: f"{place} is {traced or 'no view with a hook or a fixed history'}",
+        lambda place: f"{place} is {traced or 'free to be written'}",
     )

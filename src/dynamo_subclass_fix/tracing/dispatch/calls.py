@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Keywords,
     Original,
     Translator,
+    const,
     is_a,
     known_value,
     pinned,
@@ -31,7 +32,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, note_plain_assignment
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, is_own_data, note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_objects
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
@@ -70,6 +71,8 @@ def intercept(
     elif vars(callee).get("fn") is operator.getitem:
         instances_in(seen[1:])
     elif vars(callee).get("fn", getattr(type(callee), "_fn", None)) is setattr:
+        if _assigns_own_data(tx, seen):
+            return const(None)
         _note_store(tx, seen)
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         kwargs = with_known_flags(tx, callee, kwargs)
@@ -83,6 +86,13 @@ def intercept(
 
 def _look_at_lazy(tracker: VariableTracker) -> VariableTracker:
     return tracker.realize() if is_class(tracker) else look_at(tracker)
+
+
+def _assigns_own_data(tx: Translator, args: Arguments) -> bool:
+    if len(args) != 3 or not is_tensor(args[0]) or is_a(args[0], Instance) or known_value(args[1].realize()) != "data":
+        return False
+    is_idle = is_tensor(args[2]) and not is_a(args[2], Instance) and is_own_data(args[0].realize(), args[2].realize())
+    return is_idle and is_ours_by_the_end(tx, _assigns_own_data)
 
 
 def _note_store(tx: Translator, args: Arguments) -> None:

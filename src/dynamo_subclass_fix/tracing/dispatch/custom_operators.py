@@ -22,7 +22,7 @@ from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
-from dynamo_subclass_fix.tracing.mentions import functions_among, names_and_texts, names_of_class
+from dynamo_subclass_fix.tracing.mentions import functions_among, mentions_of, names_of_class
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, state_of
@@ -39,7 +39,7 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     if name.startswith(("aten::", "prims::")):
         return
     kernels = kernels_of(name)
-    names = None if kernels is None else names_and_texts(kernels)
+    names = None if kernels is None else mentions_of(kernels)
     schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
@@ -85,7 +85,7 @@ def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[st
     if (definition := _definition_of(operator)) is not None:
         # These run while compiling, on plain fakes.
         traced = functions_among([definition._setup_context_fn, definition._backward_fn])
-        if torch.is_grad_enabled() and not names_and_texts(traced).isdisjoint(
+        if torch.is_grad_enabled() and not mentions_of(traced).isdisjoint(
             (*held, *names_of_class(instance.class_type))
         ):
             return True

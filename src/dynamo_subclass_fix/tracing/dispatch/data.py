@@ -11,16 +11,18 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.base import VariableTracker
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
     has_history,
     is_trained_leaf,
     storages_of,
@@ -35,9 +37,9 @@ from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
-from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, to_plain
+from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, layout_of, to_plain
 from dynamo_subclass_fix.tracing.python import storage
-from dynamo_subclass_fix.tracing.python.objects import rehash_key
+from dynamo_subclass_fix.tracing.python.objects import rehash_key, stored_values
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
@@ -59,8 +61,24 @@ def with_new_data(old: Tensor, values: Tensor) -> Tensor:
         return _KeepGradient.apply(old, values)
 
 
+def is_own_data(tensor: VariableTracker, value: VariableTracker) -> bool:
+    """As after `w.data *= mask`, whose assignment changes nothing."""
+    old, new, node = fake_of(tensor), fake_of(value), value.as_proxy().node
+    if not (type(old) is type(new) is FakeTensor and layout_of(tensor) == layout_of(value)):
+        return False
+    if (old.dtype, old.is_conj(), old.is_neg()) != (new.dtype, new.is_conj(), new.is_neg()):
+        return False
+    while node.meta.get("example_value") is not old:  # Another input may share the memory in this call alone.
+        if not node.all_input_nodes or not any(storages_of(fake) & storages_of(old) for fake in tensors_of(node)):
+            return False
+        node = node.all_input_nodes[0]
+    return True
+
+
 def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> None:
     """The object keeps its identity and its place in autograd, and takes over the storage of `value`."""
+    if is_own_data(instance, value):
+        return
     old, new, name = fake_of(instance), fake_of(value), instance.class_type.__name__
     if type(old) is not type(new) or (
         old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
@@ -78,6 +96,8 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
             and any(fake._base is assigned for fake in tensors_of(*graph.nodes))
         ):
             return True
+        if instance.real is not None and tensor_property(assigned, "grad_fn") is not history:
+            return True  # A later write is recorded, and the object would not gain that history.
         if not is_fullgraph(tx):
             return saved.holds(old) or saved.holds(assigned)
         if saved.holds(assigned) and instance.real is not None:
@@ -98,6 +118,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     else:
         instance.hold(tx, graph_call(tx, torch.detach, values))
     assigned = fake_of(instance)
+    history = tensor_property(assigned, "grad_fn")
     if is_trained_leaf(old) or any(old is leaf for leaf in leaves_with_new_data(tx.output)):
         leaves_with_new_data(tx.output).append(assigned)
     rehash_key(tx, instance)
@@ -162,7 +183,9 @@ def _is_held(output: OutputGraph, memory: set[int], beside: VariableTracker) -> 
 
     is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
     frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
-    VariableTracker.visit(look, [frames, output.side_effects.store_attr_mutations, output.side_effects.id_to_variable])
+    changed, attributes = stored_values(output.root_tx)
+    containers = [each for each in changed if not is_a(each, TensorVariable)]
+    VariableTracker.visit(look, [frames, containers, attributes])
     return bool(views)
 
 
@@ -221,7 +244,7 @@ def refuse_sharing_new_data(tx: Translator, tensor: VariableTracker, value: Vari
         if not follows_an_instance(tx.output):
             return False
         writes = (node for node in graph.nodes if node not in earlier and is_writing(node))
-        targets = (node.all_input_nodes[0] for node in writes if node.target is not Tensor.set_)
+        targets = (node.all_input_nodes[0] for node in writes if not assigns_data(node))
         is_written = any(storages_of(fake) & memory for fake in tensors_of(*targets))
         return is_written or (not is_given and _is_held(tx.output, memory, beside=tensor))
 
@@ -238,6 +261,8 @@ def _memory_of(*trackers: VariableTracker) -> set[int]:
 def read_plain_view(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     """Dynamo would read `x.T` again after the graph: as another object, and in the grad mode that holds by then."""
     note_attribute(tx, tensor, name)
+    if name == "_base" and has_met_a_subclass(tx.output) and base_of(fake_of(tensor)) is not fake_of(tensor):
+        break_graph(Cause.TENSOR_PROPERTY, "`_base` of a view is read, which may be an instance")
     view = original(tensor, tx, name)
     is_reread = name in _VIEWS and type(view) is TensorVariable and view.source is not None
     if is_reread and is_ours_by_the_end(tx, read_plain_view):

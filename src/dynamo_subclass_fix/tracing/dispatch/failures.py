@@ -13,7 +13,7 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
-from dynamo_subclass_fix.torch_api.memory import is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -28,7 +28,7 @@ _FAIL_FOR_SOME_VALUES |= {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"
 _FAIL_FOR_SOME_INDICES = {"embedding", "embedding_bag", "gather", "take", "take_along_dim", "one_hot"}
 _FAIL_FOR_SOME_INDICES |= {"cross_entropy", "nll_loss", "binary_cross_entropy"}
 _SUBTRACTIONS = ("sub", "isub", "rsub", "subtract")
-_NO_WRITES_TO_VALUES = ("requires_grad_", "detach_", "share_memory_", torch.Tensor.set_)
+_NO_WRITES_TO_VALUES = ("requires_grad_", "detach_", "share_memory_")
 _ERRORS_OF_AN_INDEX = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
 
 
@@ -36,7 +36,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     """Wraps Dynamo's `get_fake_value`. A graph with a subclass may be longer than torch alone would have made it."""
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
-    if is_writing(node) and node.all_input_nodes and node.target not in _NO_WRITES_TO_VALUES:
+    if is_writing(node) and node.all_input_nodes and not (node.target in _NO_WRITES_TO_VALUES or assigns_data(node)):
         note_write(tx, node.all_input_nodes[0])
     if is_fullgraph(tx):
         return original(node, tx, *args, **kwargs)

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode, made_in_inference_mode
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
-from dynamo_subclass_fix.tracing.state import follows_an_instance
+from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
 
 
 class _Protected(NamedTuple):
@@ -56,12 +56,15 @@ def note_write(tx: Translator, target: Node) -> None:
     output, fake = tx.output, target.meta.get("example_value")
     if not isinstance(fake, Tensor) or output.current_tracer is not output.root_tracer or is_in_inference_mode(output):
         return
-    base, memory, is_recorded = base_of(fake), storages_of(fake), torch.is_grad_enabled() and fake.requires_grad
+    base, memory, has_grad = base_of(fake), storages_of(fake), torch.is_grad_enabled()
+    is_recorded = has_grad and fake.requires_grad
     is_of_leaf = is_trained_leaf(base)  # Old releases do not run an assignment to an item on the fake.
 
     def fails() -> bool:
         if not follows_an_instance(output):
             return False
+        if has_grad and id(base) in state_of(output).viewed_by_functions:
+            return True
         from_autograd, outside_inference = _protected(output)
         return (is_recorded and (is_of_leaf or id(base) in from_autograd)) or bool(memory & outside_inference)
 

@@ -35,7 +35,7 @@ def adopt(tx: Translator, tensor: VariableTracker, cls: type, is_detached: bool 
     if cls is Tensor:
         return tensor
     instance = Instance.over(tx, tensor, cls)
-    instance.is_detached = is_detached
+    instance.is_detached, instance.is_view = is_detached, not is_detached
     note_new(tx, instance)
     return instance
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch._dynamo.side_effects import AttributeMutationNew
 from torch._dynamo.source import AttrSource
@@ -36,7 +36,7 @@ def is_changed(tx: Translator, tracker: VariableTracker) -> bool:
     return vars(tracker)[MUTATION_FIELD] is not None and bool(tx.output.side_effects.is_modified(tracker))
 
 
-def stored_values(tx: Translator) -> list[object]:
+def stored_values(tx: Translator) -> list[list[Any]]:
     """All that traced code has put into objects and containers which outlive it."""
     effects = tx.output.side_effects
     changed = [tracker for tracker in effects.id_to_variable.values() if is_changed(tx, tracker)]

@@ -25,32 +25,15 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from dynamo_subclass_fix.torch_api.introspection import code_objects
+from dynamo_subclass_fix.tracing.authors import HOLDERS, MEMOISED, is_library
 from dynamo_subclass_fix.tracing.classes import MISSING
 from dynamo_subclass_fix.tracing.wrappers.own_code import places
-from dynamo_subclass_fix.tracing.wrappers.own_code.lines import (
-    Line,
-    is_library,
-    is_volatile,
-    is_volatile_module,
-    lines_of,
-)
+from dynamo_subclass_fix.tracing.wrappers.own_code.lines import Line, is_volatile, is_volatile_module, lines_of
 from dynamo_subclass_fix.tracing.wrappers.own_code.places import CONTAINERS, Content, Namespace, StatePlace
 from dynamo_subclass_fix.tracing.wrappers.snapshots import LITERALS, content_of, has_buffer, is_compared_by_content
 
 #: Torch and Python call the first of these unnamed. The standard library's own containers keep their items in the rest.
 _ALWAYS_USED = ("__torch_dispatch__", "__torch_function__", "__new__", "__init__", "__getattr__", "data", "maps")
-_MEMOISED = type(functools.cache(abs))
-#: For what only holds a function or an object, the attributes that lead to it.
-_HOLDERS: dict[type, tuple[str, ...]] = {
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    types.MethodType: ("__func__", "__self__"),
-    types.BuiltinMethodType: ("__self__",),
-    property: ("fget", "fset"),
-    functools.cached_property: ("func",),
-    functools.partial: ("func", "args", "keywords"),
-    _MEMOISED: ("__wrapped__",),
-}
 
 
 class Footprint:
@@ -289,13 +272,13 @@ class Footprint:
     def _visit(self, value: Any, is_guarded: bool, label: str) -> Iterable[object]:
         """Note the places in one object, and return what else it leads to."""
         kind = type(value)
-        if kind in _HOLDERS:
-            if kind is _MEMOISED and hasattr(value.__wrapped__, "__code__"):
+        if kind in HOLDERS:
+            if kind is MEMOISED and hasattr(value.__wrapped__, "__code__"):
                 self.memoised.add(value.__wrapped__.__code__)
                 self._caches += [
                     part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value)
                 ]
-            return [getattr(value, name) for name in _HOLDERS[kind]]
+            return [getattr(value, name) for name in HOLDERS[kind]]
         if issubclass(kind, (type, types.ModuleType, types.FunctionType)) and is_library(_module_of(value)):
             if issubclass(kind, types.ModuleType):
                 self._library_modules.append(value)

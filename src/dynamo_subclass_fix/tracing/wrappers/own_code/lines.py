@@ -1,4 +1,4 @@
-"""What each line of a function names, and whose code it is."""
+"""What each line of a function names, and what among that is volatile."""
 
 from __future__ import annotations
 
@@ -11,15 +11,9 @@ import itertools
 import os
 import random
 import sys
-import sysconfig
 import types
 from collections.abc import Sequence
 
-_OURS = __name__.partition(".")[0]
-#: Torch and what it runs on. Their state is Dynamo's to guard.
-_LIBRARIES = {_OURS, "torch", "torchgen", "functorch", "sympy", "mpmath", "networkx", "numpy", "optree"}
-_LIBRARIES |= {"typing_extensions", "_frozen_importlib", "_frozen_importlib_external", *sys.builtin_module_names}
-_STANDARD_LIBRARY = os.path.join(sysconfig.get_paths()["stdlib"], "")
 _LOOKS_UP_ANY_NAME = frozenset(("getattr", "hasattr", "setattr", "vars", "globals", "__dict__", "attrgetter"))
 _VOLATILE_MODULES = (
     "random",
@@ -34,17 +28,6 @@ _VOLATILE_MODULES = (
     "pathlib",
 )
 _VOLATILE_FUNCTIONS = {id(function) for function in (print, input, open, breakpoint, os.urandom, os.write, os.read)}
-
-
-@functools.cache
-def is_standard(module: object) -> bool:
-    path = str(getattr(sys.modules.get(module), "__file__", ""))  # type: ignore[call-overload]
-    return module != "__main__" and path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-
-
-@functools.cache
-def is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES or is_standard(module)
 
 
 def is_volatile_module(name: object) -> bool:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from dynamo_subclass_fix.torch_api.introspection import slots_of, store_attribute, stored_attributes
+from dynamo_subclass_fix.tracing.authors import is_library
 from dynamo_subclass_fix.tracing.classes import MISSING
-from dynamo_subclass_fix.tracing.wrappers.own_code.lines import is_library
 from dynamo_subclass_fix.tracing.wrappers.snapshots import LITERALS
 
 CONTAINERS = (dict, list, set, collections.deque)

@@ -21,9 +21,10 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.tensors import storages_of
+from dynamo_subclass_fix.tracing.authors import is_library, is_standard
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
-from dynamo_subclass_fix.tracing.wrappers.own_code.lines import Line, is_library, is_standard, lines_of
+from dynamo_subclass_fix.tracing.wrappers.own_code.lines import Line, lines_of
 from dynamo_subclass_fix.tracing.wrappers.own_code.places import StatePlace
 from dynamo_subclass_fix.tracing.wrappers.snapshots import objects_within
 
