@@ -2,7 +2,7 @@
 
 import pytest
 from random_programs import wrappers
-from random_programs.judge import Outcome, judge, run_compiled
+from random_programs.judge import Outcome, judge, run_compiled, run_eagerly
 from random_programs.program import Program
 from random_programs.scripts import report
 
@@ -503,8 +503,11 @@ def test_behaves_as_in_eager_under_fullgraph(case):
 
 def test_whole_graph_notices_data_that_changes_under_a_saved_transpose():
     case = program("a.data.add_(1); v = F.linear(p, a)", "v", TRAINED, CALL, "a.data.sub_(1)", BACKWARD, **PARAMETER)
-    verdict = judge(case, fullgraph=True)
-    assert verdict.outcome in (Outcome.UNBROKEN, Outcome.REFUSED), report(case, verdict)
+    after_backward = run_compiled(case, "aot_eager", fullgraph=True)[-1]
+    if error := after_backward["error"]:
+        assert "dynamo_subclass_fix: " in error.text
+    else:
+        assert after_backward["p.grad:values"] == run_eagerly(case)[-1]["p.grad:values"]
 
 
 def test_item_of_a_plain_leaf_cannot_be_assigned_before_the_first_instance():

@@ -32,6 +32,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
+    MUTATION_FIELD,
     TRACKS_CELLS_OF_THE_ROOT,
     Translator,
     dict_items,
@@ -123,10 +124,13 @@ def _note_cell(tx: Translator, name: str) -> None:
     if not TRACKS_CELLS_OF_THE_ROOT and name in root.f_code.co_freevars:
         is_stored = any(step.opname == "STORE_DEREF" and step.argval == name for step in root.instructions)
         _refuse_if(tx, None, lambda: is_stored)
-    if cell is not None and "Cell" in type(cell).__name__ and cell.source is not None:
+    if cell is None or "Cell" not in type(cell).__name__:
+        return
+    # Old releases keep the source of a cell with the record of its changes.
+    if (source := cell.source or getattr(vars(cell)[MUTATION_FIELD], "source", None)) is not None:
         _refuse_if_written(tx, None, lambda: pending_writes(tx, cell).get("cell_contents"))
         if pending_writes(tx, cell):
-            _ALL.of(tx.output)[cell.source, ((True, "cell_contents"),)] = tx.stack[-1]
+            _ALL.of(tx.output)[source, ((True, "cell_contents"),)] = None
 
 
 def _receiver_of(tracker: VariableTracker) -> VariableTracker:

@@ -40,7 +40,7 @@ class Likeness(torch.nn.Parameter):
 
     def detach(self) -> Tensor:
         """AOTAutograd detaches an input that gets no gradient, before the operator is given it."""
-        if not sys._getframe(1).f_globals["__name__"].startswith("torch._functorch."):
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch._functorch."):
             return Tensor.detach(self)
         return _like(self._instance, Tensor._make_subclass(Likeness, self))
 
