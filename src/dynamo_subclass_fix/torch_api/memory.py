@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -98,6 +98,16 @@ def set_version(tensor: Tensor, version: int) -> None:
 def _with_counts(*nodes: Node) -> list[Tensor]:
     counters = (counter for fake in tensors_of(*nodes) for counter in counters_of(fake))
     return [counter for counter in counters if not counter.is_inference() and counter._version]
+
+
+def steps_in_one_memory(node: Node) -> Iterator[Node]:
+    """The node, and each one before it that its tensor is a view of, or the result of a write to."""
+    memory = set().union(*map(storages_of, tensors_of(node)))
+    while any(storages_of(fake) & memory for fake in tensors_of(node)):
+        yield node
+        if not node.all_input_nodes:
+            return
+        node = node.all_input_nodes[0]
 
 
 def is_in_an_input(graph: Graph, fake: Tensor) -> bool:

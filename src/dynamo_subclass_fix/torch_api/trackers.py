@@ -38,8 +38,8 @@ MUTATION_FIELD = "mutable_local" if RELEASE < (2, 6) else "mutation_type"
 TRACES_NEW_LEAVES = RELEASE >= (2, 12)
 #: Before this, Dynamo traces `.data` as `detach()`, which shares the version counter.
 DATA_HAS_OWN_VERSION = RELEASE >= (2, 5)
-#: Before this, Dynamo treats a `nonlocal` variable of the compiled function as one of its local variables.
-TRACKS_CELLS_OF_THE_ROOT = RELEASE >= (2, 6)
+#: Before this, Dynamo treats most variables of a closure as local ones.
+TRACKS_EVERY_CELL = RELEASE >= (2, 6)
 NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
 _PIN_PREFIX = "__subclass_fix"

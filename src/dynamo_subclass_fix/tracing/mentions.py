@@ -8,11 +8,13 @@ import inspect
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
 
+from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import code_objects
 from dynamo_subclass_fix.tracing.authors import HOLDERS, is_library
 from dynamo_subclass_fix.tracing.classes import own_names
@@ -24,6 +26,7 @@ _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSC
 A_STORE = "a store"
 _MOST_ITEMS = 256
 ASKS_FOR_ATTRIBUTES = frozenset(("__dict__", "vars", "dir"))
+_ASKS_FOR_ANYTHING = ASKS_FOR_ATTRIBUTES | {"__class__", "type"}
 
 
 @functools.lru_cache(maxsize=512)
@@ -65,6 +68,7 @@ class _Reach:
         self.mentions: set[str] = set()
         self._names, self._holders = {"__call__", "__init__", "__wrapped__"}, list[object]()
         self._waiting, seen = list(roots), dict[int, object]()
+        self._packages = {str(getattr(root, "__module__", "")).partition(".")[0] for root in self._waiting}
         while self._waiting:
             if id(value := self._waiting.pop()) not in seen:
                 seen[id(value)] = value
@@ -93,7 +97,11 @@ class _Reach:
         codes = list(code_objects(function.__code__))
         names = {name for code in codes for name in code.co_names}
         texts = {text for code in codes for text in code.co_consts if isinstance(text, str)}
-        self.mentions.update(texts, *map(_mentions_in, codes))
+        mentions = texts.union(*map(_mentions_in, codes))
+        # Any large package asks for the type of something or other.
+        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        is_foreign = package not in self._packages and "-packages" in function.__code__.co_filename
+        self.mentions |= mentions - _ASKS_FOR_ANYTHING if is_foreign else mentions
         steps = [step for code in codes for step in dis.get_instructions(code)]
         self._waiting += [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
         self._waiting += [sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME"]
@@ -127,12 +135,18 @@ def _mentions_in(code: types.CodeType) -> Iterator[str]:
     yield from (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "IMPORT_FROM"))
 
 
-def mentions_of(callables: Iterable[object]) -> set[str]:
+_MENTIONS: Note[dict[tuple[int, ...], tuple[object, set[str]]]] = Note("mentions", dict)
+
+
+def mentions_of(output: OutputGraph, callables: Sequence[object]) -> set[str]:
     """What they, and the code that they call, may ask of an instance. A text counts, as in `getattr(x, "scale")`."""
-    return _Reach(callables).mentions
+    known, key = _MENTIONS.of(output), tuple(map(id, callables))
+    if key not in known:
+        known[key] = (callables, _Reach(callables).mentions)
+    return known[key][1]
 
 
 def names_of_class(cls: type) -> set[str]:
     """Those by which code could tell an instance of the class from a plain tensor."""
     bases = (base.__name__ for base in cls.__mro__ if base not in Tensor.__mro__)
-    return {*own_names(cls), *bases, *ASKS_FOR_ATTRIBUTES, "__class__", "type"}
+    return {*own_names(cls), *bases, *_ASKS_FOR_ANYTHING}

@@ -561,3 +561,20 @@ def test_two_calls_before_one_backward_never_use_a_stale_scale(state, fullgraph)
             gradient(Compiler())
     else:
         assert_same(gradient(Compiler(fullgraph=False)), want)
+
+
+def test_variable_that_is_set_after_the_function_reaches_its_backward(same_as_eager):
+    def case(compile):
+        x, w = leaf(), tuned()
+        read, write = setting_a_cell(w)
+        function = scaling_by(read)
+
+        def program(x):
+            y = function.apply(x, w)
+            write(x.detach().abs())
+            return y.sum()
+
+        compile(program)(x).backward()
+        return x.grad
+
+    same_as_eager(case, graphs=None)

@@ -29,11 +29,11 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of
+from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of, value_in
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
     MUTATION_FIELD,
-    TRACKS_CELLS_OF_THE_ROOT,
+    TRACKS_EVERY_CELL,
     Translator,
     dict_items,
     is_a,
@@ -118,13 +118,24 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
     return outcome
 
 
+def _is_set_behind_its_cell(tx: Translator, name: str, found: VariableTracker) -> bool:
+    """Old releases give a function the value of a variable, and not its cell, until something sets it."""
+    root, source = tx.output.root_tx, found.source
+    if name in root.f_code.co_freevars and any(
+        i.opname == "STORE_DEREF" and i.argval == name for i in root.instructions
+    ):
+        return True
+    is_of_a_cell = isinstance(source, AttrSource) and source.member == "cell_contents" and is_in_frame(source)
+    return is_of_a_cell and value_in(tx, vars(source)["base"]) in tx.output.side_effects
+
+
 def _note_cell(tx: Translator, name: str) -> None:
-    cell = vars(tx).get("closure_cells", tx.symbolic_locals).get(name)
-    root = tx.output.root_tx
-    if not TRACKS_CELLS_OF_THE_ROOT and name in root.f_code.co_freevars:
-        is_stored = any(step.opname == "STORE_DEREF" and step.argval == name for step in root.instructions)
-        _refuse_if(tx, None, lambda: is_stored)
-    if cell is None or "Cell" not in type(cell).__name__:
+    cell = vars(tx).get("closure_cells", {}).get(name) or tx.symbolic_locals.get(name)
+    is_cell = "Cell" in type(cell).__name__
+    if not TRACKS_EVERY_CELL and not is_cell:
+        found = tx.stack[-1]
+        _refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
+    if cell is None or not is_cell:
         return
     # Old releases keep the source of a cell with the record of its changes.
     if (source := cell.source or getattr(vars(cell)[MUTATION_FIELD], "source", None)) is not None:

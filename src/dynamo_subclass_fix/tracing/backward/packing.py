@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.autograd import saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input
+from dynamo_subclass_fix.torch_api.memory import steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
@@ -84,13 +85,17 @@ def _is_saved(tx: Translator, instance: Instance) -> bool:
 
 def _hooks_mention(tx: Translator, names: Collection[object]) -> bool:
     hooks = saved_tensor_hooks()
-    return not is_fullgraph(tx) if None in hooks else not mentions_of(hooks).isdisjoint(names)
+    return not is_fullgraph(tx) if None in hooks else not mentions_of(tx.output, hooks).isdisjoint(names)
+
+
+def _is_view_of_an_input(node: Node) -> bool:
+    return any(step.op == "placeholder" for step in steps_in_one_memory(node))
 
 
 def _would_be_missed(tx: Translator, instance: Instance) -> bool:
     """Which activations are saved is the compiler's choice, so they matter only to hooks that ask for a class."""
-    is_of_input = is_in_an_input(tx.output.root_tracer.graph, fake_of(instance))
-    if is_of_input and not is_fullgraph(tx) and _hooks_mention(tx, _KEEPS_ITS_ARGUMENT):
+    may_be_kept = not is_fullgraph(tx) and _hooks_mention(tx, _KEEPS_ITS_ARGUMENT)
+    if may_be_kept and _is_view_of_an_input(instance.as_proxy().node):
         return True
     keys = [] if instance.namespace is None else [key.as_python_constant() for key, _ in dict_items(instance.namespace)]
     return _hooks_mention(tx, {*names_of_class(instance.class_type), *instance.entries, *instance.fields, *keys})

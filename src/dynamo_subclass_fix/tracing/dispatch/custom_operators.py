@@ -39,7 +39,7 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     if name.startswith(("aten::", "prims::")):
         return
     kernels = kernels_of(name)
-    names = None if kernels is None else mentions_of(kernels)
+    names = None if kernels is None else mentions_of(tx.output, kernels)
     schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
@@ -85,7 +85,7 @@ def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[st
     if (definition := _definition_of(operator)) is not None:
         # These run while compiling, on plain fakes.
         traced = functions_among([definition._setup_context_fn, definition._backward_fn])
-        if torch.is_grad_enabled() and not mentions_of(traced).isdisjoint(
+        if torch.is_grad_enabled() and not mentions_of(tx.output, traced).isdisjoint(
             (*held, *names_of_class(instance.class_type))
         ):
             return True

@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, is_writing, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.tensors import (
@@ -68,11 +68,8 @@ def is_own_data(tensor: VariableTracker, value: VariableTracker) -> bool:
         return False
     if (old.dtype, old.is_conj(), old.is_neg()) != (new.dtype, new.is_conj(), new.is_neg()):
         return False
-    while node.meta.get("example_value") is not old:  # Another input may share the memory in this call alone.
-        if not node.all_input_nodes or not any(storages_of(fake) & storages_of(old) for fake in tensors_of(node)):
-            return False
-        node = node.all_input_nodes[0]
-    return True
+    # Another input may share the memory in this call alone.
+    return any(step.meta.get("example_value") is old for step in steps_in_one_memory(node))
 
 
 def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> None:
@@ -340,12 +337,7 @@ def is_view_of_data(output: OutputGraph, tensor: VariableTracker) -> bool:
     reads, node = _DATA_NODES.peek(output), tensor.as_proxy().node
     if not reads or fake_of(tensor).requires_grad:
         return False
-    memory = storages_of(fake_of(tensor))
-    while node not in reads and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-        if not any(storages_of(fake) & memory for fake in tensors_of(node)):
-            return False
-    return node in reads
+    return not reads.isdisjoint(steps_in_one_memory(node))
 
 
 def _last_use(alias: Node, positions: dict[Node, int]) -> int:

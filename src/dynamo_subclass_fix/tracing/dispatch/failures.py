@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import types
 from collections.abc import Callable
 
 import torch
@@ -17,6 +18,7 @@ from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
 from dynamo_subclass_fix.tracing.dispatch.writes import note_write
@@ -36,7 +38,7 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     """Wraps Dynamo's `get_fake_value`. A graph with a subclass may be longer than torch alone would have made it."""
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
-    if is_writing(node) and node.all_input_nodes and not (node.target in _NO_WRITES_TO_VALUES or assigns_data(node)):
+    if _is_torchs_write(node):
         note_write(tx, node.all_input_nodes[0])
     if is_fullgraph(tx):
         return original(node, tx, *args, **kwargs)
@@ -51,6 +53,13 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         if wrapper_class_of(node) is not None:  # It may well work in eager.
             raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
+
+
+def _is_torchs_write(node: Node) -> bool:
+    """A Python function or a custom operator may turn autograd off, or write to another argument than its first."""
+    if not (is_writing(node) and node.all_input_nodes) or node.target in _NO_WRITES_TO_VALUES or assigns_data(node):
+        return False
+    return not (isinstance(node.target, types.FunctionType) or is_custom_operator(node.target))
 
 
 def _has_a_boolean(node: Node) -> bool:
