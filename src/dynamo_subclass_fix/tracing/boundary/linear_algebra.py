@@ -1,4 +1,4 @@
-"""`cholesky`, `inv` and their kin raise from a step that has no result. Before 2.14 the compiler drops that step."""
+"""`cholesky`, `inv` and their kin raise from a step that has no result. Older compilers drop that step."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
 from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, define_operator
-from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.tracing.boundary.old_releases import DROPS_CHECKS_OF_LINEAR_ALGEBRA
 
 
 def _raise_errors(info: Tensor, name: str) -> Tensor:
@@ -62,7 +62,9 @@ _CHECKED: dict[object, Callable[..., object]] = {
 
 
 def keep_checks(root: GraphModule) -> None:
-    for module in (each for each in root.modules() if isinstance(each, GraphModule)) if RELEASE < (2, 14) else ():
+    for module in (
+        (each for each in root.modules() if isinstance(each, GraphModule)) if DROPS_CHECKS_OF_LINEAR_ALGEBRA else ()
+    ):
         calls = (node for node in module.graph.nodes if node.op in ("call_function", "call_method"))
         found = [node for node in calls if node.target in _CHECKED and node.kwargs.get("out") is None]
         for node in found:

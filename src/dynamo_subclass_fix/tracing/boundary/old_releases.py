@@ -19,6 +19,8 @@ from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 _REGIONS = "torch._dynamo.variables.invoke_subgraph"
 #: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
 BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
+#: From 2.14 the compiler counts the step that raises for a singular matrix as an effect.
+DROPS_CHECKS_OF_LINEAR_ALGEBRA = RELEASE < (2, 14)
 #: The functions that trace one body. Each takes `(tx, f, sub_args, sub_kwargs, description)`.
 BODY_TRACERS = ("speculate_subgraph", "speculate_subgraph_with_auto_output_flattening")[
     : 1 + BODIES_KEEP_THEIR_TRACKERS
