@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 from torch._dynamo import guards, symbolic_convert, trace_rules
-from torch._dynamo.exc import SkipFrame
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GradSource, LocalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -102,6 +102,16 @@ def _compile_checks(original: Callable[..., object], manager: Any, builder: Any,
             for each in arguments:
                 each.add_lambda_guard(is_new, ["the arguments are distinct tensors"])
     return original(manager, builder, *args, **kwargs)
+
+
+def _forget_path_for_floats(original: Callable[..., object], output: OutputGraph, *args: Any, **kwargs: Any) -> object:
+    """Torch 2.6 traces again once a changing float must be a constant, and then expects the path that it had logged."""
+    try:
+        return original(output, *args, **kwargs)
+    except RestartAnalysis as restart:
+        if type(restart).__name__ == "TensorifyScalarRestartAnalysis" and has_met_a_subclass(output):
+            output.root_tx.speculation_log.clear()
+        raise
 
 
 def _make_guard_builder(original: Callable[..., None], builder: Any, *args: object, **kwargs: object) -> None:
@@ -262,6 +272,8 @@ def mend_old_releases(seams: Seams) -> None:
     if RELEASE < (2, 16):
         seams.require(guards.GuardBuilder, "get")
         seams.wrap(guards.GuardBuilder, "__init__", _make_guard_builder, ("self",))
+    if RELEASE == (2, 6):
+        seams.wrap(OutputGraph, "compile_subgraph", _forget_path_for_floats, ("self", "tx"))
     if RELEASE < (2, 7):
         seams.wrap(guards.CheckFunctionManager, "compile_check_fn", _compile_checks, ("self", "builder"))
         seams.wrap(trace_rules, "check", _check_rules, ("obj", "is_inlined_call"))

@@ -315,3 +315,21 @@ def test_error_of_an_operation_is_suppressed(same_result):
         return w * 0
 
     same_result(program, lambda: Weight(torch.zeros(3, 3)), graphs=None)
+
+
+def test_finaliser_of_an_input_runs_without_a_collection_after_a_break():
+    ended = []
+
+    class Watched(torch.nn.Parameter):
+        def __del__(self):
+            ended.append(vars(self).get("role"))
+
+    w = Watched(torch.ones(3), False)
+    w.role = "input"
+    gc.disable()
+    try:
+        Compiler(fullgraph=False)(lambda w: Watched(w * 2, False) + 1)(w)
+        del w
+        assert "input" in ended
+    finally:
+        gc.enable()

@@ -195,3 +195,20 @@ def test_instance_that_is_passed_twice_to_a_graph_for_two_is_freed(in_an_object)
     del a, b
     gc.collect()
     assert [reference() is None for reference in references] == [True] * 4
+
+
+@pytest.mark.filterwarnings("error:dynamo_subclass_fix")
+def test_branch_on_an_attribute_that_becomes_a_float_is_compiled():
+    class Gated(torch.nn.Parameter):
+        pass
+
+    def program(w, x):
+        if w.gate > 2:
+            return x.tanh()
+        return torch.sin(x)
+
+    w, x, compiler = Gated(plain()), plain(), Compiler(fullgraph=False)
+    run = compiler(program)
+    for w.gate in (2, 0.5):
+        torch.testing.assert_close(run(w, x), x.sin())
+    assert len(compiler.graphs) >= 2

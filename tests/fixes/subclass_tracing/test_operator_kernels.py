@@ -91,3 +91,12 @@ def test_singular_matrix_raises(name, backend):
         solve(regular * 0)
     with pytest.raises(eager.type, match="singular|positive-definite|is zero"):
         run(regular * 0)
+
+
+@pytest.mark.filterwarnings("error:dynamo_subclass_fix")
+def test_kernel_gets_a_dictionary_that_has_been_replaced(same_as_eager):
+    def program(x, w):
+        w.__dict__ = {"scale": 7.0}
+        return product(x, w)
+
+    same_as_eager(lambda compile: compile(program)(torch.ones(2), weight(torch.ones(2))), graphs=None)

@@ -168,9 +168,12 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
     finally:
         PASSES.reset(token)
         IS_CALLED_IN_INFERENCE_MODE.reset(mode_token)
+        has_finaliser = any(hasattr(cls, "__del__") for each in passes for cls in each.state.classes)
         while passes:
             for step in passes.pop().state.last_steps:
                 step()
+        if has_finaliser:  # The passes are garbage in cycles, which would keep the frame's instances from ending.
+            gc.collect()
 
 
 def _is_called_under_autograds_lock(code: CodeType, compile_arguments: tuple[Any, ...]) -> bool:

@@ -33,7 +33,10 @@ def is_tracked(tx: Translator, tracker: VariableTracker) -> bool:
 
 
 def is_changed(tx: Translator, tracker: VariableTracker) -> bool:
-    return vars(tracker)[MUTATION_FIELD] is not None and bool(tx.output.side_effects.is_modified(tracker))
+    if (mutation := vars(tracker)[MUTATION_FIELD]) is None:
+        return False
+    # Torch 2.6 cannot answer for a container that traced code has made.
+    return type(mutation).__name__ == "ValueMutationNew" or bool(tx.output.side_effects.is_modified(tracker))
 
 
 def stored_values(tx: Translator) -> list[list[Any]]:
