@@ -460,6 +460,9 @@ AS_IN_EAGER |= {
     "input written that retains its gradient": program(
         "v = b.mul_(3) * a", "v", TRAINED, "b = a.clone(); b.retain_grad()", CALL, BACKWARD, **PARAMETER
     ),
+    "kernel's error caught before the first instance": program(
+        "try:\n    v = bounded(p.abs())\nexcept OverflowError:\n    v = p; u = a * v", "u", FROZEN, CALL
+    ),
     "subtraction of a mask": program("a.k += 1; v = 1 - (a > 0)", "v", FROZEN, CALL),
 }
 #: Where the graph cannot break.

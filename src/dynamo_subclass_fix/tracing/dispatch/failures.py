@@ -21,6 +21,7 @@ from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.writes import note_write
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
@@ -36,6 +37,9 @@ _ERRORS_OF_AN_INDEX = ("IndexError", "LookupError", "RuntimeError", "Exception",
 
 def fake_result(original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object) -> object:
     """Wraps Dynamo's `get_fake_value`. A graph with a subclass may be longer than torch alone would have made it."""
+    is_fallible = may_raise_when_run(node.target) and not (is_fullgraph(tx) or tx.output.export)
+    if is_fallible and _may_be_caught(tx) and is_ours_by_the_end(tx, fake_result):
+        _refuse_under_except(node)
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     if _is_torchs_write(node):
@@ -45,14 +49,19 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     name = getattr(node.target, "__name__", node.target)
     if str(name).strip("_") in _SUBTRACTIONS and _has_a_boolean(node):  # Only the kernel checks this.
         break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
-    if (may_raise_when_run(node.target) and _may_be_caught(tx)) or (_checks_indices(node) and _expects_a_bad_index(tx)):
-        break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
+    if _checks_indices(node) and _expects_a_bad_index(tx):
+        _refuse_under_except(node)
     try:
         return original(node, tx, *args, **kwargs)
     except TorchRuntimeError as error:
         if wrapper_class_of(node) is not None:  # It may well work in eager.
             raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
+
+
+def _refuse_under_except(node: Node) -> None:
+    name = getattr(node.target, "__name__", node.target)
+    break_graph(Cause.CAUGHT_ERROR, f"`{name}` is called under `except`, which could not catch the graph's error")
 
 
 def _is_torchs_write(node: Node) -> bool:
