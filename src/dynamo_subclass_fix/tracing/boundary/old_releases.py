@@ -12,7 +12,7 @@ from torch.fx import Graph
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_trained_leaf, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
@@ -90,9 +90,8 @@ def loses_a_requires_grad(graph: Graph) -> bool:
     """A view from `no_grad()` passes no gradient, yet its results require one. The compiler of 2.4 says they do not."""
 
     def is_such_a_view(fake: Tensor) -> bool:
-        facts = [tensor_property(fake, name) for name in ("requires_grad", "grad_fn", "_base")]
-        return facts[0] and facts[1] is None and facts[2] is not None
+        return is_trained_leaf(fake) and base_of(fake) is not fake
 
     steps = (node for node in graph.nodes if node.op != "placeholder") if RELEASE < (2, 5) else ()
     users = (user for node in steps if any(map(is_such_a_view, tensors_of(node))) for user in node.users)
-    return any(tensor_property(fake, "grad_fn") is not None for fake in tensors_of(*users))
+    return any(map(has_history, tensors_of(*users)))
