@@ -100,3 +100,11 @@ def test_kernel_gets_a_dictionary_that_has_been_replaced(same_as_eager):
         return product(x, w)
 
     same_as_eager(lambda compile: compile(program)(torch.ones(2), weight(torch.ones(2))), graphs=None)
+
+
+def test_system_is_solved_under_autocast(same_as_eager):
+    def program(a):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.linalg.solve(a @ a, a @ a.t())
+
+    same_as_eager(lambda compile: compile(program)((torch.eye(2) * 2).as_subclass(Marked)))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, linalg
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.operators import UNCAPTURABLE, define_operator
 from dynamo_subclass_fix.torch_api.tensors import tensors_of
@@ -61,6 +61,15 @@ _CHECKED: dict[object, Callable[..., object]] = {
 }
 
 
+def _cast_as_autocast_would(node: Node) -> None:
+    """It has no rule for most of the forms that report a failure."""
+    dtype = tensors_of(node)[0].dtype
+    for operand in node.all_input_nodes:
+        if any(fake.dtype != dtype for fake in tensors_of(operand)):
+            with node.graph.inserting_before(node):
+                node.replace_input_with(operand, node.graph.call_method("to", (operand, dtype)))
+
+
 def keep_checks(root: GraphModule) -> None:
     for module in (
         (each for each in root.modules() if isinstance(each, GraphModule)) if DROPS_CHECKS_OF_LINEAR_ALGEBRA else ()
@@ -69,6 +78,7 @@ def keep_checks(root: GraphModule) -> None:
         found = [node for node in calls if node.target in _CHECKED and node.kwargs.get("out") is None]
         for node in found:
             if all(type(fake) is FakeTensor for fake in tensors_of(*node.all_input_nodes)):
+                _cast_as_autocast_would(node)
                 node.op, node.target = "call_function", _CHECKED[node.target]
                 node.kwargs = {name: value for name, value in node.kwargs.items() if name != "out"}
         if found:
