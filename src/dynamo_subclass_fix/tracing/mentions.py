@@ -146,6 +146,19 @@ def mentions_of(output: OutputGraph, callables: Sequence[object]) -> set[str]:
     return known[key][1]
 
 
+def passes_an_argument_on(code: types.CodeType) -> bool:
+    """Whether it does more with one than return it or use its attributes."""
+    parameters = set(code.co_varnames[: code.co_argcount]) - {"self"}
+    steps = list(dis.get_instructions(code))
+    for step, after in zip(steps, steps[1:]):
+        if "LOAD_FAST" in step.opname or step.opname in ("LOAD_DEREF", "LOAD_CLOSURE"):
+            *earlier, last = step.argval if isinstance(step.argval, tuple) else [step.argval]
+            is_consumed = after.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "RETURN_VALUE")
+            if parameters.intersection(earlier) or (last in parameters and not is_consumed):
+                return True
+    return False
+
+
 def names_of_class(cls: type) -> set[str]:
     """Those by which code could tell an instance of the class from a plain tensor."""
     bases = (base.__name__ for base in cls.__mro__ if base not in Tensor.__mro__)

@@ -477,6 +477,9 @@ WHOLE = {
     "input returned beside inputs that overlap": program(
         "v = b * a; a.add_(1); u = p.contiguous()", "u", FROZEN, "b.data = a.data", CALL, **PARAMETER
     ),
+    "versions after a write to a list of tensors": program(
+        "torch._foreach_mul_([p, a], 0.5); v = b + a._version", "v", FROZEN, CALL, CALL, **PARAMETER
+    ),
     "version of a plain input": program("LOG.append(p._version); v = a * 1; p.add_(1)", "v", FROZEN, CALL, CALL),
     "inputs that overlap and are trained": program(
         "with torch.no_grad(): a.add_(1); v = a * b", "v", TRAINED, "b = new(Sub, a.data.t(), True, 2)", CALL, BACKWARD
@@ -511,6 +514,13 @@ def test_whole_graph_notices_data_that_changes_under_a_saved_transpose():
         assert "dynamo_subclass_fix: " in error.text
     else:
         assert after_backward["p.grad:values"] == run_eagerly(case)[-1]["p.grad:values"]
+
+
+def test_weight_that_is_clipped_and_then_saved_by_a_function_is_one_graph():
+    case = program(
+        "with torch.no_grad(): a.clamp_(-1, 1); v = Square.apply(a)", "v", TRAINED, CALL, BACKWARD, **PARAMETER
+    )
+    assert judge(case).outcome is Outcome.UNBROKEN
 
 
 def test_item_of_a_plain_leaf_cannot_be_assigned_before_the_first_instance():

@@ -113,3 +113,21 @@ def test_hook_finds_a_weight_as_the_base_of_its_transpose(same_as_eager):
         return bases
 
     same_as_eager(case, graphs=None)
+
+
+def test_hook_that_keeps_its_argument_gets_the_instance(same_as_eager):
+    def case(compile):
+        kept = []
+        with saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+            compile(project)(*operands())
+        return sorted(type(tensor).__name__ for tensor in kept)
+
+    same_as_eager(case, graphs=None)
+
+
+def test_hook_that_keeps_a_copy_costs_no_break():
+    compiler, kept = Compiler(fullgraph=False), []
+    with saved_tensors_hooks(lambda tensor: kept.append(tensor.clone()), lambda _: kept.pop()):
+        compiler(project)(*operands())
+    assert [len(graph.graph.find_nodes(op="placeholder")) for graph in compiler.graphs] == [2]
+    assert any("t" in str(node.target).split(".") for node in compiler.graphs[0].graph.nodes)

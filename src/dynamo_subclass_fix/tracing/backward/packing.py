@@ -21,7 +21,13 @@ from dynamo_subclass_fix.torch_api.memory import steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
-from dynamo_subclass_fix.tracing.mentions import A_STORE, ASKS_FOR_ATTRIBUTES, mentions_of, names_of_class
+from dynamo_subclass_fix.tracing.mentions import (
+    A_STORE,
+    ASKS_FOR_ATTRIBUTES,
+    mentions_of,
+    names_of_class,
+    passes_an_argument_on,
+)
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
@@ -35,6 +41,8 @@ _IS_GUARDED = Note("guards the program's hooks", bool)
 def _function_of(hook: Any) -> object:
     while isinstance(hook, (functools.partial, types.MethodType)):
         hook = hook.func if isinstance(hook, functools.partial) else hook.__func__
+    if isinstance(hook, type):
+        return vars(hook).get("__init__", hook)
     return hook if isinstance(hook, types.FunctionType) or not callable(hook) else type(hook).__call__
 
 
@@ -44,7 +52,7 @@ def _users_hooks() -> list[object]:
     return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("torch.")]
 
 
-def _code_of_hooks() -> list[object]:
+def _code_of_hooks() -> list[types.CodeType | None]:
     return [getattr(hook, "__code__", None) for hook in _users_hooks()]
 
 
@@ -63,7 +71,7 @@ def guard_hooks_if_they_matter(tx: Translator) -> None:
 
 
 def _hooks_read_the_base() -> bool:
-    return any("_base" in code.co_names for code in _code_of_hooks() if isinstance(code, types.CodeType))
+    return any("_base" in code.co_names for code in _code_of_hooks() if code is not None)
 
 
 def refuse_hooks_that_read_the_base(tx: Translator) -> None:
@@ -94,7 +102,8 @@ def _is_view_of_an_input(node: Node) -> bool:
 
 def _would_be_missed(tx: Translator, instance: Instance) -> bool:
     """Which activations are saved is the compiler's choice, so they matter only to hooks that ask for a class."""
-    may_be_kept = not is_fullgraph(tx) and _hooks_mention(tx, _KEEPS_ITS_ARGUMENT)
+    is_passed_on = any(code is None or passes_an_argument_on(code) for code in _code_of_hooks()[:1])
+    may_be_kept = is_passed_on and not is_fullgraph(tx) and _hooks_mention(tx, _KEEPS_ITS_ARGUMENT)
     if may_be_kept and _is_view_of_an_input(instance.as_proxy().node):
         return True
     keys = [] if instance.namespace is None else [key.as_python_constant() for key, _ in dict_items(instance.namespace)]

@@ -129,7 +129,7 @@ def _trace_body(
             used = tensors_of(*(outer.node for outer in traced[2]))
             USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in used})
             _refuse_writing_backward(tx, traced[1])
-            _refuse_reading_written_inputs(tx, used)
+            _refuse_reading_written_inputs(tx, sub_args[0], used)
             if has_met_a_subclass(tx.output):
                 order_inputs_of_forward(tx)
         return traced
@@ -162,8 +162,11 @@ def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
         break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor from outside")
 
 
-def _refuse_reading_written_inputs(tx: Translator, used: list[torch.Tensor]) -> None:
+def _refuse_reading_written_inputs(tx: Translator, context: VariableTracker, used: list[torch.Tensor]) -> None:
     """Each call writes them for the earlier ones too, and the compiled pass would refuse what eager's just reads."""
+    box = vars(context).get("saved_tensors")  # Eager refuses these too.
+    saved = [fake_of(each) for each in _tensors_in(new_tuple([] if box is None else list(box.tensors)))]
+    read = set().union(*map(storages_of, used)).difference(*map(storages_of, saved))
 
     def is_written() -> bool:
         if not follows_an_instance(tx.output):
@@ -171,9 +174,9 @@ def _refuse_reading_written_inputs(tx: Translator, used: list[torch.Tensor]) -> 
         if (memory := _WRITTEN_INPUTS.peek(tx.output)) is None:
             fakes = tensors_of(*written_inputs(tx.output))
             _WRITTEN_INPUTS.set(tx.output, memory := {each for fake in fakes for each in storages_of(fake)})
-        return any(storages_of(fake) & memory for fake in used)
+        return bool(read & memory)
 
-    if not is_fullgraph(tx) and proved_wrong(tx, _refuse_reading_written_inputs, is_written):
+    if read and not is_fullgraph(tx) and proved_wrong(tx, _refuse_reading_written_inputs, is_written):
         break_graph(Cause.BACKWARD_READS_CHANGE, "a backward reads an input that the compiled code writes to")
 
 

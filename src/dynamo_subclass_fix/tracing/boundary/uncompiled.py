@@ -22,7 +22,14 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
-from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
+    has_history,
+    is_trained_leaf,
+    storages_of,
+    tensors_of,
+    times_written,
+)
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
@@ -93,8 +100,9 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
         return "the graph enters inference mode and writes to an inference tensor from outside"
     for peculiarity in filter(None, map(peculiarity_of, written.values())):
         return f"the graph writes to {peculiarity}"
-    if any(has_history(real) and is_written_through_data(output, node) for node, real in written.items()):
-        return "the graph writes through `.data` to an input that has a history"
+    views = (node for node, real in written.items() if has_history(real) and is_trained_leaf(base_of(real)))
+    if any(is_written_through_data(output, node) for node in views):
+        return "the graph writes through `.data` to a view of a leaf that requires grad"
     operands = state_of(output).given_to_operators
     if operands and any(id(real_input(output, node)) in operands for node in inputs_behind_operands(graph.graph)):
         return "custom operators are given both an instance and a plain tensor with its values"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import types
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._dynamo.exc import TorchRuntimeError
@@ -16,7 +18,7 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import tensors_of
+from dynamo_subclass_fix.torch_api.tensors import counting_the_write, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
@@ -42,12 +44,23 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         _refuse_under_except(node)
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
-    if _is_torchs_write(node):
-        note_write(tx, node.all_input_nodes[0])
+    with contextlib.ExitStack() as counting:
+        if _is_torchs_write(node):
+            note_write(tx, node.all_input_nodes[0])
+            # The `_foreach_` functions count no write to a fake.
+            listed: Any = node.args[0] if node.args and isinstance(node.args[0], (list, tuple)) else ()
+            for target in listed:
+                counting.enter_context(counting_the_write(target))
+        return _result_or_break(original, node, tx, *args, **kwargs)
+
+
+def _result_or_break(
+    original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object
+) -> object:
     if is_fullgraph(tx):
         return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
-    if str(name).strip("_") in _SUBTRACTIONS and _has_a_boolean(node):  # Only the kernel checks this.
+    if str(name).strip("_") in _SUBTRACTIONS and _is_native(node) and _has_a_boolean(node):  # Fakes accept it.
         break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
     if _checks_indices(node) and _expects_a_bad_index(tx):
         _refuse_under_except(node)
@@ -68,6 +81,10 @@ def _is_torchs_write(node: Node) -> bool:
     """A Python function or a custom operator may turn autograd off, or write to another argument than its first."""
     if not (is_writing(node) and node.all_input_nodes) or node.target in _NO_WRITES_TO_VALUES or assigns_data(node):
         return False
+    return _is_native(node)
+
+
+def _is_native(node: Node) -> bool:
     return not (isinstance(node.target, types.FunctionType) or is_custom_operator(node.target))
 
 
