@@ -463,6 +463,27 @@ AS_IN_EAGER |= {
     "kernel's error caught before the first instance": program(
         "try:\n    v = bounded(p.abs())\nexcept OverflowError:\n    v = p; u = a * v", "u", FROZEN, CALL
     ),
+    "instance with its own shape that a checkpoint captures": program(
+        "v = checkpoint(lambda: b.cos(), use_reentrant=False)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+        members=("@property\ndef shape(self):\n    return (9, 1)",),
+        **PARAMETER,
+    ),
+    "saved plain leaf that a later call writes to": program(
+        "a.w = p.detach(); a.w.add_(1); v = p * p",
+        "v",
+        TRAINED,
+        "q = program(a, b, p)",
+        CALL,
+        "backward(plain_loss(q))",
+        **PARAMETER,
+    ),
+    "detached input saved beside its instance, under hooks": program(
+        "v = b * a", "v", TRAINED, "b = a.detach()", HOOKED_CALL, **PARAMETER
+    ),
     "subtraction of a mask": program("a.k += 1; v = 1 - (a > 0)", "v", FROZEN, CALL),
 }
 #: Where the graph cannot break.

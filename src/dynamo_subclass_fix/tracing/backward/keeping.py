@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
+from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import (
@@ -118,12 +119,13 @@ class Keeping:
         saved, used = SavedTensors.of(output), set(USED_BY_BACKWARDS.of(output))
         memory = saved.memory_saved_by(nodes_with_a_gradient(graph))
         packed = {key for key, fake in (PACKED.peek(output) or {}).items() if storages_of(fake) & memory}
-        read = saved_for_results(graph) | used | packed
+        read, written = saved_for_results(graph) | used | packed, written_memory(graph)
         self._uses = {place: _use_of(fakes[place], saved, read, memory) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
             is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
-                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in used)
+                is_read = id(fake) in used or (id(fake) in read and bool(storages_of(fake) & written))
+                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=is_read)
         self._read_through_views = [place for place, use in self._uses.items() if use.is_memory_read]
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
         self._leaves = {
@@ -194,7 +196,9 @@ class Keeping:
                 saved[index] = plain_leaf(tensor)
         unkept = [place for place, use in self._uses.items() if use.is_read and place not in objects]
         viewed = set(self._places_by_index[type(ctx)].values())
-        unkept += [place for place in self._read_through_views if place not in viewed and place not in unkept]
+        if lost := [place for place in self._read_through_views if place not in viewed and place not in unkept]:
+            kept = {_memory(inputs[place]) for place in viewed}  # Inputs may share their memory.
+            unkept += [place for place in lost if _memory(inputs[place]) not in kept]
         watched = [(inputs[place], place in viewed) for place in unkept]
         watched += [(leaf, False) for leaf in self._unsaved_leaves(type(ctx), inputs, saved)]
         watched = [(each, is_saved) for each, is_saved in watched if not Tensor.is_inference(each)]

@@ -246,11 +246,6 @@ def _call_keeping_instances(
 ) -> VariableTracker:
     if given := instances_in(args, kwargs):
         original = without_dispatch(operator, original)
-    if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
-        # Eager compares these with those of what it recomputes, and may then raise.
-        for each in given:
-            if overridden_names(each.class_type) & {"shape", "dtype", "device"}:
-                _refuse(each, "enters")
     is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
     effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
@@ -266,6 +261,7 @@ def _call_keeping_instances(
     if not has_met_a_subclass(tx.output):
         return result.items[0]
     if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
+        _refuse_own_metadata(tx, given)
         _refuse_gradients_of_reentrant(is_reentrant, args[1:], result)
     _remember_inputs(tx, effects_within)
     _restore_passing(tx, passing)
@@ -278,6 +274,16 @@ def _call_keeping_instances(
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside)
     return result.items[0]
+
+
+def _refuse_own_metadata(tx: Translator, given: list[Instance]) -> None:
+    """Eager's checkpoint compares these properties with those of what it recomputes, and may then raise."""
+    state = state_of(tx.output)
+    unusual = {cls for cls in state.classes if overridden_names(cls) & {"shape", "dtype", "device"}}
+    for each in (*given, *state.inputs.values()) if unusual else ():
+        is_used = any(isinstance(user.target, torch._ops.HigherOrderOperator) for user in each.as_proxy().node.users)
+        if each.class_type in unusual and is_used:
+            _refuse(each, "enters")
 
 
 def _refuse_gradients_of_reentrant(is_reentrant: bool, args: Arguments, result: VariableTracker) -> None:
