@@ -221,3 +221,10 @@ def modules_that_run_fakes() -> list[types.ModuleType]:
     """Each has its own name for Dynamo's `get_fake_value`."""
     loaded = (module for name, module in sorted(sys.modules.items()) if name.startswith("torch._dynamo."))
     return [module for module in loaded if type(module) is types.ModuleType and "get_fake_value" in vars(module)]
+
+
+def read_facts_again(tensor: VariableTracker) -> None:
+    """Its size, `requires_grad` and the like, after an operation in place."""
+    facts = variables.TensorVariable.specialize(tensor.as_proxy().node.meta["example_value"])
+    stale = dict.fromkeys(vars(tensor).keys() & {"size", "_size", "stride", "is_contiguous"})
+    vars(tensor).update({**stale, **facts, "class_type": vars(tensor)["class_type"]})

@@ -31,6 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     new_tuple,
     pin,
     pinned,
+    read_facts_again,
     sequence_items,
     unbroken,
     unpack,
@@ -106,15 +107,9 @@ class Instance(TensorWithTFOverrideVariable):
     def hold(self, tx: Translator, tensor: VariableTracker) -> None:
         """From now on, have the graph value of `tensor`."""
         self.proxy = tensor.as_proxy()
-        self.refresh()
+        read_facts_again(self)
         if not computes_like_tensor(self.class_type):
             state_of(tx.output).owned_nodes[self.proxy.node] = self.class_type
-
-    def refresh(self) -> None:
-        """Read size, dtype and the like again, after an operation in place."""
-        facts = variables.TensorVariable.specialize(fake_of(self))
-        stale = dict.fromkeys(vars(self).keys() & {"size", "_size", "stride", "is_contiguous"})
-        self.__dict__.update({**stale, **facts, "class_type": self.class_type})
 
     def plain(self) -> variables.TensorVariable:
         """The same graph value as an ordinary tensor, for stock Dynamo to work on."""

@@ -485,6 +485,42 @@ AS_IN_EAGER |= {
         "v = b * a", "v", TRAINED, "b = a.detach()", HOOKED_CALL, **PARAMETER
     ),
     "subtraction of a mask": program("a.k += 1; v = 1 - (a > 0)", "v", FROZEN, CALL),
+    "transposed input saved beside its instance, under hooks": program(
+        "v = b * a", "v", TRAINED, "b = a.t()", HOOKED_CALL, in_module=True
+    ),
+    "second backward through a saved number": program("v = a * 2", "v", TRAINED, CALL, BACKWARD, BACKWARD, **PARAMETER),
+    "second backward through a write of a product": program(
+        "p.copy_(a * 2)", "p", TRAINED, "p = noise()", CALL, BACKWARD, BACKWARD, **PARAMETER
+    ),
+    "second backward through the result that has saved nothing": program(
+        "u = a * 2; v = a + 1", "u, v", TRAINED, CALL, *["backward(plain_loss(r[1:]))"] * 2
+    ),
+    "override that is off in forward fires when a checkpoint recomputes": program(
+        "v = checkpoint(torch.sin, a, use_reentrant=False)",
+        "v",
+        TRAINED,
+        f"with torch._C.DisableTorchFunctionSubclass(): {CALL}",
+        "backward(r[0].sum())",
+        members=(LOGGING,),
+    ),
+    "operator that asks for the class, beside one that writes through data": program(
+        "v = by_class([p, a]); add_k_(a.data)", "v", FROZEN, CALL, **PARAMETER
+    ),
+    "operator that writes to a plain input and reads its attribute": program(
+        "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
+    ),
+    "operator that reads an attribute which is set on a plain result": program(
+        "v = a.sin(); u = p * 2; u.k = 3; add_k_(u)", "u, v", FROZEN, CALL
+    ),
+    "view of a gradient that is an instance": program(
+        "v = torch.stack([p, a]).sum(0)",
+        "v",
+        TRAINED,
+        CALL,
+        "a.register_hook(note_gradient)",
+        "backward(plain_loss([Pack.apply(y) for y in r]))",
+        **PARAMETER,
+    ),
 }
 #: Where the graph cannot break.
 WHOLE = {

@@ -12,6 +12,7 @@ from torch._dynamo import codegen, convert_frame, source, symbolic_convert
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
+    AutogradFunctionVariable,
     BuiltinVariable,
     LazyVariableTracker,
     NestedUserFunctionVariable,
@@ -35,7 +36,7 @@ from dynamo_subclass_fix.tracing.backward import activations
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
 from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep_closure_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
-from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain
+from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain, stale_facts
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
@@ -73,7 +74,9 @@ def install(seams: Seams) -> None:
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)
     _route_comparisons(seams)
     seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
-    seams.wrap(TensorVariable, GETATTR_HOOK, data.read_plain_view, ("self", "tx", "name"))
+    for read in (data.read_plain_view, stale_facts.read_attribute):
+        seams.wrap(TensorVariable, GETATTR_HOOK, read, ("self", "tx", "name"))
+    seams.wrap(AutogradFunctionVariable, "call_apply", stale_facts.apply_function, _CALL)
     seams.wrap(TensorVariable, "method_attr_data", data.read_plain_data, ("self", "tx"))
     seams.wrap(TensorVariable, "method_attr__version", data.read_plain_version, ("self", "tx"))
     if hasattr(TensorVariable, "method_attr_retain_grad"):

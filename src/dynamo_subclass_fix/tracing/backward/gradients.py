@@ -94,10 +94,7 @@ def _run_on_aliases(
             if has_own_backward:
                 refuse_instances([gradient])
             aliases[place] = Tensor.as_subclass(gradient, Tensor)
-            instances[_memory_of(aliases[place])] = gradient
-    results = backward(ctx, aliases) if is_boxed else backward(ctx, *aliases)
-    return tuple(instances.get(_memory_of(result), result) if type(result) is Tensor else result for result in results)
-
-
-def _memory_of(tensor: Tensor) -> object:
-    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.layout == torch.strided else id(tensor)
+            instances[id(aliases[place])] = gradient
+    # The pass empties the list that it is given, and these ids must stay those of the aliases.
+    results = backward(ctx, list(aliases)) if is_boxed else backward(ctx, *aliases)
+    return tuple(instances.get(id(result), result) for result in results)

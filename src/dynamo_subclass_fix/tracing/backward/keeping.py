@@ -6,8 +6,10 @@ that is assigned between the two passes. Autograd keeps the object, a view of it
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -27,7 +29,9 @@ from dynamo_subclass_fix.tracing.backward.saved import (
     USED_BY_BACKWARDS,
     SavedTensors,
     counted_writes_reach,
+    ends_with_history,
     saved_for_results,
+    saves_on_the_way_to,
 )
 from dynamo_subclass_fix.tracing.backward.witnesses import Witness
 from dynamo_subclass_fix.tracing.boundary.aliases import Aliases, alias_of
@@ -137,6 +141,8 @@ class Keeping:
         self._places_by_index: dict[type, dict[int, int]] = {}
         self._unsaved: dict[type, list[tuple[int, list[int]]]] = {}
         self._saves = 0
+        # Eager passes a second time through steps that have saved nothing, not even a number.
+        self._may_repeat = not all(map(saves_on_the_way_to, ends_with_history(graph, written)))
 
     def around(self, compiled: Callable[..., object], functions: Sequence[Any]) -> Callable[..., object]:
         for function in functions:
@@ -167,16 +173,14 @@ class Keeping:
         if call is not None and not is_autograd_compiled():
             with torch._C.DisableTorchFunction():
                 self._exchange(ctx, saved, call)
-        ctx._is_empty = not saved
+        ctx._may_repeat = not saved and self._may_repeat
         torch.autograd.function.FunctionCtx.save_for_backward(ctx, *saved)
 
     def _exchange(self, ctx: Any, saved: list[Tensor], call: _Call) -> None:
         """AOTAutograd detaches what it saves, so an input is known by its memory and not by its identity."""
         inputs = call.inputs
         if type(ctx) not in self._places_by_index:
-            by_memory = {_memory(inputs[place]): place for place in sorted(self._uses, key=self._uses.__getitem__)}
-            found = {index: by_memory.get(_memory(tensor)) for index, tensor in enumerate(saved) if tensor is not None}
-            self._places_by_index[type(ctx)] = {index: place for index, place in found.items() if place is not None}
+            self._places_by_index[type(ctx)] = self._places_of(saved, inputs)
         is_hooked, objects = has_saved_tensor_hooks(), set()
         for index, place in self._places_by_index[type(ctx)].items():
             use, instance, tensor = self._uses[place], inputs[place], saved[index]
@@ -208,6 +212,22 @@ class Keeping:
         call.unkept.append((ctx, watched))
         ctx._is_hooked, ctx._count = is_hooked, len(saved) - is_hooked * len(watched)
 
+    def _places_of(self, saved: list[Tensor], inputs: Sequence[Any]) -> dict[int, int]:
+        """Of inputs that share memory, one that eager keeps and that has the very same layout is preferred."""
+        sharers = defaultdict(list)
+        for place in self._uses:
+            sharers[_memory(inputs[place])].append(place)
+
+        def fitness(tensor: Tensor, place: int) -> tuple[bool, _Use, int]:
+            use = self._uses[place]
+            return use.keeps_object and _memory(tensor) is not None and not _View.of(tensor, inputs[place]), use, place
+
+        return {
+            index: max(places, key=functools.partial(fitness, tensor))
+            for index, tensor in enumerate(saved)
+            if tensor is not None and (places := sharers.get(_memory(tensor)))
+        }
+
     def _unsaved_leaves(self, kind: type, inputs: Sequence[Any], saved: list[Tensor]) -> list[Tensor]:
         """Eager saves these within their wrappers, and this pass at most what was computed from them."""
         if kind not in self._unsaved:
@@ -221,8 +241,7 @@ class Keeping:
         return [leaves[at] for leaves, wanted in held for at in wanted]
 
     def _load(self, ctx: Any) -> tuple[Tensor, ...]:
-        # Eager may pass a second time through steps that have saved nothing.
-        saves, saved = self._saves, [] if getattr(ctx, "_is_empty", False) else _unpack(ctx)
+        saves, saved = self._saves, [] if getattr(ctx, "_may_repeat", False) else _unpack(ctx)
         with torch._C.DisableTorchFunction():
             if getattr(ctx, "_is_hooked", False):
                 _keep_hooks_of_leaves(ctx, saved)

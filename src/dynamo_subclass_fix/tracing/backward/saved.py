@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, has_saved
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_writing
-from dynamo_subclass_fix.torch_api.tensors import is_flattenable, storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
 
@@ -119,6 +119,17 @@ def saved_for_results(graph: torch.fx.Graph) -> set[int]:
     nodes, seen = list(graph.nodes), {None}
     ends = [*(node for node in nodes if node.op == "placeholder"), *nodes[-1].all_input_nodes]
     return {id(fake) for node in ends for fake in _saved_by(node, seen)}
+
+
+def ends_with_history(graph: torch.fx.Graph, written: set[int]) -> list[Node]:
+    """The results and the written inputs at which a backward pass may enter a finished graph."""
+    nodes = list(graph.nodes)
+    inputs = (n for n in nodes if n.op == "placeholder" and any(storages_of(fake) & written for fake in tensors_of(n)))
+    return [node for node in (*inputs, *nodes[-1].all_input_nodes) if any(map(has_history, tensors_of(node)))]
+
+
+def saves_on_the_way_to(node: Node) -> bool:
+    return any(True for _ in _saved_by(node, {None}))
 
 
 def save_what_is_computed_from(graph: torch.fx.Graph, places: Collection[int]) -> None:

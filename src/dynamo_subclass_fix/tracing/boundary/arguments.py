@@ -134,15 +134,13 @@ def _compile_for(
     always = reassigned | {place for place, real in reals.items() if type(real) in overriding}
     noticed = always | {place for place, real in reals.items() if is_noticed(real)}
     has_backward = _records_history(graph)
-    noticed |= {
-        place
-        for place, real in reals.items()
-        if has_backward and DETACHES_FROZEN_INPUTS and id(real) in state.given_to_operators
-    }
+    operands = {place for place, real in reals.items() if id(real) in state.given_to_operators}
+    if has_backward and DETACHES_FROZEN_INPUTS:
+        noticed |= operands
     behind = inputs_behind_operands(graph.graph)
     nodes = [node for node in graph.graph.nodes if node.op == "placeholder"]
-    noticed |= {place for place in reals if nodes[place] in behind}
-    likenesses = {place for place in noticed if id(reals[place]) in state.given_to_operators}
+    noticed |= {place for place in reals if nodes[place] in behind} - operands  # With both, nothing is compiled.
+    likenesses = noticed & operands
     detached = overlapping_to_detach(output, examples)
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
     keeping = Keeping(output, graph.graph, reals, likenesses, reassigned) if has_backward else None
@@ -155,7 +153,6 @@ def _compile_for(
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
     if functions:
-        operands = {place for place, real in reals.items() if id(real) in state.given_to_operators}
         compiled = with_detached([place for place in gradientless if place not in operands], compiled)
     if noticed and has_inlined_modes(output):
         compiled = _within(modes_suspended, compiled)

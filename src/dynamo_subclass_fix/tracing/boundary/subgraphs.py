@@ -15,6 +15,7 @@ from torch._dynamo.variables import VariableTracker, higher_order_ops
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -261,7 +262,7 @@ def _call_keeping_instances(
     if not has_met_a_subclass(tx.output):
         return result.items[0]
     if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
-        _refuse_own_metadata(tx, given)
+        _refuse_what_recomputing_shows(tx, given)
         _refuse_gradients_of_reentrant(is_reentrant, args[1:], result)
     _remember_inputs(tx, effects_within)
     _restore_passing(tx, passing)
@@ -276,10 +277,15 @@ def _call_keeping_instances(
     return result.items[0]
 
 
-def _refuse_own_metadata(tx: Translator, given: list[Instance]) -> None:
-    """Eager's checkpoint compares these properties with those of what it recomputes, and may then raise."""
+def _refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None:
+    """Eager's checkpoint compares these properties with those of what it recomputes, and may then raise.
+
+    It also recomputes with dispatch as the backward pass has it, so an override that is off now may fire then.
+    """
     state = state_of(tx.output)
     unusual = {cls for cls in state.classes if overridden_names(cls) & {"shape", "dtype", "device"}}
+    if torch.is_grad_enabled() and not subclass_dispatch_enabled(tx):
+        unusual.update(filter(has_own_torch_function, state.classes))
     for each in (*given, *state.inputs.values()) if unusual else ():
         is_used = any(isinstance(user.target, torch._ops.HigherOrderOperator) for user in each.as_proxy().node.users)
         if each.class_type in unusual and is_used:

@@ -21,7 +21,7 @@ from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -111,6 +111,8 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
     if _returns_a_trained_alias(graph):
         return "the graph writes a value that requires grad to a detached alias of an input, and returns it"
+    if _records_a_write_to_viewed_list(graph):
+        return "a `_foreach_` function gives a history to a tensor that has views"
     if _loses_a_version(output, graph):
         return "the code goes on to read `_version`, and the graph writes to a tensor that it has made"
     if loses_a_requires_grad(graph.graph):
@@ -129,6 +131,18 @@ def _returns_a_trained_alias(graph: GraphModule) -> bool:
         if sharers and not any(each.requires_grad for each in sharers):
             return True
     return False
+
+
+def _records_a_write_to_viewed_list(graph: GraphModule) -> bool:
+    """AOTAutograd would leave the views without that history."""
+    lists = (
+        node.args[0]
+        for node in graph.graph.nodes
+        if node.args and isinstance(node.args[0], (list, tuple)) and is_writing(node)
+    )
+    bases = {id(base_of(fake)) for targets in lists for fake in tensors_of(*targets) if has_history(fake)}
+    fakes = tensors_of(*graph.graph.nodes) if bases else ()
+    return any(base_of(fake) is not fake and id(base_of(fake)) in bases for fake in fakes)
 
 
 def _loses_a_version(output: OutputGraph, graph: GraphModule) -> bool:

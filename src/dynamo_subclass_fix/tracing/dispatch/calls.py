@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.functions import SkipFunctionVariable
+from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import traced_modes
@@ -32,11 +35,13 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
+from dynamo_subclass_fix.tracing.dispatch.custom_operators import note_plain_operands
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, is_own_data, note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_objects
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
+from dynamo_subclass_fix.tracing.dispatch.stale_facts import note_method_call, record_assigned_item
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
     call_torch,
     is_dropout,
@@ -132,6 +137,8 @@ def _route(
     if is_builtin and args and not kwargs and (result := call_builtin_on(tx, function, args)) is not None:
         return result
     is_torchs = is_a(callee, variables.TorchInGraphFunctionVariable) or is_tensors_own(function)
+    if isinstance(function, (OpOverload, OpOverloadPacket)) and follows_an_instance(tx.output):
+        note_plain_operands(tx, function, [*args, *kwargs.values()])
     if is_torchs and instances_in(args, kwargs):
         return call_torch(tx, function, args, kwargs, stock)
     if is_torchs and is_idle_dropout(function, args, kwargs) and _has_no_override(tx, args[0]):
@@ -189,11 +196,20 @@ def call_plain_method(
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)
     if name == "__setitem__":
-        note_write(tx, tensor.as_proxy().node)
-    if name == "__setitem__" and has_met_a_subclass(tx.output):
-        with counting_the_write(tensor.as_proxy().node):
-            return original(tensor, tx, name, args, kwargs)
-    return same_objects(tx, [tensor], {}, original(tensor, tx, name, args, kwargs))
+        return _assign_item(tx, tensor, given[-1], lambda: original(tensor, tx, name, args, kwargs))
+    result = original(tensor, tx, name, args, kwargs)
+    note_method_call(tx, tensor, name)
+    return same_objects(tx, [tensor], {}, result)
+
+
+def _assign_item(
+    tx: Translator, tensor: VariableTracker, value: VariableTracker, assign: Callable[[], VariableTracker]
+) -> VariableTracker:
+    note_write(tx, node := tensor.as_proxy().node)
+    with counting_the_write(node) if has_met_a_subclass(tx.output) else contextlib.nullcontext():
+        result = assign()
+        record_assigned_item(tx, tensor, value)
+    return result
 
 
 def _is_ours_to_convert(tx: Translator, tensor: VariableTracker, cls: VariableTracker) -> bool:

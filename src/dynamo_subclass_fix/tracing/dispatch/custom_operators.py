@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import TensorVariable
 from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of
+from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, value_in
 from dynamo_subclass_fix.torch_api.tensors import times_written
-from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, dict_items, pending_writes
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import overridden_names
@@ -26,7 +27,7 @@ from dynamo_subclass_fix.tracing.mentions import functions_among, mentions_of, n
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input, leaves
 
 
 def name_of(operator: OpOverload | OpOverloadPacket) -> str:
@@ -40,10 +41,9 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
         return
     kernels = kernels_of(name)
     names = None if kernels is None else mentions_of(tx.output, kernels)
-    schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
-        is_copied = IS_FOR_EXPORT.get() or any(schema.is_mutable for schema in schemas) or _is_written(tx, instance)
+        is_copied = IS_FOR_EXPORT.get() or _is_mutating(operator) or _is_written(tx, instance)
         # It also copies an input that requires grad and is written later, before anything else.
         is_copied = is_copied or (
             fake_of(instance).requires_grad
@@ -52,6 +52,24 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
         if _would_miss(tx, instance, name, names, is_copied) or _runs_apart(tx, instance, name, names):
             happened = f"`{name}` would be given only the values of a {instance.class_type.__name__}"
             break_graph(Cause.OPERATOR_SEES_OBJECT, happened)
+
+
+def note_plain_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, operands: Arguments) -> None:
+    """For a graph beside an instance. A plain tensor's attributes miss the kernel for the same reasons."""
+    if (kernels := kernels_of(name := name_of(operator))) is None:
+        return
+    for tensor in (each.realize() for each in leaves(operands) if type(each.realize()) is TensorVariable):
+        missed = set(pending_writes(tx, tensor))
+        is_given = tensor.source is not None and is_in_frame(tensor.source)
+        if is_given and (_is_mutating(operator) or times_written(tensor.as_proxy().node)):
+            missed.update(getattr(value_in(tx, tensor.source), "__dict__", ()))
+        if missed and not missed.isdisjoint(mentions_of(tx.output, kernels)):
+            break_graph(Cause.OPERATOR_SEES_OBJECT, f"`{name}` would be given a tensor without its attributes")
+
+
+def _is_mutating(operator: OpOverload | OpOverloadPacket) -> bool:
+    schemas = operator._schemas.values() if isinstance(operator, OpOverloadPacket) else [operator._schema]
+    return any(schema.is_mutable for schema in schemas)
 
 
 def _is_written(tx: Translator, instance: Instance) -> bool:

@@ -11,7 +11,14 @@ from torch import Tensor
 from torch._dynamo.variables import TensorVariable, TupleVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import Note, proved_wrong
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, new_tuple, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Translator,
+    new_tuple,
+    read_facts_again,
+    unwrapped,
+)
 from dynamo_subclass_fix.tracing.state import follows_an_instance
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
@@ -44,6 +51,6 @@ def _same_object(tx: Translator, operands: Arguments, result: VariableTracker) -
         if type(given) is TensorVariable and given is not result and fake_of(given) is fake:
             if not proved_wrong(tx, _same_object, matters):
                 break
-            vars(given).update(TensorVariable.specialize(fake))  # A write may have changed its size or `requires_grad`.
+            read_facts_again(given)
             return given
     return result

@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     is_unrealised,
     new_list,
     new_tuple,
+    read_facts_again,
     sequence_items,
 )
 from dynamo_subclass_fix.tracing.state import Scope, existing_state, state_of
@@ -82,7 +83,7 @@ def run_plain(tx: Translator, operation: Operation, args: Arguments, kwargs: Key
         if is_reshaped and instance.real is not None:
             refuse_change_of_input(instance, "the size, strides or storage")
         if is_reshaped or _grad_state(instance) != grad_state:
-            instance.refresh()
+            read_facts_again(instance)
     by_fake = {id(fake_of(instance)): instance for instance in reversed(instances)}
     return map_result(
         tx, lambda r: by_fake.get(id(fake_of(r)), r) if not is_unrealised(r) and is_tensor(r) else r, result

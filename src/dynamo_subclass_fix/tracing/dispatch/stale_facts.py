@@ -1,0 +1,54 @@
+"""A tracker keeps the size and the `requires_grad` that its tensor had at first, which a step in place may change.
+
+Newer releases read them again. Older ones are right on their own where a break at a subclass comes in between.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch._dynamo import utils
+from torch._dynamo.variables import TensorVariable, VariableTracker
+
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a, read_facts_again
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+from dynamo_subclass_fix.tracing.trackers import fake_of
+
+_CHANGING_FACTS = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "detach_"}
+
+
+def note_method_call(tx: Translator, tensor: VariableTracker, name: str) -> None:
+    """Call this after the method."""
+    if name in _CHANGING_FACTS and type(tensor) is TensorVariable and is_ours_by_the_end(tx, note_method_call):
+        is_trained = tensor.requires_grad  # On old releases only the tracker knows it of a Function's result.
+        read_facts_again(tensor)
+        tensor.requires_grad = tensor.requires_grad or (is_trained and name != "detach_")
+
+
+def _catch_up_on_history(tracker: VariableTracker) -> None:
+    """A write gives a history to every view of its target, so this is found out only when one of them is used."""
+    if is_a(tracker, TensorVariable) and not tracker.requires_grad and fake_of(tracker).requires_grad:
+        read_facts_again(tracker)
+
+
+def read_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
+    if name in ("requires_grad", "grad_fn") and has_met_a_subclass(tx.output):
+        _catch_up_on_history(tensor)
+    return original(tensor, tx, name)
+
+
+def apply_function(
+    original: Original, function: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Dynamo drops the backward of an `autograd.Function` if it takes no argument to require grad."""
+    if has_met_a_subclass(tx.output):
+        VariableTracker.visit(_catch_up_on_history, (args, kwargs))
+    return original(function, tx, args, kwargs)
+
+
+def record_assigned_item(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Call this right after the assignment. Older releases do not run it on the fake, which so gains no history."""
+    is_trained = isinstance(value, TensorVariable) and torch.is_grad_enabled() and fake_of(value).requires_grad
+    if is_trained and not fake_of(tensor).requires_grad and is_ours_by_the_end(tx, record_assigned_item):
+        assignment = next(iter(reversed(tx.output.current_tracer.graph.nodes)))
+        utils.get_fake_value(assignment, tx, allow_non_graph_fake=True)
