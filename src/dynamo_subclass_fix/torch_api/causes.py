@@ -161,6 +161,16 @@ class Cause(enum.Enum):
         "setting an outer attribute in `checkpoint` or an `autograd.Function`; writing to an outer tensor in backward",
         "Set it before or after that call",
     )
+    RECOMPUTED = (
+        Topic.SUBCLASS,
+        "a `checkpoint` whose second run would show, as in a buffer; a reentrant one without a trained argument",
+        "Keep that step, such as a batch norm, outside the checkpoint, or allow graph breaks",
+    )
+    CONTEXT_MARK = (
+        Topic.SUBCLASS,
+        "`ctx.mark_dirty`, or `ctx.set_materialize_grads(False)` with several results",
+        "Return a new tensor from the function, or allow graph breaks",
+    )
     SUBGRAPH_BOUNDARY = (
         Topic.SUBCLASS,
         "an instance that a higher-order operator would strip, such as one returned up to 2.9 with a tensor attribute"
@@ -205,7 +215,7 @@ class Cause(enum.Enum):
     )
     CAUGHT_ERROR = (
         Topic.SUBCLASS,
-        "under `except`, a step that raises for some values: `cholesky`, an index, a custom operator with `raise`",
+        "under `except`, a step that may raise: `cholesky`, an index, mixed dtypes, a custom operator with `raise`",
         "Use a form that reports failure in its result, such as `cholesky_ex`",
     )
     WRAPPER_REPLACED = (

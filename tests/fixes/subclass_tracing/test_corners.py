@@ -512,6 +512,17 @@ AS_IN_EAGER |= {
     "operator that reads an attribute which is set on a plain result": program(
         "v = a.sin(); u = p * 2; u.k = 3; add_k_(u)", "u, v", FROZEN, CALL
     ),
+    "plain arguments that come to overlap": program(
+        "p.copy_(a * 2); v = b @ a", "v", FROZEN, "b = noise()", CALL, "b = p[:]", CALL, **PARAMETER
+    ),
+    "product of two dtypes under except": program(
+        "u = a.to(torch.int8); try: v = p @ u; except RuntimeError: v = p @ u.float()", "v", FROZEN, CALL
+    ),
+    "item of a wrong shape under except": program(
+        "v = p * 2; try: v[:2] = a; except RuntimeError: v = -v", "v", FROZEN, CALL, **PARAMETER
+    ),
+    "write to an expanded tensor": program("v = p[0].clone().expand(3, 3); v += a", "v", FROZEN, CALL, **PARAMETER),
+    "write of a tensor's own transpose": program("v = a * 2; v += v.T", "v", FROZEN, CALL),
     "view of a gradient that is an instance": program(
         "v = torch.stack([p, a]).sum(0)",
         "v",

@@ -75,3 +75,35 @@ def test_plain_tensor_that_changes_in_place_says_so(same_as_eager, change):
         return w * len(y), tuple(y.shape), y.stride(), y.is_contiguous(), y.requires_grad
 
     same_as_eager(lambda compile: compile(program)(torch.ones(2, 3, requires_grad=True), Weight(torch.ones(3))))
+
+
+@pytest.mark.parametrize("assign", [lambda y, new: setattr(y, "data", new), torch.Tensor.set_], ids=["data", "set_"])
+def test_plain_tensor_that_is_given_other_memory_has_its_size(same_as_eager, assign):
+    def program(history, w):
+        assign(history, torch.cat([history.data, w.data]))
+        return history.sum(0) / history.shape[0]
+
+    def case(compile):
+        history, w, run = torch.zeros(1, 3), Weight(torch.ones(2, 3), False), compile(program)
+        return [run(history, w) for _ in range(3)], history
+
+    same_as_eager(case, graphs=None)
+
+
+def test_plain_data_may_be_given_another_dtype(same_as_eager):
+    def program(bias, w):
+        y = w * 2
+        bias.data = bias.data.to(y.dtype)
+        return y + bias, bias
+
+    same_as_eager(lambda compile: compile(program)(torch.ones(3).double(), Weight(torch.ones(3), False)), graphs=None)
+
+
+@pytest.mark.parametrize("index", [1, slice(2), torch.tensor([0, 2])], ids=["int", "slice", "tensor"])
+def test_any_index_may_take_a_weight(same_result, index):
+    def program(x, w):
+        target = x * 2
+        target[index] = w
+        return target
+
+    same_result(program, lambda: torch.ones(3, 3), lambda: Weight(torch.ones(3)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch._dynamo import variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source
@@ -19,17 +20,22 @@ from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Pat
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.python.objects import is_changed
-from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Class, Instance
+from dynamo_subclass_fix.tracing.state import Scope, state_of
+from dynamo_subclass_fix.tracing.trackers import Class, Instance, is_input
 
 #: Each attribute that a backward has read, by its owner and its name, with the value that it found.
 _READS: Note[dict[tuple[VariableTracker, str], VariableTracker | None]] = Note("backward reads", dict)
+#: Entered within the body of a checkpoint, which eager runs again in the backward pass.
+RECOMPUTED = Note("recomputed", Scope)
 
 
 def note_read(tx: Translator, owner: Instance | Class, name: str, value: VariableTracker | None) -> None:
     """Break the graph if it goes on to change the attribute. A change after the call is checked for."""
     backward = current_backward(tx.output)
-    if backward is None or (is_a(owner, Instance) and is_within(owner.home, backward.tracer())):
+    if backward is None:
+        if not (RECOMPUTED.peek(tx.output) and is_input(owner) and torch.is_grad_enabled()):
+            return
+    elif is_a(owner, Instance) and is_within(owner.home, backward.tracer()):
         return
     before = _writes(tx, owner, name, value)
     # Each call changes it for the earlier ones too, whose backward passes may yet be pending.

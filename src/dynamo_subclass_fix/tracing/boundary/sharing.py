@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,10 +108,20 @@ def guard_overlap(output: OutputGraph) -> None:
         if node in written or written & instances or (node in instances and not is_weight):
             sources.append((argument.source, node in instances))
             tensors.append(argument.example)
+    _guard_plain_arguments_apart(inputs, written)
     if len(tensors) > 1 and any(is_instance for _, is_instance in sources):
         traced = _overlaps(*tensors)
         places = [source for source, _ in sources]
         guard_together(places, lambda *given: _overlaps(*given) == traced, "the inputs overlap as they did")
+
+
+def _guard_plain_arguments_apart(inputs: list[tuple[Node, Any]], written: set[Node]) -> None:
+    """Only whether they overlap, since slices of one cache lie elsewhere at each call."""
+    given = [(node, argument) for node, argument in inputs if not is_in_module(argument.source)]
+    flags = [node in written for node, _ in given]
+    if len(given) > 1 and any(flags) and not is_any_shared([argument.example for _, argument in given], flags):
+        sources = [argument.source for _, argument in given]
+        guard_together(sources, lambda *tensors: not is_any_shared(tensors, flags), "no written input overlaps another")
 
 
 def _is_used_tensor(node: Node) -> bool:

@@ -15,7 +15,6 @@ from torch._dynamo.variables import VariableTracker, higher_order_ops
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -31,6 +30,9 @@ from dynamo_subclass_fix.torch_api.trackers import (
     sequence_items,
     unwrapped,
 )
+from dynamo_subclass_fix.tracing.backward import recomputing
+from dynamo_subclass_fix.tracing.backward.attributes import RECOMPUTED
+from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
@@ -134,8 +136,13 @@ def _trace_body(
             if has_met_a_subclass(tx.output):
                 order_inputs_of_forward(tx)
         return traced
-    with _collecting(tx, None):
+    is_checkpoint = "checkpoint" in description
+    with _collecting(tx, None), RECOMPUTED.of(tx.output) if is_checkpoint else contextlib.nullcontext():
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
+    if is_checkpoint:
+        recomputing.refuse_repeated_writes(tx, traced[1])
+    if description == _AUTOGRAD_FUNCTION:
+        refuse_ignored_marks(tx, sub_args[0], _tensors_in(_returned(tracer_name, traced)))
     if has_met_a_subclass(tx.output) and description == _AUTOGRAD_FUNCTION:
         _unpack_saved(tx, sub_args[0], [_returned(tracer_name, traced)])
         if tracer_name != "speculate_subgraph":
@@ -250,7 +257,8 @@ def _call_keeping_instances(
     is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
     effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
-    is_hooked = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_reentrant
+    is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
+    is_hooked = is_checkpoint and not is_reentrant
     try:
         with _collecting(tx, bodies), _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else contextlib.nullcontext():
             result = new_tuple([original(operator, tx, args, kwargs)])
@@ -261,9 +269,10 @@ def _call_keeping_instances(
         break_graph(Cause.SAVED_VIEW, happened)
     if not has_met_a_subclass(tx.output):
         return result.items[0]
-    if isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable) and not is_fullgraph(tx):
-        _refuse_what_recomputing_shows(tx, given)
-        _refuse_gradients_of_reentrant(is_reentrant, args[1:], result)
+    if is_checkpoint and not is_fullgraph(tx):
+        recomputing.refuse_what_recomputing_shows(tx, given)
+    if is_checkpoint and is_reentrant:
+        recomputing.refuse_gradients_of_reentrant(_tensors_in(new_tuple(list(args[1:]))), _tensors_in(result))
     _remember_inputs(tx, effects_within)
     _restore_passing(tx, passing)
     places = list(_containers_and_tensors(result))
@@ -275,34 +284,6 @@ def _call_keeping_instances(
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside)
     return result.items[0]
-
-
-def _refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None:
-    """Eager's checkpoint compares these properties with those of what it recomputes, and may then raise.
-
-    It also recomputes with dispatch as the backward pass has it, so an override that is off now may fire then.
-    """
-    state = state_of(tx.output)
-    unusual = {cls for cls in state.classes if overridden_names(cls) & {"shape", "dtype", "device"}}
-    if torch.is_grad_enabled() and not subclass_dispatch_enabled(tx):
-        unusual.update(filter(has_own_torch_function, state.classes))
-    for each in (*given, *state.inputs.values()) if unusual else ():
-        is_used = any(isinstance(user.target, torch._ops.HigherOrderOperator) for user in each.as_proxy().node.users)
-        if each.class_type in unusual and is_used:
-            _refuse(each, "enters")
-
-
-def _refuse_gradients_of_reentrant(is_reentrant: bool, args: Arguments, result: VariableTracker) -> None:
-    """Eager's reentrant checkpoint records nothing unless an argument requires grad. Dynamo's records all the same."""
-
-    def is_trained(tracker: VariableTracker) -> bool:
-        tensors = _tensors_in(tracker.realize())
-        # On old releases only the tracker knows it of the result of an `autograd.Function`.
-        return any(fake_of(tensor).requires_grad or vars(tensor).get("requires_grad") for tensor in tensors)
-
-    if is_reentrant and torch.is_grad_enabled() and is_trained(result) and not any(map(is_trained, args)):
-        happened = "no argument of a reentrant checkpoint requires grad, so eager gives the weights in it no gradient"
-        break_graph(Cause.SUBGRAPH_BOUNDARY, happened, "Pass use_reentrant=False")
 
 
 def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:

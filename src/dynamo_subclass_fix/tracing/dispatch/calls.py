@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.dispatch_state import traced_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import unspecialised
-from dynamo_subclass_fix.torch_api.tensors import counting_the_write
+from dynamo_subclass_fix.torch_api.tensors import counting_the_write, times_written
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -31,6 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     pinned,
     unbroken,
+    unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
@@ -41,7 +42,7 @@ from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_o
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
 from dynamo_subclass_fix.tracing.dispatch.plain import Operation
-from dynamo_subclass_fix.tracing.dispatch.stale_facts import note_method_call, record_assigned_item
+from dynamo_subclass_fix.tracing.dispatch.stale_facts import note_change, record_assigned_item
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import (
     call_torch,
     is_dropout,
@@ -79,6 +80,7 @@ def intercept(
         if _assigns_own_data(tx, seen):
             return const(None)
         _note_store(tx, seen)
+        original = functools.partial(_store, original)
     if has_met_a_subclass(tx.output) or (follows_an_instance(tx.output) and state_of(tx.output)):
         kwargs = with_known_flags(tx, callee, kwargs)
         result = _route(tx, callee, seen, kwargs, functools.partial(original, callee))
@@ -86,7 +88,10 @@ def intercept(
             return result
     elif is_dropout(function := vars(callee).get("value")) and _is_idle_before_an_instance(tx, function, args, kwargs):
         return args[0]
-    return same_objects(tx, args, kwargs, original(callee, tx, args, kwargs))
+    result = original(callee, tx, args, kwargs)
+    if args and type(method := vars(callee).get("value")) is types.MethodDescriptorType:
+        note_change(tx, unwrapped(args[0]), method.__name__)
+    return same_objects(tx, args, kwargs, result)
 
 
 def _look_at_lazy(tracker: VariableTracker) -> VariableTracker:
@@ -98,6 +103,15 @@ def _assigns_own_data(tx: Translator, args: Arguments) -> bool:
         return False
     is_idle = is_tensor(args[2]) and not is_a(args[2], Instance) and is_own_data(args[0].realize(), args[2].realize())
     return is_idle and is_ours_by_the_end(tx, _assigns_own_data)
+
+
+def _store(
+    original: Original, callee: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    result = original(callee, tx, args, kwargs)
+    if is_tensor(args[0]):
+        note_change(tx, args[0].realize(), known_value(args[1].realize()))
+    return result
 
 
 def _note_store(tx: Translator, args: Arguments) -> None:
@@ -198,7 +212,7 @@ def call_plain_method(
     if name == "__setitem__":
         return _assign_item(tx, tensor, given[-1], lambda: original(tensor, tx, name, args, kwargs))
     result = original(tensor, tx, name, args, kwargs)
-    note_method_call(tx, tensor, name)
+    note_change(tx, tensor, name)
     return same_objects(tx, [tensor], {}, result)
 
 
@@ -206,9 +220,11 @@ def _assign_item(
     tx: Translator, tensor: VariableTracker, value: VariableTracker, assign: Callable[[], VariableTracker]
 ) -> VariableTracker:
     note_write(tx, node := tensor.as_proxy().node)
+    writes = times_written(node)
     with counting_the_write(node) if has_met_a_subclass(tx.output) else contextlib.nullcontext():
         result = assign()
-        record_assigned_item(tx, tensor, value)
+        if times_written(node) == writes:
+            record_assigned_item(tx, tensor, value)
     return result
 
 

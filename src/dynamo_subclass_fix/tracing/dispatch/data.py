@@ -153,11 +153,22 @@ def note_assignment(tx: Translator, is_to_instance: bool) -> None:
 
 def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Dynamo goes on to trace `tensor.data = value`, unless the compiler would get it wrong."""
+    refuse_another_shape_or_dtype(tx, tensor, value)
     refuse_losing_old_data(tx, tensor, value)
     refuse_replacing_saved_data(tx, tensor, value)
     refuse_inference_data(tx, tensor, value)
     refuse_sharing_new_data(tx, tensor, value)
     note_assignment(tx, is_to_instance=False)
+
+
+def refuse_another_shape_or_dtype(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
+    """Dynamo's `set_` fails for another dtype, and the tensor's size may go on being read as it was."""
+    if not isinstance(value, TensorVariable):
+        return
+    old, new = fake_of(tensor), fake_of(value)
+    is_other = old.dtype != new.dtype or str(old.shape) != str(new.shape)  # Comparing symbols would add guards.
+    if is_other and is_ours_by_the_end(tx, refuse_another_shape_or_dtype):
+        break_graph(Cause.INPUT_CHANGE, "`data` of a plain tensor is given another shape or dtype")
 
 
 def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
@@ -172,18 +183,19 @@ def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: Varia
 
 def _is_held(output: OutputGraph, memory: set[int], beside: VariableTracker) -> bool:
     """Whether the program can still reach another tensor that the graph has made in this memory."""
-    views: list[int] = []
+    others = (each for each in held_tensors(output) if fake_of(each) is not fake_of(beside) and not is_input(each))
+    return any(storages_of(fake_of(each)) & memory for each in others)
 
-    def look(held: VariableTracker) -> None:
-        if is_a(held, TensorVariable) and fake_of(held) is not fake_of(beside) and not is_input(held):
-            views.extend(storages_of(fake_of(held)) & memory)
 
+def held_tensors(output: OutputGraph) -> list[VariableTracker]:
+    """Those that the program can still reach."""
+    held: list[VariableTracker] = []
     is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
     frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
     changed, attributes = stored_values(output.root_tx)
     containers = [each for each in changed if not is_a(each, TensorVariable)]
-    VariableTracker.visit(look, [frames, containers, attributes])
-    return bool(views)
+    VariableTracker.visit(held.append, [frames, containers, attributes])
+    return [each for each in held if is_a(each, TensorVariable)]
 
 
 def is_ours_by_the_end(tx: Translator, topic: object) -> bool:

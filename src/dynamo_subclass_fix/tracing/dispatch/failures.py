@@ -24,7 +24,7 @@ from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
-from dynamo_subclass_fix.tracing.dispatch.writes import note_write
+from dynamo_subclass_fix.tracing.dispatch.writes import note_write, writes_over_itself
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
 # Programs try these and fall back, as they raise for a matrix that is singular, or for bad probabilities.
@@ -32,9 +32,11 @@ _FAIL_FOR_SOME_VALUES = {"cholesky", "inv", "inverse", "pinv", "solve", "lu_fact
 _FAIL_FOR_SOME_VALUES |= {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
 _FAIL_FOR_SOME_INDICES = {"embedding", "embedding_bag", "gather", "take", "take_along_dim", "one_hot"}
 _FAIL_FOR_SOME_INDICES |= {"cross_entropy", "nll_loss", "binary_cross_entropy"}
+_NEED_ONE_DTYPE = {"matmul", "rmatmul", "linear", "bilinear", "einsum", "tensordot", "dot", "inner"}
+_NEED_ONE_DTYPE |= {"mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"}
 _SUBTRACTIONS = ("sub", "isub", "rsub", "subtract")
 _NO_WRITES_TO_VALUES = ("requires_grad_", "detach_", "share_memory_")
-_ERRORS_OF_AN_INDEX = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
+_ERRORS_OF_A_KERNEL = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
 
 
 def fake_result(original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object) -> object:
@@ -62,8 +64,10 @@ def _result_or_break(
     name = getattr(node.target, "__name__", node.target)
     if str(name).strip("_") in _SUBTRACTIONS and _is_native(node) and _has_a_boolean(node):  # Fakes accept it.
         break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
-    if _checks_indices(node) and _expects_a_bad_index(tx):
+    if (_checks_indices(node) or _mixes_dtypes(node)) and expects_an_error(tx):
         _refuse_under_except(node)
+    if _is_torchs_write(node) and writes_over_itself(node):  # Fakes accept this too.
+        break_graph(Cause.FAILS_IN_EAGER, f"the target of `{name}` overlaps itself or an operand")
     try:
         return original(node, tx, *args, **kwargs)
     except TorchRuntimeError as error:
@@ -104,20 +108,34 @@ def _catches(frame: Translator) -> bool:
     return has_except_clause(frame) or ("suppress" in frame.f_code.co_names and bool(frame.block_stack))
 
 
+def _bare_name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+
+
+def _mixes_dtypes(node: Node) -> bool:
+    """Code for quantised weights tries a product first, and converts if that fails. Fakes accept any dtypes."""
+    name = _bare_name(node)
+    if name not in _NEED_ONE_DTYPE and not name.startswith("conv") and not name.endswith("_norm"):
+        return False
+    fakes = tensors_of(*node.all_input_nodes)
+    is_cast = all(fake.is_floating_point() and torch.is_autocast_enabled(fake.device.type) for fake in fakes)
+    return len({fake.dtype for fake in fakes}) > 1 and not is_cast
+
+
 def _checks_indices(node: Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    name = _bare_name(node)
     if name in ("getitem", "setitem"):
         return bool(tensors_of(*node.all_input_nodes[1:]))
     return name in _FAIL_FOR_SOME_INDICES or name.startswith(("index_", "scatter"))
 
 
-def _expects_a_bad_index(tx: Translator) -> bool:
+def expects_an_error(tx: Translator) -> bool:
     """Every model has such operations, and libraries call models under handlers that are meant for other errors."""
 
     def expects(frame: Translator) -> bool:
         errors = {name for name in frame.f_code.co_names if name.endswith(("Error", "Exception"))}
         is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
-        return not is_torchs and (not errors or not errors.isdisjoint(_ERRORS_OF_AN_INDEX)) and _catches(frame)
+        return not is_torchs and (not errors or not errors.isdisjoint(_ERRORS_OF_A_KERNEL)) and _catches(frame)
 
     return any(map(expects, frames_of(tx.output.current_tx)))
 

@@ -11,15 +11,17 @@ from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a, read_facts_again
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
+from dynamo_subclass_fix.tracing.dispatch.failures import expects_an_error
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 _CHANGING_FACTS = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "detach_"}
+_CHANGING_FACTS |= {"set_", "data"}
 
 
-def note_method_call(tx: Translator, tensor: VariableTracker, name: str) -> None:
-    """Call this after the method."""
-    if name in _CHANGING_FACTS and type(tensor) is TensorVariable and is_ours_by_the_end(tx, note_method_call):
+def note_change(tx: Translator, tensor: VariableTracker, name: object) -> None:
+    """Call this after a method of this name has run, or an attribute of this name was set."""
+    if name in _CHANGING_FACTS and type(tensor) is TensorVariable and is_ours_by_the_end(tx, note_change):
         is_trained = tensor.requires_grad  # On old releases only the tracker knows it of a Function's result.
         read_facts_again(tensor)
         tensor.requires_grad = tensor.requires_grad or (is_trained and name != "detach_")
@@ -47,8 +49,10 @@ def apply_function(
 
 
 def record_assigned_item(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
-    """Call this right after the assignment. Older releases do not run it on the fake, which so gains no history."""
-    is_trained = isinstance(value, TensorVariable) and torch.is_grad_enabled() and fake_of(value).requires_grad
-    if is_trained and not fake_of(tensor).requires_grad and is_ours_by_the_end(tx, record_assigned_item):
+    """Call this right after the assignment. Older releases do not run it on the fake, for its history or its error."""
+    if not isinstance(value, TensorVariable):
+        return
+    gains_history = torch.is_grad_enabled() and fake_of(value).requires_grad and not fake_of(tensor).requires_grad
+    if (gains_history or expects_an_error(tx)) and is_ours_by_the_end(tx, record_assigned_item):
         assignment = next(iter(reversed(tx.output.current_tracer.graph.nodes)))
         utils.get_fake_value(assignment, tx, allow_non_graph_fake=True)

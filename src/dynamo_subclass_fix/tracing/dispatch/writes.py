@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -70,3 +72,27 @@ def note_write(tx: Translator, target: Node) -> None:
 
     if proved_wrong(tx, note_write, fails):
         break_graph(Cause.FAILS_IN_EAGER, "the program writes to an inference tensor, or where autograd forbids it")
+
+
+def writes_over_itself(write: Node) -> bool:
+    """Whether the target is expanded, or partly overlaps an operand. Eager looks for this only where it is plain."""
+    fakes = tensors_of(*write.all_input_nodes)
+    if not (fakes and write.args and isinstance(write.args[0], Node)) or write.target is operator.setitem:
+        return False
+    target, *operands = fakes
+    if (place := _static_place(target)) is None:
+        return False
+    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride())):
+        return True
+    sharers = (_static_place(each) for each in operands if storages_of(each) & storages_of(target))
+    return any(other != place and other[0] < place[1] and place[0] < other[1] for other in filter(None, sharers))
+
+
+def _static_place(fake: Tensor) -> tuple[int, int, tuple[int, ...]] | None:
+    """Where its elements start and end, and its strides. None if it has gaps, or a size that may change."""
+    if type(fake) is not FakeTensor or fake.layout is not torch.strided or fake.is_nested:
+        return None
+    if not all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset())):
+        return None
+    span = 1 + sum(stride * (size - 1) for size, stride in zip(fake.shape, fake.stride()))
+    return ((start := int(fake.storage_offset())), start + span, fake.stride()) if span <= fake.numel() else None

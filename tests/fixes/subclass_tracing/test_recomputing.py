@@ -1,0 +1,67 @@
+"""Eager's checkpoint runs its body a second time, and some programs can tell."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from harness import Compiler
+
+
+class Weight(nn.Parameter):
+    pass
+
+
+def normalised_layer():
+    layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh())
+    layers[0].weight = Weight(layers[0].weight.data)
+    return layers
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_running_statistics_are_updated_twice(same_as_eager, reentrant):
+    def case(compile):
+        layers, x = normalised_layer(), torch.randn(4, 3, requires_grad=True)
+        compile(lambda x: checkpoint(layers, x, use_reentrant=reentrant))(x).sum().backward()
+        return x.grad, dict(layers.named_buffers())
+
+    same_as_eager(case, graphs=None)
+
+
+def test_whole_graph_refuses_a_write_that_adds_up():
+    def program(x, w, count):
+        def body(x):
+            count.add_(1)
+            return (x @ w).sin()
+
+        return checkpoint(body, x, use_reentrant=False)
+
+    with pytest.raises(Exception, match="written within `checkpoint`"):
+        Compiler()(program)(torch.randn(3, 3), Weight(torch.randn(3, 3)), torch.zeros(()))
+
+
+def test_write_to_a_value_of_the_body_is_one_graph(same_result):
+    def program(x, w):
+        return checkpoint(lambda x: (x @ w).relu_(), x, use_reentrant=False)
+
+    same_result(program, lambda: torch.randn(3, 3), lambda: Weight(torch.randn(3, 3)))
+
+
+def test_whole_graph_refuses_to_train_what_a_reentrant_checkpoint_leaves_out():
+    def program(x, w):
+        return checkpoint(lambda x: x @ w, x, use_reentrant=True)
+
+    with pytest.raises(Exception, match="Pass use_reentrant=False"):
+        Compiler()(program)(torch.randn(3, 3), Weight(torch.randn(3, 3)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_attribute_that_the_body_reads_must_stay_until_backward(reentrant):
+    x, w = torch.randn(3, 3, requires_grad=True), Weight(torch.randn(3, 3))
+    w.scale = 2
+    run = Compiler()(lambda x: checkpoint(lambda x: (x @ w * w.scale).sin(), x, use_reentrant=reentrant))
+    run(x).sum().backward()
+    loss = run(x).sum()
+    w.scale = 3
+    with pytest.raises(RuntimeError, match="`scale` of a Weight changed between"):
+        loss.backward()
