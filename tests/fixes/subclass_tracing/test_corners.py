@@ -506,6 +506,12 @@ AS_IN_EAGER |= {
     "operator that asks for the class, beside one that writes through data": program(
         "v = by_class([p, a]); add_k_(a.data)", "v", FROZEN, CALL, **PARAMETER
     ),
+    "operator that asks for the class, before data is assigned": program(
+        "v = by_class([a, p]); a.data = a.data.sign()", "v", FROZEN, CALL, **PARAMETER
+    ),
+    "operator that asks for the class of a frozen weight, in a trained graph": program(
+        "v = by_class([a, p])", "v", FROZEN, "p.requires_grad_()", CALL, **PARAMETER
+    ),
     "operator that writes to a plain input and reads its attribute": program(
         "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
     ),

@@ -13,11 +13,12 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import TensorVariable
 from torch._ops import OpOverload, OpOverloadPacket
 
+from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, value_in
-from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, dict_items, pending_writes
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
@@ -84,17 +85,26 @@ def _is_written_at_all(tx: Translator, instance: Instance) -> bool:
 
 def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[str] | None, is_copied: bool) -> bool:
     """Whether a kernel that uses these names could tell what it is given from the instance."""
-    cls, written = instance.class_type, {*instance.entries, *instance.fields}
+    written = {*instance.entries, *instance.fields}
     if instance.namespace is not None and (instance.real is None or is_changed(tx, instance.namespace)):
         written.update(key.as_python_constant() for key, _ in dict_items(instance.namespace))
     real, state = instance.real, state_of(tx.output)
     if real is not None and not (written or is_copied or id(real) in state.reassigned):
         state.given_to_operators.add(id(real))
-        return "type" in (names or ()) and (is_noticed(real) or bool(overridden_names(cls) - MOVES))
+        return "type" in (names or ()) and _is_passed_as_an_alias(tx, instance, real)
     held = [] if real is None else list(storage.real_entries(real))
     if names is None:
         return bool(written or held) and not _is_written_in_cpp(operator)
     return not names.isdisjoint((*written, *held, *names_of_class(instance.class_type)))
+
+
+def _is_passed_as_an_alias(tx: Translator, instance: Instance, real: torch.Tensor) -> bool:
+    def is_so_by_the_end() -> bool:
+        is_detached = DETACHES_FROZEN_INPUTS and any(map(has_history, tensors_of(*tx.output.root_tracer.graph.nodes)))
+        return is_detached or id(real) in state_of(tx.output).reassigned
+
+    is_so = is_noticed(real) or bool(overridden_names(instance.class_type) - MOVES)
+    return is_so or proved_wrong(tx, (_is_passed_as_an_alias, instance.source), is_so_by_the_end)
 
 
 def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[str] | None) -> bool:
