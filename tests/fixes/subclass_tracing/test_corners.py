@@ -512,6 +512,22 @@ AS_IN_EAGER |= {
     "operator that asks for the class of a frozen weight, in a trained graph": program(
         "v = by_class([a, p])", "v", FROZEN, "p.requires_grad_()", CALL, **PARAMETER
     ),
+    "operator that writes to a shallow copy": program("v = copy.copy(b); add_k_(v)", "1", FROZEN, CALL),
+    "operator that raises, and whose result is only written to": program(
+        "v = bounded(a); v.add_(1)", "1", FROZEN, "a.data.abs_()", CALL
+    ),
+    "hook on a value that the loss does not use": program(
+        "v = b * a; u = a * a; u.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD, **PARAMETER
+    ),
+    "data assigned from an input that each call writes": program(
+        "p.mul_(a); b.data = p; v = F.linear(a, b)",
+        "v",
+        TRAINED,
+        "p = noise()",
+        "q = program(a, b, p)",
+        CALL,
+        "backward(plain_loss(q + r))",
+    ),
     "operator that writes to a plain input and reads its attribute": program(
         "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
     ),

@@ -97,7 +97,9 @@ def has_watched_activation(output: OutputGraph, graph: Graph) -> bool:
     if not (is_asked and output.compile_subgraph_reason.graph_break):
         return False
     results = list(graph.nodes)[-1].all_input_nodes
-    if not any(_is_used(node) and any(fake.requires_grad for fake in tensors_of(node)) for node in results):
+    trained = [node for node in results if any(fake.requires_grad for fake in tensors_of(node))]
+    # If the loss needs only one result of a compiled graph, a hook on another is called with None.
+    if not any(map(_is_used, trained)) and not (_BREAKS_TO_WATCH.peek(output) and trained[1:]):
         return False
     if state_of(output).instances_made:
         break_graph(Cause.TENSOR_PROPERTY, "the gradient of an instance may be watched after the graph has used it")

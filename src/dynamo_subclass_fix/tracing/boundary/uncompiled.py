@@ -107,7 +107,9 @@ def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
     if operands and any(id(real_input(output, node)) in operands for node in inputs_behind_operands(graph.graph)):
         return "custom operators are given both an instance and a plain tensor with its values"
     if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
-        for node in set(fallible) - nodes_in_use(graph.graph):
+        own = set().union(*map(storages_of, tensors_of(*fallible)))  # A write to a result is no use of it.
+        in_use = nodes_in_use(graph.graph, lambda node: not any(storages_of(fake) & own for fake in tensors_of(node)))
+        for node in set(fallible) - in_use:
             return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
     if _returns_a_trained_alias(graph):
         return "the graph writes a value that requires grad to a detached alias of an input, and returns it"

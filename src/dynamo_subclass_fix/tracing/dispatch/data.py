@@ -86,6 +86,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
 
     def is_saved() -> bool:
         saved, graph = SavedTensors.of(tx.output), tx.output.root_tracer.graph
+        is_written_input = times_written(value.as_proxy().node) and is_in_an_input(graph, new)
         # AOTAutograd would remake a view of the new data from the input that it lies in, and lose its history.
         if (
             old.requires_grad
@@ -95,6 +96,8 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
             return True
         if instance.real is not None and tensor_property(assigned, "grad_fn") is not history:
             return True  # A later write is recorded, and the object would not gain that history.
+        if is_written_input and saved.holds_a_view_of(assigned):
+            return True  # The next call writes it again, and eager's view would show that.
         if not is_fullgraph(tx):
             return saved.holds(old) or saved.holds(assigned)
         if saved.holds(assigned) and instance.real is not None:

@@ -33,6 +33,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
 )
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
+from dynamo_subclass_fix.tracing.dispatch.data import note_data_read
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
@@ -115,6 +116,7 @@ class _Copier:
         values = graph_call(self.tx, torch.clone if self.deep else torch.detach, original)
         if not self.deep:
             values.as_proxy().node.meta["example_value"] = fake_of(values).data  # It counts its own writes.
+            note_data_read(self.tx, original, values)
         copy = self._remember(original, adopt(self.tx, values, kind, is_detached=True))
         if is_a(original, Instance) and is_a(copy, Instance):
             for key, value in self._items(storage.namespace_of(self.tx, original)):
