@@ -34,7 +34,7 @@ PATCHES = (
         cures="A 4-bit layer whose bias has another dtype than its input is traced.",
         symptom="Could not set tensor of type c10::BFloat16\n"
         "Failed to mutate tensor data attribute to different dtype\n"
-        "`data` of a plain tensor is assigned while its old value is still held",
+        "`data` of a plain tensor is given another shape or dtype",
         relies_on=(_FORWARD,),
         audience=_four_bit_users("a graph break or an error where a bias has another dtype than the input"),
         upstream="https://github.com/pytorch/pytorch/issues/152162",
