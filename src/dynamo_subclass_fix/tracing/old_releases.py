@@ -1,4 +1,4 @@
-"""Faults of old releases that only get in the way once subclasses are traced."""
+"""Faults of some releases that only get in the way once subclasses are traced."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     is_unrealised,
     modules_that_run_fakes,
     pending_writes,
+    unbroken,
 )
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
@@ -53,7 +54,7 @@ from dynamo_subclass_fix.tracing.state import (
     has_met_a_subclass,
     is_under_an_instance,
 )
-from dynamo_subclass_fix.tracing.trackers import fake_of, works_on_an_instance
+from dynamo_subclass_fix.tracing.trackers import Class, fake_of, is_class, works_on_an_instance
 
 
 def _check_rules(original: Callable[..., bool], obj: object, is_inlined_call: bool = False) -> bool:
@@ -254,7 +255,18 @@ def _remove_device_marks(original: Callable[..., object], output: OutputGraph, g
     return original(output, gm, inputs)
 
 
+def _load_attribute(original: Callable[..., None], tx: Translator, name: str) -> None:
+    """From 2.14 Dynamo answers a graph break at a class's attribute with the value from before the call."""
+    owner = tx.stack[-1]
+    if is_class(owner) and is_a(cls := owner.realize(), Class) and (found := unbroken(cls.read)(tx, name)) is not None:
+        tx.stack[-1] = found
+    else:
+        original(tx, name)
+
+
 def mend_old_releases(seams: Seams) -> None:
+    if RELEASE >= (2, 14):
+        seams.wrap(InstructionTranslatorBase, "_load_attr", _load_attribute, ("self", "attr"))
     if (2, 14) <= RELEASE < (2, 16):
         seams.wrap(OutputGraph, "call_user_compiler", _remove_device_marks, ("self", "gm", "example_inputs"))
     if RELEASE < (2, 16) and (mode := getattr(runtime_wrappers, "_AnalyzeCustomOpInputOutputMode", None)):

@@ -528,6 +528,12 @@ AS_IN_EAGER |= {
         CALL,
         "backward(plain_loss(q + r))",
     ),
+    "class attribute that is set, and then read by a backward": program(
+        "Sub.count += 1; v = Mask.apply(a, b)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "dictionary of a saved instance replaced under hooks": program(
+        "a.__dict__ = {'k': 5}; v = a * b", "v", TRAINED, HOOKED_CALL, **PARAMETER
+    ),
     "operator that writes to a plain input and reads its attribute": program(
         "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
     ),

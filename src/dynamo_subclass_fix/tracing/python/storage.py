@@ -109,6 +109,8 @@ def namespace_of(tx: Translator, instance: Instance) -> VariableTracker:
 
 
 def replace_namespace(tx: Translator, instance: Instance, namespace: VariableTracker) -> None:
+    if instance.real is not None:
+        note_attribute_write(tx, instance, "__dict__")
     note_write(tx, instance, "__dict__", namespace)
     instance.namespace, instance.entries = namespace, {}
 
