@@ -22,8 +22,8 @@ def refuse_ignored_marks(tx: Translator, context: VariableTracker, results: Argu
     wants_none = "materialize_grads" in marks and known_value(marks["materialize_grads"].realize()) is False
     if wants_none and results[1:] and not is_fullgraph(tx) and is_ours_by_the_end(tx, refuse_ignored_marks):
         break_graph(Cause.CONTEXT_MARK, "an `autograd.Function` wants None as the gradient of an unused result")
-    dirty = sequence_items(marks["dirty_tensors"]) if "dirty_tensors" in marks else vars(context).get("dirty_tensors")
-    if dirty:
+    marked = marks.pop("dirty_tensors", None)  # Autograd clears it too, so the context keeps no such tensor in reach.
+    if dirty := vars(context).get("dirty_tensors") if marked is None else sequence_items(marked):
         _refuse_stale_history(tx, dirty)
 
 
