@@ -534,6 +534,15 @@ AS_IN_EAGER |= {
     "dictionary of a saved instance replaced under hooks": program(
         "a.__dict__ = {'k': 5}; v = a * b", "v", TRAINED, HOOKED_CALL, **PARAMETER
     ),
+    "written argument that comes to share the memory of a module's weight": program(
+        "p.sub_(1); v = a * 1",
+        "v",
+        FROZEN,
+        CALL,
+        "p = a.as_subclass(torch.Tensor)",
+        CALL,
+        in_module=True,
+    ),
     "operator that writes to a plain input and reads its attribute": program(
         "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
+
+_storage_address = vars(torch._C)["_storage_address"]
 
 
 def _pattern(keys: Sequence[Hashable]) -> list[int]:
@@ -103,25 +106,32 @@ def guard_overlap(output: OutputGraph) -> None:
         return
     instances = {node for node, argument in inputs if id(argument.example) in stand_ins}
     for node, argument in inputs:
-        # A module's weights are many, and share no memory with a plain tensor that is written, such as a cache.
+        # A module's weights are many, so a cheaper guard keeps them apart from a written argument, such as a cache.
         is_weight = is_in_module(argument.source)
         if node in written or written & instances or (node in instances and not is_weight):
             sources.append((argument.source, node in instances))
             tensors.append(argument.example)
-    _guard_plain_arguments_apart(inputs, written)
+    _guard_written_arguments_apart(inputs, written, instances)
     if len(tensors) > 1 and any(is_instance for _, is_instance in sources):
         traced = _overlaps(*tensors)
         places = [source for source, _ in sources]
         guard_together(places, lambda *given: _overlaps(*given) == traced, "the inputs overlap as they did")
 
 
-def _guard_plain_arguments_apart(inputs: list[tuple[Node, Any]], written: set[Node]) -> None:
-    """Only whether they overlap, since slices of one cache lie elsewhere at each call."""
-    given = [(node, argument) for node, argument in inputs if not is_in_module(argument.source)]
-    flags = [node in written for node, _ in given]
-    if len(given) > 1 and any(flags) and not is_any_shared([argument.example for _, argument in given], flags):
-        sources = [argument.source for _, argument in given]
-        guard_together(sources, lambda *tensors: not is_any_shared(tensors, flags), "no written input overlaps another")
+def _guard_written_arguments_apart(inputs: list[tuple[Node, Any]], written: set[Node], instances: set[Node]) -> None:
+    """Only whether they overlap another input, since slices of one cache lie elsewhere at each call."""
+    arguments = {node for node, argument in inputs if not is_in_module(argument.source)}
+    given = [(node, argument) for node, argument in inputs if node in arguments or node in instances]
+    flags = [node in written and node in arguments for node, _ in given]
+
+    def are_apart(*tensors: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            storages = list(map(_storage_address, tensors))
+        targets = set(itertools.compress(storages, flags))
+        return sum(map(targets.__contains__, storages)) == len(targets) or not is_any_shared(tensors, flags)
+
+    if len(given) > 1 and any(flags) and are_apart(*(argument.example for _, argument in given)):
+        guard_together([argument.source for _, argument in given], are_apart, "no written argument overlaps an input")
 
 
 def _is_used_tensor(node: Node) -> bool:
