@@ -25,9 +25,16 @@ _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmu
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
 
+storage_address = vars(torch._C)["_storage_address"]
+
 
 def _name_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def bare_name(node: Node) -> str:
+    """That of its target, without an overload or the underscores of a special or an in-place form."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
 
 
 def is_writing(node: Node) -> bool:

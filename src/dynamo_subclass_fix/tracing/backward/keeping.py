@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.memory import storage_address, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import (
@@ -41,7 +41,6 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _dtype, _requires_grad, _data = (vars(torch._C.TensorBase)[name].__get__ for name in ("dtype", "requires_grad", "data"))
 _set_data = vars(torch._C.TensorBase)["data"].__set__
-_storage_address = vars(torch._C)["_storage_address"]
 #: Gives the inputs of the running graph the versions that they have in eager.
 SETTLE_VERSIONS: ContextVar[Callable[[], None] | None] = ContextVar("settle versions", default=None)
 
@@ -97,7 +96,7 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _memory(tensor: Tensor) -> object:
     is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
-    return (_storage_address(tensor), _dtype(tensor)) if is_dense else None
+    return (storage_address(tensor), _dtype(tensor)) if is_dense else None
 
 
 def _use_of(fake: Tensor, saved: SavedTensors, read: set[int], memory: set[int]) -> _Use:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 
+from dynamo_subclass_fix.torch_api.memory import bare_name
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_inert_parameter
 
@@ -70,7 +71,7 @@ def _may_be_dropped(node: Node) -> bool:
     results, given = tensors_of(node), tensors_of(*node.all_input_nodes[:1])
     if len(results) != 1 or len(given) != 1:
         return False
-    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    name = bare_name(node)
     is_neutral = name in _ARITHMETIC and any(type(each) in (int, float) and each in (0, 1) for each in node.args)
     return is_neutral or name in _COPIES or bool(storages_of(results[0]) & storages_of(given[0]))
 

@@ -71,9 +71,9 @@ def _cast_as_autocast_would(node: Node) -> None:
 
 
 def keep_checks(root: GraphModule) -> None:
-    for module in (
-        (each for each in root.modules() if isinstance(each, GraphModule)) if DROPS_CHECKS_OF_LINEAR_ALGEBRA else ()
-    ):
+    if not DROPS_CHECKS_OF_LINEAR_ALGEBRA:
+        return
+    for module in (each for each in root.modules() if isinstance(each, GraphModule)):
         calls = (node for node in module.graph.nodes if node.op in ("call_function", "call_method"))
         found = [node for node in calls if node.target in _CHECKED and node.kwargs.get("out") is None]
         for node in found:

@@ -16,13 +16,11 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.guards import guard_together
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
-from dynamo_subclass_fix.torch_api.memory import is_any_shared, is_in_an_input, written_memory
+from dynamo_subclass_fix.torch_api.memory import is_any_shared, is_in_an_input, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
-
-_storage_address = vars(torch._C)["_storage_address"]
 
 
 def _pattern(keys: Sequence[Hashable]) -> list[int]:
@@ -126,7 +124,7 @@ def _guard_written_arguments_apart(inputs: list[tuple[Node, Any]], written: set[
 
     def are_apart(*tensors: Tensor) -> bool:
         with torch._C.DisableTorchFunction():
-            storages = list(map(_storage_address, tensors))
+            storages = list(map(storage_address, tensors))
         targets = set(itertools.compress(storages, flags))
         return sum(map(targets.__contains__, storages)) == len(targets) or not is_any_shared(tensors, flags)
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, bare_name, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import counting_the_write, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -108,13 +108,9 @@ def _catches(frame: Translator) -> bool:
     return has_except_clause(frame) or ("suppress" in frame.f_code.co_names and bool(frame.block_stack))
 
 
-def _bare_name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
-
-
 def _mixes_dtypes(node: Node) -> bool:
     """Code for quantised weights tries a product first, and converts if that fails. Fakes accept any dtypes."""
-    name = _bare_name(node)
+    name = bare_name(node)
     if name not in _NEED_ONE_DTYPE and not name.startswith("conv") and not name.endswith("_norm"):
         return False
     fakes = tensors_of(*node.all_input_nodes)
@@ -123,7 +119,7 @@ def _mixes_dtypes(node: Node) -> bool:
 
 
 def _checks_indices(node: Node) -> bool:
-    name = _bare_name(node)
+    name = bare_name(node)
     if name in ("getitem", "setitem"):
         return bool(tensors_of(*node.all_input_nodes[1:]))
     return name in _FAIL_FOR_SOME_INDICES or name.startswith(("index_", "scatter"))
