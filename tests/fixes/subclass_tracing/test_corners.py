@@ -543,6 +543,9 @@ AS_IN_EAGER |= {
         CALL,
         in_module=True,
     ),
+    "hook on a returned view of a plain input": program(
+        "u = a.k; v = p.as_subclass(torch.Tensor); v.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
+    ),
     "operator that writes to a plain input and reads its attribute": program(
         "v = a.sin(); add_k_(p)", "v", FROZEN, "p.k = 3", CALL
     ),

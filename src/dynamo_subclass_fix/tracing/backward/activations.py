@@ -15,8 +15,8 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import is_writing
+from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const
@@ -33,10 +33,17 @@ def watch_gradient(
     refuse_watching_after_use(tx, tensor)
     with _noting_a_break(tx):
         if name != "retain_grad":
+            if _is_view_of_an_input(tx, tensor) and not is_fullgraph(tx):  # If returned, it is remade without the hook.
+                break_graph(Cause.TENSOR_PROPERTY, "a hook is registered on a view of an input")
             return stock()
         if (fake := fake_of(tensor)).requires_grad and not has_history(fake):
             return const(None)  # A leaf keeps its gradient anyway.
         break_graph(Cause.TENSOR_PROPERTY, "`retain_grad` is called on a tensor")
+
+
+def _is_view_of_an_input(tx: Translator, tensor: VariableTracker) -> bool:
+    is_made = tensor.source is None and tensor.as_proxy().node.op != "placeholder"
+    return is_made and is_in_an_input(tx.output.root_tracer.graph, fake_of(tensor))
 
 
 def refuse_watching_after_use(tx: Translator, tensor: VariableTracker) -> None:
