@@ -101,3 +101,19 @@ def forbid_recomputing(node: torch.fx.Node) -> None:
     """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
     node.meta.setdefault("recompute", 0 if RELEASE < (2, 5) else checkpoint.CheckpointPolicy.MUST_SAVE)
+
+
+class _KeepGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: object, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
+
+
+def with_history_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """An alias of the values that is no view, and that passes its gradient on to the tensor."""
+    with torch.enable_grad():
+        return _KeepGradient.apply(tensor, values)

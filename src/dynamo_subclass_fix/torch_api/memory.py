@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
 _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
+_UNREACHED_VERSION = 2**31 - 1
 
 storage_address = vars(torch._C)["_storage_address"]
 
@@ -62,16 +64,16 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
     return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
 
 
+def is_reshaping(write: Node) -> bool:
+    """Whether it gives its target other sizes, strides or memory, as when Dynamo assigns a plain tensor's `.data`."""
+    packet = getattr(torch.ops.aten, _name_of(write), None)
+    overloads = () if packet is None else packet.overloads()
+    return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in overloads)
+
+
 def reshaped_in_place(graph: Graph) -> set[int]:
-    """The ids of the fakes that get other sizes, strides or memory, as when Dynamo assigns a plain tensor's `.data`."""
-
-    def reshapes(node: Node) -> bool:
-        packet = getattr(torch.ops.aten, _name_of(node), None)
-        return packet is not None and any(
-            torch.Tag.inplace_view in getattr(packet, each).tags for each in packet.overloads()
-        )
-
-    targets = (node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and reshapes(node))
+    """The ids of the fakes that are the targets of such a write."""
+    targets = (node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and is_reshaping(node))
     return set(map(id, tensors_of(*targets)))
 
 
@@ -102,6 +104,17 @@ def set_version(tensor: Tensor, version: int) -> None:
     vars(torch._C._autograd)["_unsafe_set_version_counter"](*arguments)
 
 
+@contextlib.contextmanager
+def making_stale_views(tensor: Tensor) -> Iterator[None]:
+    """Autograd takes a view that is made in here for one whose memory has been written since."""
+    version = tensor._version
+    set_version(tensor, _UNREACHED_VERSION)
+    try:
+        yield
+    finally:
+        set_version(tensor, version)
+
+
 def _with_counts(*nodes: Node) -> list[Tensor]:
     counters = (counter for fake in tensors_of(*nodes) for counter in counters_of(fake))
     return [counter for counter in counters if not counter.is_inference() and counter._version]
@@ -122,11 +135,15 @@ def is_in_an_input(graph: Graph, fake: Tensor) -> bool:
     return any(storages_of(each) & memory for each in inputs)
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage lie from its first to its last."""
+    return 1 + sum(stride * (size - 1) for size, stride in zip(Tensor.size(tensor), Tensor.stride(tensor)))
+
+
 def _extent(tensor: Tensor) -> tuple[int, int]:
     if tensor.layout is not torch.strided or tensor.is_meta or not torch._C._has_storage(tensor) or not tensor.numel():
         return 0, 0
-    start, last = tensor.data_ptr(), sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride()))
-    return start, start + (last + 1) * tensor.element_size()
+    return (start := tensor.data_ptr()), start + span_of(tensor) * tensor.element_size()
 
 
 def is_any_shared(inputs: Sequence[Tensor], is_written: Sequence[bool]) -> bool:

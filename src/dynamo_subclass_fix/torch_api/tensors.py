@@ -61,6 +61,15 @@ def is_no_grad_view(tensor: Tensor) -> bool:
     return Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad
 
 
+def is_stale(tensor: Tensor) -> bool:
+    """Whether autograd refuses to use this view, as its memory has been written since it was made."""
+    try:
+        tensor_property(tensor, "grad_fn")
+    except RuntimeError:
+        return True
+    return False
+
+
 def is_view_with_fixed_history(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this view."""
     with torch._C.DisableTorchFunction():
@@ -154,6 +163,6 @@ def has_history(tensor: Tensor) -> bool:
     """Whether autograd has recorded the operation that made it."""
     try:
         return tensor_property(tensor, "grad_fn") is not None
-    except RuntimeError:  # Some views cannot say, once their base has changed in place.
+    except RuntimeError:  # It is stale.
         with torch._C.DisableTorchFunction():
             return not is_no_grad_view(tensor)

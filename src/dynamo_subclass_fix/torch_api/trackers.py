@@ -5,16 +5,18 @@ The import works from torch 2.1 on, for the sake of `const` and `GETATTR_HOOK`. 
 
 from __future__ import annotations
 
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from torch._dynamo import config, variables
+from torch._dynamo import config, utils, variables
 from torch._dynamo.source import GlobalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import ConstantVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder, wrap_fx_proxy
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 
@@ -228,3 +230,10 @@ def read_facts_again(tensor: VariableTracker) -> None:
     facts = variables.TensorVariable.specialize(tensor.as_proxy().node.meta["example_value"])
     stale = dict.fromkeys(vars(tensor).keys() & {"size", "_size", "stride", "is_contiguous"})
     vars(tensor).update({**stale, **facts, "class_type": vars(tensor)["class_type"]})
+
+
+def run_assigned_item(tx: Translator, is_wanted: Callable[[Node], object]) -> None:
+    """Call this right after `tensor[index] = value`, which older releases put into the graph without running it."""
+    node = next(iter(reversed(tx.output.current_tracer.graph.nodes)), None)
+    if node is not None and node.target is operator.setitem and is_wanted(node):
+        utils.get_fake_value(node, tx, allow_non_graph_fake=True)

@@ -1,47 +1,27 @@
 """Corners of autograd and aliasing that the random programs have found, in their own words."""
 
 import pytest
-from random_programs import wrappers
 from random_programs.judge import Outcome, judge, run_compiled, run_eagerly
-from random_programs.program import Program
 from random_programs.scripts import report
+from random_programs.writing import (
+    BACKWARD,
+    CALL,
+    FROZEN,
+    HOOKED_CALL,
+    IN_INFERENCE,
+    INFERRED,
+    KEEPING,
+    LOGGING,
+    PARAMETER,
+    RIGHT,
+    TRAINED,
+    UNWRAPPING,
+    WRAPPED,
+    over_wrappers,
+    program,
+)
 
 from harness import needs_torch
-
-CALL, BACKWARD = "r = program(a, b, p)", "backward(plain_loss(r))"
-HOOKED_CALL = f"with saved_tensors_hooks(pack, lambda tensor: tensor): {CALL}"
-IN_INFERENCE = f"with torch.inference_mode(): {CALL}"
-TRAINED = "a = new(Sub, noise(), True, 2); b = new(Sub, noise(), True, 2); p = noise().requires_grad_()"
-FROZEN = "a = new(Sub, noise(), False, 2); b = new(Sub, noise(), False, 2); p = noise()"
-WRAPPED = "a = wrap(noise(), True); b = wrap(noise()); p = noise().requires_grad_()"
-LOGGING = """\
-@classmethod
-def __torch_function__(cls, func, types, args=(), kwargs=None):
-    LOG.append(func.__name__)
-    return super().__torch_function__(func, types, args, kwargs or {})"""
-KEEPING = """\
-@classmethod
-def __torch_function__(cls, func, types, args=(), kwargs=None):
-    result = super().__torch_function__(func, types, args, kwargs or {})
-    if isinstance(result, cls):
-        result.parents = args
-    return result"""
-UNWRAPPING = """\
-@classmethod
-def __torch_function__(cls, func, types, args=(), kwargs=None):
-    plain = [a.as_subclass(torch.Tensor) if isinstance(a, cls) else a for a in args]
-    with torch._C.DisableTorchFunctionSubclass():
-        return func(*plain, **(kwargs or {}))"""
-
-
-def program(body, result, *steps, members=(), base="torch.Tensor", in_module=False):
-    return Program(0, base, members, (), tuple(body.split("; ")), (result,), steps, in_module, dynamic=False)
-
-
-def over_wrappers(body, result, *steps, members=()):
-    written = program(body, result, *steps, members=members, base="Base")
-    return wrappers.generate(0).but(**vars(written))
-
 
 AS_IN_EAGER = {
     "data assigned to a plain leaf that reaches no result": program(
@@ -393,8 +373,6 @@ REFUSED = {
         "with torch.no_grad(): a.mul_(2); v = a * p", "v", WRAPPED, CALL, "a.inner.add_(1)", BACKWARD
     ),
 }
-INFERRED = "with torch.inference_mode(): a = new(Sub, noise(), False, 2)"
-PARAMETER = {"base": "torch.nn.Parameter"}
 AS_IN_EAGER |= {
     "new instance saved under hooks": program("v = a.as_subclass(Child).sin()", "v", TRAINED, HOOKED_CALL),
     "new instance saved under hooks, after a call without": program("v = b.data * a", "v", TRAINED, CALL, HOOKED_CALL),
@@ -593,7 +571,6 @@ WHOLE = {
         "with torch.no_grad(): a.add_(1); v = a * b", "v", TRAINED, "b = new(Sub, a.data.t(), True, 2)", CALL, BACKWARD
     ),
 }
-RIGHT = (Outcome.UNBROKEN, Outcome.BROKEN, Outcome.SAVES_OTHERS, Outcome.WRAPPER_VERSION)
 
 
 @pytest.mark.parametrize("case", AS_IN_EAGER.values(), ids=AS_IN_EAGER)

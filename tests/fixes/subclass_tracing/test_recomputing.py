@@ -65,3 +65,78 @@ def test_attribute_that_the_body_reads_must_stay_until_backward(reentrant):
     w.scale = 3
     with pytest.raises(RuntimeError, match="`scale` of a Weight changed between"):
         loss.backward()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.scale, self.settings = Weight(torch.randn(3, 3)), 2, {"shift": 0.5}
+
+    def body(self, x):
+        return (x @ self.weight * self.scale + self.settings["shift"] * (1 if self.training else 2)).sin()
+
+    def forward(self, x):
+        return checkpoint(self.body, x * self.scale, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("scale", lambda layer: setattr(layer, "scale", 3)),
+        ("shift", lambda layer: layer.settings.update(shift=1.5)),
+        ("training", nn.Module.eval),
+    ],
+)
+def test_setting_of_a_module_that_the_body_reads_must_stay_until_backward(name, change):
+    layer, x = Scaled(), torch.randn(3, 3)
+    run = Compiler()(layer)
+    run(x).sum().backward()
+    loss = run(x).sum()
+    change(layer)
+    with pytest.raises(RuntimeError, match=f"`{name}`, which a backward reads, changed between"):
+        loss.backward()
+
+
+def test_setting_may_change_after_backward_or_be_put_back(same_as_eager):
+    def case(compile):
+        layer, x = Scaled(), torch.randn(3, 3)
+        run = compile(layer)
+        loss = run(x).sum()
+        layer.eval().train()
+        loss.backward()
+        layer.scale = 3
+        run(x).sum().backward()
+        return layer.weight.grad
+
+    same_as_eager(case, graphs=None)
+
+
+def test_whole_graph_refuses_to_change_a_setting_after_the_body_has_read_it():
+    layer = Scaled()
+
+    def program(x):
+        y = layer(x)
+        layer.scale = 5
+        return y
+
+    with pytest.raises(Exception, match="backward-reads-change"):
+        Compiler()(program)(torch.randn(3, 3))
+
+
+def test_reentrant_body_may_spare_itself_a_function(same_result):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    def double(x):
+        return Double.apply(x) if torch.is_grad_enabled() else x * 2
+
+    def program(x, w):
+        return checkpoint(lambda x: double(x @ w), x, use_reentrant=True)
+
+    same_result(program, lambda: torch.randn(3, 3, requires_grad=True), lambda: Weight(torch.randn(3, 3)))

@@ -16,10 +16,11 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
@@ -33,7 +34,7 @@ def watch_gradient(
     refuse_watching_after_use(tx, tensor)
     with _noting_a_break(tx):
         if name != "retain_grad":
-            if _is_view_of_an_input(tx, tensor) and not is_fullgraph(tx):  # If returned, it is remade without the hook.
+            if _is_view_of_an_input(tx, tensor) and (not is_fullgraph(tx) or _is_kept(tx, tensor)):
                 break_graph(Cause.TENSOR_PROPERTY, "a hook is registered on a view of an input")
             return stock()
         if (fake := fake_of(tensor)).requires_grad and not has_history(fake):
@@ -44,6 +45,16 @@ def watch_gradient(
 def _is_view_of_an_input(tx: Translator, tensor: VariableTracker) -> bool:
     is_made = tensor.source is None and tensor.as_proxy().node.op != "placeholder"
     return is_made and is_in_an_input(tx.output.root_tracer.graph, fake_of(tensor))
+
+
+def _is_kept(tx: Translator, view: VariableTracker) -> bool:
+    """If the graph returns such a view, or a view of it, the compiler remakes that without the hook."""
+    node = view.as_proxy().node
+
+    def is_returned() -> bool:
+        return any(node in steps_in_one_memory(each.as_proxy().node) for each in held_tensors(tx.output))
+
+    return proved_wrong(tx, _is_kept, is_returned)
 
 
 def refuse_watching_after_use(tx: Translator, tensor: VariableTracker) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import torch
 from torch._dynamo import variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import Source
@@ -33,7 +32,7 @@ def note_read(tx: Translator, owner: Instance | Class, name: str, value: Variabl
     """Break the graph if it goes on to change the attribute. A change after the call is checked for."""
     backward = current_backward(tx.output)
     if backward is None:
-        if not (RECOMPUTED.peek(tx.output) and is_input(owner) and torch.is_grad_enabled()):
+        if not (RECOMPUTED.peek(tx.output) and is_input(owner)):
             return
     elif is_a(owner, Instance) and is_within(owner.home, backward.tracer()):
         return

@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.memory import storage_address, written_memory
+from dynamo_subclass_fix.torch_api.memory import span_of, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
 from dynamo_subclass_fix.tracing.backward.saved import (
@@ -309,4 +309,4 @@ def _lies_within(part: Tensor, whole: Tensor) -> bool:
 def _span(tensor: Tensor) -> tuple[int, int, list[tuple[int, int]]]:
     """Where its elements start and end, and the stride and size of each dimension in the order of memory."""
     start, dimensions = int(Tensor.storage_offset(tensor)), sorted(zip(Tensor.stride(tensor), Tensor.size(tensor)))
-    return start, start + 1 + sum(stride * (size - 1) for stride, size in dimensions), dimensions
+    return start, start + span_of(tensor), dimensions

@@ -6,6 +6,7 @@ Eager looks them up when that pass runs, and we while the forward pass is traced
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import weakref
@@ -18,8 +19,10 @@ from torch import Tensor
 from torch._dynamo.source import AttrSource, GlobalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
+    ConstantVariable,
     ConstDictVariable,
     ListVariable,
+    SymNodeVariable,
     TensorVariable,
     UserFunctionVariable,
     VariableTracker,
@@ -55,6 +58,7 @@ _CURRENT: Note[set[Source] | None] = Note("lookups of this backward", lambda: No
 #: Each place, which may lie some steps beyond a source, with the tracker of what was found there if there is one.
 _ALL: Note[dict[tuple[Source, Path], VariableTracker | None]] = Note("lookups of backwards", dict)
 _CONTAINERS = (ConstDictVariable, ListVariable)
+_SETTINGS = (int, float, bool, str, torch.dtype)
 
 
 @contextlib.contextmanager
@@ -66,16 +70,35 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     outer, found, captured = _CURRENT.peek(tx.output), set[Source](), set[Source | None]()
     held = [] if context is None else list(pending_writes(tx, context).values())
     VariableTracker.visit(lambda each: captured.add(each.source), held)
-    watch = Seams()  # It would slow down all other tracing if it stayed.
-    watch.wrap(InstructionTranslatorBase, "step", _note_step)
-    watch.commit()
     _CURRENT.set(tx.output, None if context is None else found)
+    try:
+        with _watching(lambda _: True):
+            yield
+    finally:
+        _CURRENT.set(tx.output, outer)
+    _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
+
+
+def noting_settings() -> contextlib.AbstractContextManager[None]:
+    """For the body of a checkpoint, which eager runs again in the backward pass. It looks up far more than these."""
+    return _watching(_is_a_setting)
+
+
+def _is_a_setting(found: VariableTracker | None) -> bool:
+    if found is None or is_unrealised(found := unwrapped(found)):
+        return found is not None and type(unrealised_value(found)) in _SETTINGS
+    return is_a(found, SymNodeVariable) or (is_a(found, ConstantVariable) and type(found.value) in _SETTINGS)
+
+
+@contextlib.contextmanager
+def _watching(is_wanted: Callable[[Any], bool]) -> Iterator[None]:
+    watch = Seams()  # It would slow down all other tracing if it stayed.
+    watch.wrap(InstructionTranslatorBase, "step", functools.partial(_note_step, is_wanted))
+    watch.commit()
     try:
         yield
     finally:
-        _CURRENT.set(tx.output, outer)
         watch.revert()
-    _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
 
 
 def note_lookup(tx: Translator, source: Source, value: object) -> None:
@@ -84,11 +107,11 @@ def note_lookup(tx: Translator, source: Source, value: object) -> None:
         found.add(source)
 
 
-def _note_step(original: Callable[[Translator], object], tx: Translator) -> object:
+def _note_step(is_wanted: Callable[[Any], bool], original: Callable[[Translator], object], tx: Translator) -> object:
     """Dynamo examines a value once, so only the instruction shows that the backward has looked it up again."""
     before, outcome = list(tx.stack), original(tx)
     opname, name, places = tx.current_instruction.opname, tx.current_instruction.argval, _ALL.of(tx.output)
-    if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")):
+    if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")) or not is_wanted(tx.stack[-1]):
         return outcome
     is_attribute = opname in ("LOAD_ATTR", "LOAD_METHOD")  # These may push two items for the one that they take.
     operands = [unwrapped(each) for each in before[-1 if is_attribute else len(tx.stack) - 1 :] if each is not None]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
+from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
 from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
@@ -19,6 +24,33 @@ from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
+#: For each reentrant checkpoint that is being traced, the tracer of the graph around it.
+_AROUND_REENTRANT: Note[list[SubgraphTracer]] = Note("around reentrant checkpoints", list)
+
+
+@contextlib.contextmanager
+def in_reentrant(tx: Translator) -> Iterator[None]:
+    _AROUND_REENTRANT.of(tx.output).append(tx.output.current_tracer)
+    try:
+        yield
+    finally:
+        _AROUND_REENTRANT.of(tx.output).pop()
+
+
+def note_question_about_autograd(tx: Translator, tensor: VariableTracker | None = None) -> None:
+    """For the grad mode, or a tensor's history. Eager first runs a reentrant body under `no_grad()`, and Dynamo not."""
+    if not ((around := _AROUND_REENTRANT.peek(tx.output)) and torch.is_grad_enabled()):
+        return
+    if tensor is not None:
+        proxy = tensor.as_proxy()
+        if is_within(around[0], proxy.tracer) or proxy.node.op == "placeholder" or not fake_of(tensor).requires_grad:
+            return
+    # Torch's layers, and code that may spare itself an `autograd.Function`, ask only to choose a faster way.
+    asker = next(frame for frame in frames_of(tx) if frame.f_globals.get("__name__") != "torch._tensor")
+    is_shortcut = "apply" in asker.f_code.co_names or str(asker.f_globals.get("__name__")).startswith("torch.")
+    if not is_shortcut and is_ours_by_the_end(tx, note_question_about_autograd):
+        happened = "a reentrant checkpoint asks whether autograd records, which eager's does only in its second run"
+        break_graph(Cause.RECOMPUTED, happened, "Pass use_reentrant=False")
 
 
 def refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, has_saved_tensor_hooks
+from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import is_writing
@@ -130,19 +130,6 @@ def ends_with_history(graph: torch.fx.Graph, written: set[int]) -> list[Node]:
 
 def saves_on_the_way_to(node: Node) -> bool:
     return any(True for _ in _saved_by(node, {None}))
-
-
-def save_what_is_computed_from(graph: torch.fx.Graph, places: Collection[int]) -> None:
-    """The compiler may compute a saved value again from these inputs, which `.data` may have changed by then."""
-    waiting = [node for place, node in enumerate(n for n in graph.nodes if n.op == "placeholder") if place in places]
-    while waiting:
-        node = waiting.pop()
-        memory = {storage for fake in tensors_of(node) for storage in storages_of(fake)}
-        for user in node.users:
-            if any(storages_of(fake) & memory for fake in tensors_of(user)):
-                waiting += [user] if user.all_input_nodes[0] is node else []
-            elif tensors_of(user) and not isinstance(user.target, torch._ops.HigherOrderOperator):
-                forbid_recomputing(user)
 
 
 def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:

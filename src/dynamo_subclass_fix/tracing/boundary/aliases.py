@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 
+from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.memory import bare_name
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_inert_parameter
 
 Result = TypeVar("Result")
@@ -89,9 +90,15 @@ def _like(instance: Tensor, likeness: Likeness) -> Likeness:
 
 class Aliases:
     def __init__(
-        self, places: Collection[int], likenesses: Collection[int], detached: Collection[int], needs_grad_mode: bool
+        self,
+        places: Collection[int],
+        likenesses: Collection[int] = (),
+        detached: Collection[int] = (),
+        written: Collection[int] = (),
+        needs_grad_mode: bool = True,
     ) -> None:
         """Each collection holds places among the graph's inputs."""
+        self._written = [place for place in places if place in written]
         self._places = [(place, place in likenesses) for place in places if place not in detached]
         self._detached = [(place, place in likenesses) for place in places if place in detached]
         self._needs_grad_mode = needs_grad_mode
@@ -103,6 +110,11 @@ class Aliases:
         aliases = list(inputs)
         for place, is_likeness in self._places:
             aliases[place] = alias_of(inputs[place], is_likeness)
+        for place in self._written:
+            # After a write, a view takes its history from its base, and so would pass by a leaf that is a view itself.
+            if (alias := aliases[place]).requires_grad and not tensor_property(base_of(alias), "requires_grad"):
+                own = with_history_of(alias, alias)
+                aliases[place] = _like(inputs[place], _as_subclass(own, Likeness)) if type(alias) is Likeness else own
         for place, is_likeness in self._detached:
             alias = Tensor._make_subclass(Likeness if is_likeness else Tensor, inputs[place])
             aliases[place] = _like(inputs[place], alias) if isinstance(alias, Likeness) else alias

@@ -23,7 +23,8 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
-from dynamo_subclass_fix.tracing.backward.saved import save_what_is_computed_from
+from dynamo_subclass_fix.tracing.backward.partitioning import save_what_is_computed_from
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, inputs_behind_operands, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
     inference_results,
@@ -32,7 +33,8 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
 )
 from dynamo_subclass_fix.tracing.boundary.linear_algebra import keep_checks
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
-from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach
+from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach, written_inputs
+from dynamo_subclass_fix.tracing.boundary.untrained_views import remake_untrained_views
 from dynamo_subclass_fix.tracing.boundary.unused import inputs_without_a_gradient, with_detached
 from dynamo_subclass_fix.tracing.boundary.versions import eagers_counts, with_versions
 from dynamo_subclass_fix.tracing.boundary.views import take_views_afterwards
@@ -101,8 +103,8 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
     )
     replace_with_no_grad(graph)
     keep_checks(graph)
-    with_views = take_views_afterwards(graph)
-    compiled = with_views(with_versions(counts, _compile_for(output, graph, compile)))
+    with_untrained_views, with_views = remake_untrained_views(graph), take_views_afterwards(graph)
+    compiled = with_untrained_views(with_views(with_versions(counts, _compile_for(output, graph, compile))))
     return with_repeats(repeats, with_inference_results(made_in_inference, compiled))
 
 
@@ -142,6 +144,8 @@ def _compile_for(
     noticed |= {place for place in reals if nodes[place] in behind} - operands  # With both, nothing is compiled.
     likenesses = noticed & operands
     detached = overlapping_to_detach(output, examples)
+    targets = written_inputs(output) if has_backward else set()
+    written = {place for place in reals if nodes[place] in targets}
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
     keeping = Keeping(output, graph.graph, reals, likenesses, reassigned) if has_backward else None
     has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
@@ -149,7 +153,8 @@ def _compile_for(
     # The backend examines the base of each view, which may be an instance.
     is_quiet = any(map(is_view_of_an_instance, examples)) and _holds_only_plain_tensors(graph)
     gradientless = inputs_without_a_gradient(graph.graph) if has_backward else []
-    save_what_is_computed_from(graph.graph, reals)
+    if has_backward:
+        save_what_is_computed_from(graph, reals, SavedTensors.of(output))
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
     if functions:
@@ -158,7 +163,7 @@ def _compile_for(
         compiled = _within(modes_suspended, compiled)
 
     def hiding(places: set[int]) -> Compiled:
-        aliases = Aliases(places, likenesses, detached, needs_grad_mode)
+        aliases = Aliases(places, likenesses, detached, written, needs_grad_mode)
         if has_backward and not functions and (following := places - reassigned):
             return functools.partial(call_with_following, aliases, following, compiled)
         return functools.partial(aliases.call, compiled) if places else compiled
@@ -176,7 +181,7 @@ def _call_backend_late(
 ) -> Compiled:
     """For `mark_dynamic(specialize_on=...)` the graph is compiled again during a call, with that call's inputs."""
     places = {place for place, value in enumerate(example_inputs) if is_traced_class(type(value))}
-    aliases = Aliases(places, set(), set(), needs_grad_mode=True)
+    aliases = Aliases(places)
     return functools.partial(aliases.call, original(output, graph, aliases.of(example_inputs)))
 
 

@@ -21,11 +21,13 @@ from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_no_gr
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
+from dynamo_subclass_fix.tracing.backward.later_writes import refuse_later_writes
 from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
 from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter, refuse_hooks_that_read_the_base
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
+from dynamo_subclass_fix.tracing.boundary.untrained_views import as_untrained_view
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes, state_of
@@ -40,8 +42,10 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool, 
     with torch._C.DisableTorchFunction():
         if is_detached and not values.requires_grad:
             return Tensor._make_subclass(cls, values, False)
+        if not keeps_history:
+            return as_untrained_view(values, cls)
         was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(keeps_history)
+        torch._C._set_grad_enabled(True)
         try:
             # The backward of `view_as` makes a plain tensor of a gradient that has a class, as AOTAutograd needs.
             values = values.view_as(values) if values.requires_grad else values
@@ -130,6 +134,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     guard_overlap(output)
     guard_hooks_if_they_matter(output.root_tx)
     refuse_hooks_that_read_the_base(output.root_tx)
+    refuse_later_writes(output.root_tx)
     guard_written_views(output)
     count_writes_to_new_data(output.root_tx)
     if any(_is_plain_view_of_data(output, value) for value in leaves(output.root_tx.stack)):

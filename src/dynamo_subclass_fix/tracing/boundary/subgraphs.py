@@ -33,7 +33,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward import recomputing
 from dynamo_subclass_fix.tracing.backward.attributes import RECOMPUTED
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
-from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
+from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups, noting_settings
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
@@ -50,6 +50,7 @@ from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridd
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
+from dynamo_subclass_fix.tracing.dispatch.writes import refuse_saving_inference_tensors
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import Scope, follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
@@ -137,7 +138,10 @@ def _trace_body(
                 order_inputs_of_forward(tx)
         return traced
     is_checkpoint = "checkpoint" in description
-    with _collecting(tx, None), RECOMPUTED.of(tx.output) if is_checkpoint else contextlib.nullcontext():
+    with _collecting(tx, None), contextlib.ExitStack() as scopes:
+        if is_checkpoint and torch.is_grad_enabled():
+            scopes.enter_context(RECOMPUTED.of(tx.output))
+            scopes.enter_context(noting_settings())
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])
@@ -259,8 +263,11 @@ def _call_keeping_instances(
     effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
     is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
     is_hooked = is_checkpoint and not is_reentrant
+    scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else recomputing.in_reentrant(tx)
+    if is_hooked:
+        refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(list(args[1:]))))
     try:
-        with _collecting(tx, bodies), _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else contextlib.nullcontext():
+        with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext():
             result = new_tuple([original(operator, tx, args, kwargs)])
     except RuntimeError as error:
         if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):

@@ -18,10 +18,18 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
 from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing, set_version
-from dynamo_subclass_fix.torch_api.tensors import counters_of, has_history, is_flattenable, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import (
+    counters_of,
+    has_history,
+    is_flattenable,
+    storages_of,
+    tensors_of,
+    times_written,
+)
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION
 from dynamo_subclass_fix.tracing.backward.keeping import SETTLE_VERSIONS
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
@@ -35,6 +43,14 @@ def _uncounted(graph: Graph) -> set[int]:
     """The memory that older releases write to with `tensor[index] = value`, without running that on the fake."""
     targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
     return set().union(*(storages_of(fake) for fake in targets if not fake.is_inference() and not fake._version))
+
+
+def _is_written_unseen(output: OutputGraph, node: Node) -> bool:
+    """In inference mode on older releases, a fake view that a function such as `einsum` makes counts on its own."""
+    if not IS_CALLED_IN_INFERENCE_MODE.get() or type(fake := node.meta["example_value"]) is not FakeTensor:
+        return False
+    views = tensors_of(*filter(times_written, node.graph.nodes)) if not fake._version else ()
+    return any(storages_of(view) & storages_of(fake) for view in views) and not is_written_through_data(output, node)
 
 
 def _is_only_replaced(node: Node, graph: Graph) -> bool:
@@ -75,7 +91,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
                 or not any(versions)
                 or "_version" in output.root_tx.f_code.co_names
             )
-            if not is_ours or not (node in written or any(versions)):
+            if not is_ours or not (node in written or any(versions)) or _is_written_unseen(output, node):
                 continue
             is_unread = not any(versions) and not any(tensors_of(u) for u in node.users if not assigns_data(u))
             # The compiled backward pass may have saved the input under the version that the graph has given it.

@@ -14,10 +14,10 @@ import torch
 from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_writing
+from dynamo_subclass_fix.torch_api.autograd import with_history_of
+from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
 from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
-from dynamo_subclass_fix.tracing.dispatch.data import with_new_data
 
 Run = Callable[..., Sequence[Any]]
 _SWITCHES = (torch._C._set_grad_enabled, _enter_inference_mode, _exit_inference_mode)
@@ -50,18 +50,22 @@ def _steps_to(node: Node) -> list[Node]:
     return steps
 
 
-def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool) -> bool:
+def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool, written: set[int]) -> bool:
     if len(chain) == 1:  # It is no view, and may be a number.
         return False
     fakes, is_of_input = tensors_of(*chain), chain[-1].op == "placeholder"
     if all(is_users_wrapper(type(fake)) for fake in fakes):
         # For a lone view with a history AOTAutograd calls `_unsafe_view`, which a wrapper need not know.
         return shares_its_root or is_of_input or fakes[0].requires_grad
-    if chain[-1].target is with_new_data:  # AOTAutograd would remake it from the assigned values, without its history.
+    if (
+        chain[-1].target is with_history_of
+    ):  # AOTAutograd would remake it from the assigned values, without its history.
         return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
         if has_history(fakes[0]) and not fakes[-1].requires_grad:  # A write gave it that, which no new view has.
             return False
+        if storages_of(fakes[-1]) & written and any(len(tensors_of(step)) > 1 for step in chain):
+            return True  # It would take the parts of `unbind` or `split` from its own copy of the input.
         is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
         return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
     # A view from `no_grad()` requires grad and passes none. AOTAutograd would remake it with a history.
@@ -74,7 +78,9 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     results = list(nodes[-1].args[0])
     chains = [_steps_to(result) for result in results if isinstance(result, Node)]
     uses = collections.Counter(chain[-1] for chain in chains)
-    moved = {node for chain in chains if _is_beyond_the_compiler(chain, uses[chain[-1]] > 1) for node in chain[:-1]}
+    written = written_memory(module.graph) if any(chain[1:] for chain in chains) else set()
+    beyond = (chain for chain in chains if _is_beyond_the_compiler(chain, uses[chain[-1]] > 1, written))
+    moved = {node for chain in beyond for node in chain[:-1]}
     if not moved:
         return lambda run: run
     needed = [

@@ -34,6 +34,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
+from dynamo_subclass_fix.tracing.backward.recomputing import note_question_about_autograd
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import note_plain_operands
@@ -67,6 +68,8 @@ def intercept(
 ) -> VariableTracker:
     """Stands in front of `call_function` of every tracker for a callable that Dynamo does not inline."""
     if not (args or kwargs):  # One release makes a StopIteration this way, with something else in place of `tx`.
+        if vars(callee).get("value") is torch.is_grad_enabled:
+            note_question_about_autograd(tx)
         return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
     if tx.output.export:
         return original(callee, tx, args, kwargs)

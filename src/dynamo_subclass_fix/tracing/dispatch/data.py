@@ -14,9 +14,9 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
+from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, is_writing, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -32,6 +32,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
 )
 from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Original, Translator, const, is_a
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
+from dynamo_subclass_fix.tracing.backward.later_writes import note_assigned
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
@@ -39,26 +40,11 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, layout_of, to_plain
 from dynamo_subclass_fix.tracing.python import storage
-from dynamo_subclass_fix.tracing.python.objects import rehash_key, stored_values
+from dynamo_subclass_fix.tracing.python.objects import held_tensors, rehash_key
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 _VIEWS = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
-
-
-class _KeepGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, old: Tensor, values: Tensor) -> Tensor:
-        return values.detach()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def with_new_data(old: Tensor, values: Tensor) -> Tensor:
-    with torch.enable_grad():
-        return _KeepGradient.apply(old, values)
 
 
 def is_own_data(tensor: VariableTracker, value: VariableTracker) -> bool:
@@ -76,6 +62,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     """The object keeps its identity and its place in autograd, and takes over the storage of `value`."""
     if is_own_data(instance, value):
         return
+    note_assigned(tx, instance)
     old, new, name = fake_of(instance), fake_of(value), instance.class_type.__name__
     if type(old) is not type(new) or (
         old.requires_grad and (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device)
@@ -114,7 +101,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     storage.note_write(tx, instance, "data", values)
     state_of(tx.output).reassigned.add(id(instance.real))
     if old.requires_grad:
-        instance.hold(tx, graph_call(tx, with_new_data, instance, values))
+        instance.hold(tx, graph_call(tx, with_history_of, instance, values))
     else:
         instance.hold(tx, graph_call(tx, torch.detach, values))
     assigned = fake_of(instance)
@@ -156,6 +143,7 @@ def note_assignment(tx: Translator, is_to_instance: bool) -> None:
 
 def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Dynamo goes on to trace `tensor.data = value`, unless the compiler would get it wrong."""
+    note_assigned(tx, tensor)
     refuse_another_shape_or_dtype(tx, tensor, value)
     refuse_losing_old_data(tx, tensor, value)
     refuse_replacing_saved_data(tx, tensor, value)
@@ -190,17 +178,6 @@ def _is_held(output: OutputGraph, memory: set[int], beside: VariableTracker) -> 
     return any(storages_of(fake_of(each)) & memory for each in others)
 
 
-def held_tensors(output: OutputGraph) -> list[VariableTracker]:
-    """Those that the program can still reach."""
-    held: list[VariableTracker] = []
-    is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
-    frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
-    changed, attributes = stored_values(output.root_tx)
-    containers = [each for each in changed if not is_a(each, TensorVariable)]
-    VariableTracker.visit(held.append, [frames, containers, attributes])
-    return [each for each in held if is_a(each, TensorVariable)]
-
-
 def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
     """Whether this graph is beside a subclass, which it may meet only later."""
 
@@ -212,7 +189,7 @@ def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
 
 def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:
     """What to take `.data` from. The compiler cannot tell that an instance shares the memory that it was assigned."""
-    is_assigned = is_a(tensor, Instance) and tensor.as_proxy().node.target is with_new_data
+    is_assigned = is_a(tensor, Instance) and tensor.as_proxy().node.target is with_history_of
     return _NEW_DATA.of(tx.output)[tensor][-1] if is_assigned and tensor in _NEW_DATA.of(tx.output) else tensor
 
 
@@ -239,8 +216,9 @@ def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: Variab
     examples = (
         node.meta["grapharg"].example for node in inputs if any(storages_of(f) & memory for f in tensors_of(node))
     )
+    given = [*examples, tensor.real] if is_a(tensor, Instance) else examples
     with torch._C.DisableTorchFunction():
-        is_given = any(isinstance(example, Tensor) and Tensor.is_inference(example) for example in examples)
+        is_given = any(isinstance(example, Tensor) and Tensor.is_inference(example) for example in given)
     if is_given and is_ours_by_the_end(tx, refuse_inference_data):
         break_graph(Cause.TENSOR_PROPERTY, "an assignment to `data` involves an inference tensor, outside that mode")
 

@@ -24,7 +24,7 @@ from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
-from dynamo_subclass_fix.tracing.dispatch.writes import note_write, writes_over_itself
+from dynamo_subclass_fix.tracing.dispatch.writes import note_step, note_write, refuse_writing_over_itself
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
 # Programs try these and fall back, as they raise for a matrix that is singular, or for bad probabilities.
@@ -47,8 +47,10 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
     with contextlib.ExitStack() as counting:
+        note_step(tx, node)
         if _is_torchs_write(node):
             note_write(tx, node.all_input_nodes[0])
+            refuse_writing_over_itself(tx, node)
             # The `_foreach_` functions count no write to a fake.
             listed: Any = node.args[0] if node.args and isinstance(node.args[0], (list, tuple)) else ()
             for target in listed:
@@ -66,8 +68,6 @@ def _result_or_break(
         break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
     if (_checks_indices(node) or _mixes_dtypes(node)) and expects_an_error(tx):
         _refuse_under_except(node)
-    if _is_torchs_write(node) and writes_over_itself(node):  # Fakes accept this too.
-        break_graph(Cause.FAILS_IN_EAGER, f"the target of `{name}` overlaps itself or an operand")
     try:
         return original(node, tx, *args, **kwargs)
     except TorchRuntimeError as error:

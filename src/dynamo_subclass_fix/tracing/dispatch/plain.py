@@ -13,6 +13,7 @@ from torch.fx import Proxy
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import has_history
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -95,7 +96,7 @@ def run_builtin(tx: Translator, function: object, *args: VariableTracker) -> Var
 
 
 def _grad_state(instance: Instance) -> tuple[bool, bool]:
-    return fake_of(instance).requires_grad, fake_of(instance).is_leaf
+    return fake_of(instance).requires_grad, has_history(fake_of(instance))
 
 
 def layout_of(tensor: VariableTracker) -> object:

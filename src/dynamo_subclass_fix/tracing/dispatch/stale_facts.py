@@ -6,10 +6,19 @@ Newer releases read them again. Older ones are right on their own where a break 
 from __future__ import annotations
 
 import torch
-from torch._dynamo import utils
 from torch._dynamo.variables import TensorVariable, VariableTracker
 
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a, read_facts_again
+from dynamo_subclass_fix.torch_api.tensors import storages_of
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    is_a,
+    read_facts_again,
+    run_assigned_item,
+)
+from dynamo_subclass_fix.tracing.backward.recomputing import note_question_about_autograd
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.failures import expects_an_error
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
@@ -36,6 +45,8 @@ def _catch_up_on_history(tracker: VariableTracker) -> None:
 def read_attribute(original: Original, tensor: VariableTracker, tx: Translator, name: str) -> VariableTracker:
     if name in ("requires_grad", "grad_fn") and has_met_a_subclass(tx.output):
         _catch_up_on_history(tensor)
+    if name in ("requires_grad", "grad_fn", "is_leaf"):
+        note_question_about_autograd(tx, tensor)
     return original(tensor, tx, name)
 
 
@@ -53,6 +64,6 @@ def record_assigned_item(tx: Translator, tensor: VariableTracker, value: Variabl
     if not isinstance(value, TensorVariable):
         return
     gains_history = torch.is_grad_enabled() and fake_of(value).requires_grad and not fake_of(tensor).requires_grad
-    if (gains_history or expects_an_error(tx)) and is_ours_by_the_end(tx, record_assigned_item):
-        assignment = next(iter(reversed(tx.output.current_tracer.graph.nodes)))
-        utils.get_fake_value(assignment, tx, allow_non_graph_fake=True)
+    may_overlap = storages_of(fake_of(value)) & storages_of(fake_of(tensor))
+    if (gains_history or may_overlap or expects_an_error(tx)) and is_ours_by_the_end(tx, record_assigned_item):
+        run_assigned_item(tx, lambda _: True)

@@ -1,8 +1,9 @@
-"""Writes that eager refuses, although they succeed on fakes. Past a graph break they raise at their own place."""
+"""Writes and saves that eager refuses, and fakes do not. Past a graph break they raise at their own place."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.memory import bare_name, is_reshaping, span_of
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
@@ -21,11 +23,17 @@ from dynamo_subclass_fix.torch_api.tensors import (
     storages_of,
     tensors_of,
 )
-from dynamo_subclass_fix.torch_api.trackers import Translator
-from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode, made_in_inference_mode
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.inference import (
+    is_in_inference_mode,
+    made_in_inference_mode,
+    switches_inference_mode,
+)
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
 from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
+from dynamo_subclass_fix.tracing.trackers import fake_of
 
 
 class _Protected(NamedTuple):
@@ -74,18 +82,51 @@ def note_write(tx: Translator, target: Node) -> None:
         break_graph(Cause.FAILS_IN_EAGER, "the program writes to an inference tensor, or where autograd forbids it")
 
 
-def writes_over_itself(write: Node) -> bool:
-    """Whether the target is expanded, or partly overlaps an operand. Eager looks for this only where it is plain."""
+def refuse_saving_inference_tensors(tx: Translator, arguments: Arguments) -> None:
+    """For the arguments of a checkpoint, which eager saves whether or not any is trained."""
+    memory = set().union(*(storages_of(fake_of(each)) for each in arguments))
+    _refuse_if_saved(tx, lambda: memory)
+
+
+def note_step(tx: Translator, node: Node) -> None:
+    """Newer releases make ordinary fakes in inference mode, which autograd then agrees to save."""
+    if switches_inference_mode(tx.output.root_tracer.graph):
+        _refuse_if_saved(tx, lambda: SavedTensors.of(tx.output).memory_saved_by([node]))
+
+
+def _refuse_if_saved(tx: Translator, saved_memory: Callable[[], set[int]]) -> None:
+    def fails() -> bool:
+        return follows_an_instance(tx.output) and bool(_protected(tx.output).outside_inference & saved_memory())
+
+    if torch.is_grad_enabled() and not is_in_inference_mode(tx.output) and proved_wrong(tx, _refuse_if_saved, fails):
+        break_graph(Cause.FAILS_IN_EAGER, "autograd would have to save an inference tensor")
+
+
+def refuse_writing_over_itself(tx: Translator, write: Node) -> None:
+    """The target may be expanded, or partly overlap an operand. Eager looks for this only where it is plain."""
     fakes = tensors_of(*write.all_input_nodes)
-    if not (fakes and write.args and isinstance(write.args[0], Node)) or write.target is operator.setitem:
-        return False
+    if not (fakes and write.args and isinstance(write.args[0], Node)) or is_reshaping(write):
+        return
     target, *operands = fakes
+    sharers = [each for each in operands if storages_of(each) & storages_of(target)]
+    if write.target is operator.setitem:
+        if not (sharers and type(target) is FakeTensor and _selects_a_view(write.args[1])):
+            return
+        with target.fake_mode, torch.no_grad():
+            target = target[write.args[1]]
     if (place := _static_place(target)) is None:
-        return False
-    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride())):
-        return True
-    sharers = (_static_place(each) for each in operands if storages_of(each) & storages_of(target))
-    return any(other != place and other[0] < place[1] and place[0] < other[1] for other in filter(None, sharers))
+        return
+    is_expanded = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride()))
+    others = (other for other in map(_static_place, sharers) if other and other != place)
+    # Eager lets some operations, such as `fill_`, write to an expanded tensor.
+    if (is_expanded and not is_fullgraph(tx)) or any(other[0] < place[1] and place[0] < other[1] for other in others):
+        break_graph(Cause.FAILS_IN_EAGER, f"the target of `{bare_name(write)}` overlaps itself or an operand")
+
+
+def _selects_a_view(index: object) -> bool:
+    if isinstance(index, (tuple, slice)):
+        return all(map(_selects_a_view, index if isinstance(index, tuple) else (index.start, index.stop, index.step)))
+    return index is None or index is Ellipsis or type(index) is int
 
 
 def _static_place(fake: Tensor) -> tuple[int, int, tuple[int, ...]] | None:
@@ -94,5 +135,5 @@ def _static_place(fake: Tensor) -> tuple[int, int, tuple[int, ...]] | None:
         return None
     if not all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset())):
         return None
-    span = 1 + sum(stride * (size - 1) for size, stride in zip(fake.shape, fake.stride()))
-    return ((start := int(fake.storage_offset())), start + span, fake.stride()) if span <= fake.numel() else None
+    start, span = int(fake.storage_offset()), span_of(fake)
+    return (start, start + span, fake.stride()) if span <= fake.numel() else None

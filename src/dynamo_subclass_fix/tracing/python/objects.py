@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import AttributeMutationNew
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import DeletedVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables import DeletedVariable, TensorVariable, UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
@@ -44,6 +45,17 @@ def stored_values(tx: Translator) -> list[list[Any]]:
     effects = tx.output.side_effects
     changed = [tracker for tracker in effects.id_to_variable.values() if is_changed(tx, tracker)]
     return [changed, list(effects.store_attr_mutations.values())]
+
+
+def held_tensors(output: OutputGraph) -> list[VariableTracker]:
+    """The tensors that the program can still reach."""
+    held: list[VariableTracker] = []
+    is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
+    frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
+    changed, attributes = stored_values(output.root_tx)
+    containers = [each for each in changed if not is_a(each, TensorVariable)]
+    VariableTracker.visit(held.append, [frames, containers, attributes])
+    return [each for each in held if is_a(each, TensorVariable)]
 
 
 def traced_attributes(tx: Translator, tracker: UserDefinedObjectVariable) -> dict[str, VariableTracker]:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import operator
 import types
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._dynamo import utils
 from torch._dynamo.exc import SkipFrame, Unsupported
 from torch._dynamo.variables import TensorVariable, UserDefinedClassVariable, VariableTracker
 
@@ -26,6 +24,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     known_value,
     pending_writes,
     pinned,
+    run_assigned_item,
 )
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper, overridden_names, wrapper_class_of
 from dynamo_subclass_fix.tracing.mentions import names_used
@@ -86,7 +85,8 @@ def call_method(
     if not isinstance(method, types.FunctionType):
         returned = original(tensor, tx, name, args, kwargs)
         if name == "__setitem__" and has_met_a_subclass(tx.output):
-            _run_assignment(tx)
+            # Otherwise we would not see the handler.
+            run_assigned_item(tx, lambda node: wrapper_class_of(node) and RUN not in node.meta)
         return returned
     is_passed_over = hasattr(TensorVariable, f"method_{name}") and not name.startswith("__")
     is_override = name in overridden_names(type(fake_of(tensor)))
@@ -118,13 +118,6 @@ def _refuse_stale_class_attributes(tx: Translator, method: types.FunctionType) -
             for name in pending_writes(tx, tracker).keys() & names_used(method):
                 happened = f"`{method.__qualname__}` reads `{name}`, which the compiled code has changed"
                 break_graph(Cause.WRAPPER_READS_CHANGE, happened)
-
-
-def _run_assignment(tx: Translator) -> None:
-    """Older releases put `tensor[index] = value` into the graph without running it, so we would not see the handler."""
-    node = next(iter(reversed(tx.output.current_tracer.graph.nodes)), None)
-    if node is not None and node.target is operator.setitem and wrapper_class_of(node) and RUN not in node.meta:
-        utils.get_fake_value(node, tx, allow_non_graph_fake=True)
 
 
 def call_builtin_on_wrapper(

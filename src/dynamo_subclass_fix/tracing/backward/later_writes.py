@@ -1,0 +1,71 @@
+"""Code that changes `.data` of one of the graph's own values after a graph break.
+
+Eager's backward pass reads the new data where it has saved that very object, and nowhere else. A compiled one has
+saved whatever the compiler chose, so the whole frame is left to eager.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Iterator
+from types import CodeType
+
+from torch._dynamo.variables import TensorVariable, VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, unwrapped
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
+from dynamo_subclass_fix.tracing.state import follows_an_instance
+from dynamo_subclass_fix.tracing.trackers import fake_of
+
+#: The names of the nodes whose data some pass over the frame has come to assign. They are the same in each pass.
+_ASSIGNED: Note[set[str]] = Note("nodes whose data is assigned", set, Lifetime.FRAME)
+
+
+def note_assigned(tx: Translator, tensor: VariableTracker) -> None:
+    """The assignment may break the graph, and may stand in a function that is called."""
+    _ASSIGNED.of(tx.output).add(tensor.as_proxy().node.name)
+
+
+def _variables_with_changed_data(code: CodeType) -> Iterator[str]:
+    """Those of `x.data = ...`, `x.data += ...`, `x.data[...] = ...` and `x.data.mul_(...)`."""
+    steps = list(dis.get_instructions(code)) if "data" in code.co_names else []
+    for at, step in enumerate(steps):
+        if step.argval == "data" and step.opname in ("STORE_ATTR", "LOAD_ATTR"):
+            is_augmented = steps[at - 1].opname in ("COPY", "DUP_TOP")
+            owner = steps[at - 1 - is_augmented]
+            if owner.opname.startswith("LOAD_FAST") and (is_augmented or _changes_data(steps, at)):
+                yield owner.argval if isinstance(owner.argval, str) else owner.argval[-1]
+
+
+def _changes_data(steps: list[dis.Instruction], at: int) -> bool:
+    following = steps[at + 1]
+    if following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval.endswith("_"):
+        return True
+    ending = next((step.opname for step in steps[at:] if step.opname.startswith(("STORE_", "POP_"))), None)
+    return steps[at].opname == "STORE_ATTR" or ending in ("STORE_SUBSCR", "STORE_SLICE")
+
+
+def refuse_later_writes(tx: Translator) -> None:
+    """Call this when the graph ends."""
+    if tx.current_instruction.opname.startswith("RETURN_") or not follows_an_instance(tx.output):
+        return
+    named = (
+        unwrapped(each)
+        for each in map(tx.symbolic_locals.get, _variables_with_changed_data(tx.f_code))
+        if each is not None
+    )
+    names = _ASSIGNED.peek(tx.output)
+    assigned = [each for each in held_tensors(tx.output) if each.as_proxy().node.name in names] if names else []
+    for tensor in (*assigned, *(each for each in named if is_a(each, TensorVariable))):
+        node, fake = tensor.as_proxy().node, fake_of(tensor)
+        if node.op == "placeholder":
+            continue
+        is_used = any(has_history(result) and result is not fake for result in tensors_of(*node.users))
+        if SavedTensors.of(tx.output).holds(fake) or (is_used and not is_in_an_input(node.graph, fake)):
+            break_graph(Cause.DATA_AFTER_USE, "`data` of a value that the graph has used changes after a graph break")

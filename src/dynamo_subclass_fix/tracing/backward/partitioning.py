@@ -1,0 +1,66 @@
+"""The compiler may compute a saved value again from an instance, which `.data` may have changed by then."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+
+from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing
+from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+
+
+def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
+    """The places are those of the instances among the graph's inputs."""
+    nodes = list(module.graph.nodes)
+    waiting = [node for place, node in enumerate(n for n in nodes if n.op == "placeholder") if place in places]
+    checkpoints: dict[Node, None] = {}
+    while waiting:
+        node = waiting.pop()
+        memory = _memory_of(node)
+        for user in node.users:
+            if _is_checkpoint(user):
+                if node.op == "placeholder" or not _is_checkpoint(node.all_input_nodes[0]):
+                    waiting += [] if user in checkpoints else user.users
+                    checkpoints[user] = None
+            elif _memory_of(user) & memory:
+                waiting += [user] if user.all_input_nodes[0] is node else []
+            elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
+                forbid_recomputing(user)
+    if checkpoints:
+        kept = saved.memory_saved_by(node for node in nodes if not _is_checkpoint(node)) | written_memory(module.graph)
+        for checkpoint in checkpoints:
+            for result in checkpoint.users:
+                if result.target is operator.getitem and _memory_of(result) & kept - _memory_of(
+                    *checkpoint.all_input_nodes
+                ):
+                    _save_result(result)
+        module.recompile()
+
+
+def _memory_of(*nodes: Node) -> set[int]:
+    return set().union(*map(storages_of, tensors_of(*nodes)))
+
+
+def _is_checkpoint(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and "checkpoint" in node.target.__name__
+
+
+def _save_result(result: Node) -> None:
+    """All of a checkpoint is computed again, so a step after it must be saved. Inductor would drop a `clone`."""
+    fake, graph = result.meta.get("example_value"), result.graph
+    if type(fake) is not FakeTensor or not fake.is_floating_point() or fake.element_size() == 1:
+        return
+    with graph.inserting_before(result.next):
+        negated = graph.call_function(torch.neg, (result,))
+        same = graph.call_function(torch.neg, (negated,))
+    result.replace_all_uses_with(same, lambda user: user is not negated)
+    for node in (negated, same):
+        node.meta["example_value"] = fake
+        forbid_recomputing(node)

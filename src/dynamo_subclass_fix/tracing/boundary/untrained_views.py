@@ -1,0 +1,73 @@
+"""Results that are views from `no_grad()`. They require grad and pass none, which AOTAutograd cannot say."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Node
+
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing, making_stale_views
+from dynamo_subclass_fix.torch_api.tensors import is_no_grad_view, is_stale, is_trained_leaf, storages_of, tensors_of
+
+Run = Callable[..., Sequence[Any]]
+
+
+def _is_untrained_view(result: object) -> bool:
+    fake = result.meta.get("example_value") if isinstance(result, Node) else None
+    return type(fake) is FakeTensor and is_no_grad_view(fake) and is_trained_leaf(fake)
+
+
+def _is_overwritten_by_another_input(view: Node) -> bool:
+    """The fakes of an instance and of its plain view count their writes apart. One through `.data` counts for none."""
+    later = itertools.dropwhile(lambda node: node is not view, view.graph.nodes)
+    targets = tensors_of(*(node.all_input_nodes[0] for node in later if is_writing(node) and node.all_input_nodes))
+    fake = view.meta["example_value"]
+    return any(each.requires_grad and storages_of(each) & storages_of(fake) for each in targets)
+
+
+def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
+    """Detach those whose base stays within the graph. The result wraps its compiled form, to make views again."""
+    graph = module.graph
+    ending = list(graph.nodes)[-1]
+    results, remade = list(ending.args[0]), dict[int, bool]()
+    views = [(at, result) for at, result in enumerate(results) if _is_untrained_view(result)]
+    fakes = tensors_of(*ending.all_input_nodes) if views else ()
+    sharers = collections.Counter(storage for fake in fakes for storage in storages_of(fake))
+    given = set(map(id, tensors_of(*(node for node in graph.nodes if node.op == "placeholder")))) if views else ()
+    for at, view in views:
+        fake = view.meta["example_value"]
+        if is_alone := not is_in_an_input(graph, fake) and all(sharers[each] == 1 for each in storages_of(fake)):
+            with graph.inserting_before(ending):
+                results[at] = graph.call_method("detach", (view,))
+            results[at].meta["example_value"] = fake.detach()
+        was_stale = id(fake) not in given and (is_stale(fake) or _is_overwritten_by_another_input(view))
+        if is_alone or was_stale:
+            remade[at] = was_stale
+    if not remade:
+        return lambda run: run
+    ending.args = (tuple(results),)
+    module.recompile()
+    return lambda run: functools.partial(_remaking, remade, run)
+
+
+def _remaking(remade: dict[int, bool], run: Run, *inputs: object) -> list[object]:
+    results = list(run(*inputs))
+    with torch._C.DisableTorchFunction():
+        for at, was_stale in remade.items():
+            base = results[at] if results[at].requires_grad else results[at].detach().requires_grad_()
+            results[at] = as_untrained_view(base, Tensor, was_stale)
+    return results
+
+
+@torch._dynamo.disable
+def as_untrained_view(tensor: Tensor, cls: type, was_stale: bool = False) -> Tensor:
+    with torch.no_grad(), making_stale_views(tensor) if was_stale or is_stale(tensor) else contextlib.nullcontext():
+        return Tensor.as_subclass(tensor, cls)

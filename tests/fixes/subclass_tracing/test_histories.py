@@ -1,0 +1,144 @@
+"""What autograd knows of a tensor beyond its values: whose view it is, and what it was saved as."""
+
+import pytest
+from random_programs.judge import Outcome, judge
+from random_programs.scripts import report
+from random_programs.writing import (
+    BACKWARD,
+    CALL,
+    FROZEN,
+    IN_INFERENCE,
+    INFERRED,
+    KEEPING,
+    PARAMETER,
+    RIGHT,
+    TRAINED,
+    program,
+)
+
+WITHOUT_GRAD = f"with torch.no_grad(): {CALL}"
+LEAF_VIEW = "a = b = new(Sub, noise(), True, 2).detach().requires_grad_(); p = noise()"
+SINE = "checkpoint(torch.sin, a, use_reentrant=False)"
+BREAK = "torch._dynamo.graph_break()"
+
+ONE_GRAPH = {
+    "leaf that is a view, written and then used": program(
+        "with torch.no_grad(): a *= 2; v = a * p", "v", LEAF_VIEW, CALL, BACKWARD
+    ),
+    "leaf that is a view, used and then written": program(
+        "v = a + p; with torch.no_grad(): a *= 2", "v", LEAF_VIEW, CALL, BACKWARD
+    ),
+    "data changes under the written result of a checkpoint": program(
+        f"v = {SINE}; v.mul_(a)", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+    ),
+    "data changes under the saved result of a checkpoint": program(
+        f"v = {SINE} * p", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+    ),
+    "data changes under what follows a checkpoint": program(
+        f"v = ({SINE} + 1) * p", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+    ),
+    "view from no_grad of a value that stays inside": program(
+        "u = a + 1; with torch.no_grad(): v = u.view(3, 3)", "v", TRAINED, CALL
+    ),
+    "plain view from inference mode": program(
+        "u = a + 1; with torch.inference_mode(): v = u.view(3, 3)", "v", TRAINED, CALL, **PARAMETER
+    ),
+    "stale instance": program("v = a.view(3, 3); a.mul_(2)", "v", TRAINED, WITHOUT_GRAD),
+    "stale plain view": program("v = torch.Tensor(a); v.add_(1)", "v", TRAINED, WITHOUT_GRAD),
+    "stale through another input": program(
+        "v = a.view(3, 3); b[0] = 2", "v", TRAINED, "b = a.as_subclass(torch.Tensor)", WITHOUT_GRAD
+    ),
+    "stale view of a value that stays inside": program(
+        "u = a * 1; with torch.no_grad(): v = u.view(3, 3); u.mul_(2)", "v", TRAINED, CALL
+    ),
+    "fresh view after a write": program("a.mul_(2); v = a.view(3, 3)", "v", TRAINED, WITHOUT_GRAD),
+    "rows of a written input": program(
+        "a.data.sub_(1); v = torch.stack(list(a))", "v", TRAINED, CALL, members=(KEEPING,)
+    ),
+    "write through einsum in inference mode": program(
+        "torch.einsum('ij->ji', b).add_(1)", "p", FROZEN, IN_INFERENCE, **PARAMETER
+    ),
+    "inference tensor that is not saved": program(
+        "with torch.inference_mode(): u = a * 2; v = u + b", "v", TRAINED, CALL, BACKWARD
+    ),
+    "rows assigned to other rows": program("a[:1] = a[2:]", "a", FROZEN, CALL),
+}
+MAY_BREAK = {
+    "data of a saved instance assigned": program(
+        "h = a * 2; v = h * b; h.data = h.data * 3", "v", TRAINED, CALL, BACKWARD
+    ),
+    "data of a saved plain value assigned": program(
+        "h = p * 2; v = h * b; h.data = h.data * 3", "v", TRAINED, CALL, BACKWARD
+    ),
+    "data of a saved value assigned in a function": program(
+        "h = a * 2; v = h * b; (lambda x: setattr(x, 'data', x.data * 3))(h)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "data of a saved value assigned after a break": program(
+        f"h = a * 2; v = h * b; {BREAK}; h.data = h.data * 3", "v", TRAINED, CALL, BACKWARD
+    ),
+    **{
+        f"`{write}` after a break, to a value that is not saved": program(
+            f"h = a * 2; v = (h + 1) * b; {BREAK}; {write}", "v", TRAINED, CALL, BACKWARD
+        )
+        for write in ("h.data.mul_(3)", "h.data *= 3", "h.data[0] = 5", "h.data[0, 1:] = b.data[1, 1:] * 2")
+    },
+    "saved data of an input replaced": program(
+        "u = b.data; v = a * u; u.data = v.data", "v", TRAINED, "b = noise()", CALL, BACKWARD
+    ),
+    "inference instance is given ordinary data": program(
+        "with torch.inference_mode(): a.data = a.detach() * 2; a.data = p * 2; v = torch.stack(list(a))",
+        "p",
+        FROZEN,
+        INFERRED,
+        CALL,
+        **PARAMETER,
+    ),
+    "stale view is used": program(
+        "with torch.no_grad(): u = a.view(3, 3); with torch.no_grad(): a.mul_(2); v = u * b", "v", TRAINED, CALL
+    ),
+}
+#: Under fullgraph each of these raises the refusal.
+BREAKS = {
+    "hook on a returned view": program(
+        "u = a * 1; v = p.view(3, 3); v.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "inference tensor is saved": program("with torch.inference_mode(): u = a * 2; v = u * b", "v", TRAINED, CALL),
+    "inference tensor enters a checkpoint": program(f"v = {SINE}", "v", FROZEN, INFERRED, CALL),
+    "rows shifted by assignment": program("a[1:] = a[:-1]", "a", FROZEN, CALL),
+    "rows shifted by copying": program("a[1:].copy_(a[:-1])", "a", FROZEN, CALL),
+    **{
+        f"reentrant checkpoint asks `{question}`": program(
+            f"v = checkpoint(lambda x: x * (2 if {question} else 3), a, use_reentrant=True)",
+            "v",
+            TRAINED,
+            CALL,
+            BACKWARD,
+        )
+        for question in ("torch.is_grad_enabled()", "(x * x).requires_grad")
+    },
+}
+
+
+@pytest.mark.parametrize("case", ONE_GRAPH.values(), ids=ONE_GRAPH)
+def test_one_graph_behaves_as_in_eager(case):
+    verdict = judge(case, fullgraph=True)
+    assert verdict.outcome is Outcome.UNBROKEN, report(case, verdict)
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("name", [name for name in ONE_GRAPH if "checkpoint" in name or "leaf" in name])
+def test_inductor_keeps_the_history(name):
+    verdict = judge(ONE_GRAPH[name], "inductor", fullgraph=True)
+    assert verdict.outcome is Outcome.UNBROKEN, report(ONE_GRAPH[name], verdict)
+
+
+@pytest.mark.parametrize("case", (MAY_BREAK | BREAKS).values(), ids=MAY_BREAK | BREAKS)
+def test_behaves_as_in_eager(case):
+    verdict = judge(case)
+    assert verdict.outcome in RIGHT, report(case, verdict)
+
+
+@pytest.mark.parametrize("case", BREAKS.values(), ids=BREAKS)
+def test_whole_graph_is_refused(case):
+    verdict = judge(case, fullgraph=True)
+    assert verdict.outcome is Outcome.NEEDS_BREAK, report(case, verdict)
