@@ -140,3 +140,20 @@ def test_reentrant_body_may_spare_itself_a_function(same_result):
         return checkpoint(lambda x: double(x @ w), x, use_reentrant=True)
 
     same_result(program, lambda: torch.randn(3, 3, requires_grad=True), lambda: Weight(torch.randn(3, 3)))
+
+
+def test_setting_that_the_compiled_code_puts_back_is_one_graph(same_as_eager):
+    def case(compile):
+        layer = Scaled()
+
+        def program(x):
+            y = layer(x)
+            layer.scale = 5
+            y = y * layer.scale
+            layer.scale = 2
+            return y
+
+        compile(program)(torch.randn(3, 3)).sum().backward()
+        return layer.weight.grad
+
+    same_as_eager(case)

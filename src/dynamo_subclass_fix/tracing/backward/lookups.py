@@ -6,7 +6,6 @@ Eager looks them up when that pass runs, and we while the forward pass is traced
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import os
 import weakref
@@ -57,6 +56,8 @@ from dynamo_subclass_fix.tracing.state import follows_an_instance, is_under_an_i
 _CURRENT: Note[set[Source] | None] = Note("lookups of this backward", lambda: None)
 #: Each place, which may lie some steps beyond a source, with the tracker of what was found there if there is one.
 _ALL: Note[dict[tuple[Source, Path], VariableTracker | None]] = Note("lookups of backwards", dict)
+#: Within a checkpoint, the attributes that its body has set, as its second run will too. None within a backward.
+_SET_BY_BODY: Note[set[str] | None] = Note("set by the body", lambda: None)
 _CONTAINERS = (ConstDictVariable, ListVariable)
 _SETTINGS = (int, float, bool, str, torch.dtype)
 
@@ -72,16 +73,29 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     VariableTracker.visit(lambda each: captured.add(each.source), held)
     _CURRENT.set(tx.output, None if context is None else found)
     try:
-        with _watching(lambda _: True):
+        with _watching(tx, None):
             yield
     finally:
         _CURRENT.set(tx.output, outer)
     _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
 
 
-def noting_settings() -> contextlib.AbstractContextManager[None]:
-    """For the body of a checkpoint, which eager runs again in the backward pass. It looks up far more than these."""
-    return _watching(_is_a_setting)
+def noting_settings(tx: Translator) -> contextlib.AbstractContextManager[None]:
+    """For the body of a checkpoint, which eager runs again. Of its many lookups, those of `_SETTINGS` count."""
+    return _watching(tx, set())
+
+
+@contextlib.contextmanager
+def _watching(tx: Translator, set_by_body: set[str] | None) -> Iterator[None]:
+    outer, watch = _SET_BY_BODY.peek(tx.output), Seams()  # It would slow down all other tracing if it stayed.
+    watch.wrap(InstructionTranslatorBase, "step", _note_step)
+    watch.commit()
+    _SET_BY_BODY.set(tx.output, set_by_body)
+    try:
+        yield
+    finally:
+        _SET_BY_BODY.set(tx.output, outer)
+        watch.revert()
 
 
 def _is_a_setting(found: VariableTracker | None) -> bool:
@@ -90,15 +104,8 @@ def _is_a_setting(found: VariableTracker | None) -> bool:
     return is_a(found, SymNodeVariable) or (is_a(found, ConstantVariable) and type(found.value) in _SETTINGS)
 
 
-@contextlib.contextmanager
-def _watching(is_wanted: Callable[[Any], bool]) -> Iterator[None]:
-    watch = Seams()  # It would slow down all other tracing if it stayed.
-    watch.wrap(InstructionTranslatorBase, "step", functools.partial(_note_step, is_wanted))
-    watch.commit()
-    try:
-        yield
-    finally:
-        watch.revert()
+def _is_in_a_body(tx: Translator) -> bool:
+    return _SET_BY_BODY.peek(tx.output) is not None
 
 
 def note_lookup(tx: Translator, source: Source, value: object) -> None:
@@ -107,11 +114,15 @@ def note_lookup(tx: Translator, source: Source, value: object) -> None:
         found.add(source)
 
 
-def _note_step(is_wanted: Callable[[Any], bool], original: Callable[[Translator], object], tx: Translator) -> object:
+def _note_step(original: Callable[[Translator], object], tx: Translator) -> object:
     """Dynamo examines a value once, so only the instruction shows that the backward has looked it up again."""
     before, outcome = list(tx.stack), original(tx)
     opname, name, places = tx.current_instruction.opname, tx.current_instruction.argval, _ALL.of(tx.output)
-    if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")) or not is_wanted(tx.stack[-1]):
+    if (set_by_body := _SET_BY_BODY.peek(tx.output)) is not None and opname == "STORE_ATTR":
+        set_by_body.add(name)
+    if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")):
+        return outcome
+    if set_by_body is not None and (not _is_a_setting(tx.stack[-1]) or (opname == "LOAD_ATTR" and name in set_by_body)):
         return outcome
     is_attribute = opname in ("LOAD_ATTR", "LOAD_METHOD")  # These may push two items for the one that they take.
     operands = [unwrapped(each) for each in before[-1 if is_attribute else len(tx.stack) - 1 :] if each is not None]
@@ -177,7 +188,7 @@ def _note_use(tx: Translator, holder: VariableTracker, keys: list[int | str]) ->
     places, is_container = _ALL.of(tx.output), is_a(holder, _CONTAINERS)
     if is_container:
         before = _items_of(holder, keys)
-        is_fixed = is_fullgraph(tx)
+        is_fixed = is_fullgraph(tx) or _is_in_a_body(tx)
         _refuse_if(tx, holder, lambda: _items_of(holder, keys) != before if is_fixed else is_changed(tx, holder))
     if is_container or vars(holder).get("value") is os.environ:
         paths: list[Path] = [((False, key),) for key in keys]
@@ -200,13 +211,20 @@ def _is_stored(holder: VariableTracker, name: str) -> bool:
     return name.isidentifier() and not is_computed and not is_a(holder, (TensorVariable, *_CONTAINERS))
 
 
-def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_write: Callable[[], object]) -> None:
+def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_write: Callable[[], Any]) -> None:
     """Each call changes it for the earlier ones too, whose backward passes may yet be pending.
 
     Where the graph cannot break, that is checked for when the pass starts. A write after the lookup is refused.
     """
-    allowed = last_write() if is_fullgraph(tx) else None
-    _refuse_if(tx, holder, lambda: last_write() is not allowed)
+    allowed = last_write() if is_fullgraph(tx) or _is_in_a_body(tx) else None
+    setting = tx.stack[-1] if _is_in_a_body(tx) else None
+
+    def is_put_back() -> bool:
+        both = (None if each is None else unwrapped(each) for each in (setting, last_write()))
+        values = [each.value for each in both if is_a(each, ConstantVariable)]
+        return len(values) == 2 and likeness_test(values[0])(values[1])
+
+    _refuse_if(tx, holder, lambda: last_write() is not allowed and not is_put_back())
 
 
 def _refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:

@@ -141,7 +141,7 @@ def _trace_body(
     with _collecting(tx, None), contextlib.ExitStack() as scopes:
         if is_checkpoint and torch.is_grad_enabled():
             scopes.enter_context(RECOMPUTED.of(tx.output))
-            scopes.enter_context(noting_settings())
+            scopes.enter_context(noting_settings(tx))
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])
