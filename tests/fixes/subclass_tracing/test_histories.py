@@ -37,6 +37,28 @@ ONE_GRAPH = {
     "data changes under what follows a checkpoint": program(
         f"v = ({SINE} + 1) * p", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
     ),
+    "results of a checkpoint share memory": program(
+        "h, u = checkpoint(lambda x: (y := x.sin(), y[:]), a, use_reentrant=False); h.relu_(); v = u + 1",
+        "v",
+        TRAINED,
+        CALL,
+        **PARAMETER,
+    ),
+    "result of a checkpoint has gaps": program(
+        "h = checkpoint(lambda x: x.sin()[:, :1], a, use_reentrant=False); u = h.contiguous(); u += 1; v = h * u * p",
+        "v",
+        TRAINED,
+        CALL,
+        **PARAMETER,
+    ),
+    "row from no_grad comes back as an input": program(
+        "h = (a + b).as_subclass(torch.Tensor) + p; with torch.no_grad(): v = h[-1].expand(3, 3)",
+        "v",
+        TRAINED,
+        CALL,
+        "p = r[0]",
+        CALL,
+    ),
     "view from no_grad of a value that stays inside": program(
         "u = a + 1; with torch.no_grad(): v = u.view(3, 3)", "v", TRAINED, CALL
     ),
@@ -82,6 +104,17 @@ MAY_BREAK = {
         )
         for write in ("h.data.mul_(3)", "h.data *= 3", "h.data[0] = 5", "h.data[0, 1:] = b.data[1, 1:] * 2")
     },
+    "data of a saved value in a list assigned after a break": program(
+        f"hs = [a * 2]; v = hs[0] * b; {BREAK}; for h in hs: h.data = h.data.sign()", "v", TRAINED, CALL, BACKWARD
+    ),
+    "gradient penalty": program(
+        "u = (a.detach() * 2).requires_grad_(); h = (u @ b).tanh(); "
+        "v = torch.autograd.grad(h.sum(), u, create_graph=True)[0] ** 2",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+    ),
     "saved data of an input replaced": program(
         "u = b.data; v = a * u; u.data = v.data", "v", TRAINED, "b = noise()", CALL, BACKWARD
     ),
@@ -104,6 +137,16 @@ BREAKS = {
     ),
     "inference tensor is saved": program("with torch.inference_mode(): u = a * 2; v = u * b", "v", TRAINED, CALL),
     "inference tensor enters a checkpoint": program(f"v = {SINE}", "v", FROZEN, INFERRED, CALL),
+    "reentrant checkpoint returns a list": program(
+        "h, (u,) = checkpoint(lambda x: (x.sin(), [x.cos()]), a, use_reentrant=True); v = h + u",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+    ),
+    "reentrant checkpoint reads an attribute of its argument": program(
+        "v = checkpoint(lambda x: x * x.k, a, use_reentrant=True)", "v", TRAINED, CALL, BACKWARD
+    ),
     "rows shifted by assignment": program("a[1:] = a[:-1]", "a", FROZEN, CALL),
     "rows shifted by copying": program("a[1:].copy_(a[:-1])", "a", FROZEN, CALL),
     **{

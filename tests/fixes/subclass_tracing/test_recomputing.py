@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import Compiler
+from harness import Compiler, needs_torch
 
 
 class Weight(nn.Parameter):
@@ -71,8 +71,11 @@ class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.scale, self.settings = Weight(torch.randn(3, 3)), 2, {"shift": 0.5}
+        self.step, self.mask, self.table = 0, None, torch.arange(3.0)
 
     def body(self, x):
+        x = x + self.table[: len(x)] * (1 if self.step < 10 else 2)
+        x = x if self.mask is None else x * self.mask
         return (x @ self.weight * self.scale + self.settings["shift"] * (1 if self.training else 2)).sin()
 
     def forward(self, x):
@@ -85,6 +88,9 @@ class Scaled(nn.Module):
         ("scale", lambda layer: setattr(layer, "scale", 3)),
         ("shift", lambda layer: layer.settings.update(shift=1.5)),
         ("training", nn.Module.eval),
+        ("step", lambda layer: setattr(layer, "step", 10)),
+        ("mask", lambda layer: setattr(layer, "mask", torch.zeros(3))),
+        ("table", lambda layer: setattr(layer, "table", torch.zeros(3))),
     ],
 )
 def test_setting_of_a_module_that_the_body_reads_must_stay_until_backward(name, change):
@@ -97,12 +103,13 @@ def test_setting_of_a_module_that_the_body_reads_must_stay_until_backward(name, 
         loss.backward()
 
 
-def test_setting_may_change_after_backward_or_be_put_back(same_as_eager):
+def test_setting_may_change_where_the_body_cannot_tell(same_as_eager):
     def case(compile):
         layer, x = Scaled(), torch.randn(3, 3)
         run = compile(layer)
         loss = run(x).sum()
         layer.eval().train()
+        layer.step, layer.table = 1, torch.arange(6.0)
         loss.backward()
         layer.scale = 3
         run(x).sum().backward()
@@ -157,3 +164,13 @@ def test_setting_that_the_compiled_code_puts_back_is_one_graph(same_as_eager):
         return layer.weight.grad
 
     same_as_eager(case)
+
+
+@needs_torch(2, 8, "Dynamo traces `functional_call`")
+def test_body_may_swap_the_weights_of_a_module(same_result):
+    layer = nn.Linear(3, 3, bias=False)
+
+    def program(x, w):
+        return checkpoint(lambda x: torch.func.functional_call(layer, {"weight": w}, (x,)), x, use_reentrant=False)
+
+    same_result(program, lambda: torch.randn(3, 3), lambda: Weight(torch.randn(3, 3)))

@@ -41,6 +41,17 @@ _COMPARED_BY_VALUE = (
 )
 
 
+class Question(NamedTuple):
+    """A last step of a path, for a value of which the program has only asked how it compares with a constant."""
+
+    compare: Callable[[Any, Any], object]
+    constant: object
+    is_on_the_left: bool
+
+    def __call__(self, value: object) -> object:
+        return self.compare(value, self.constant) if self.is_on_the_left else self.compare(self.constant, value)
+
+
 class Assumption(Protocol):
     def __call__(self, subject: Any, /) -> Check:
         """Make a check from an object as the forward pass has left it."""
@@ -137,7 +148,7 @@ def follow(value: Any, path: Path) -> object:
     """What lies at the end of the path, or a mark of its absence."""
     with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
         for is_attribute, key in path:
-            value = getattr(value, key) if is_attribute else value[key]
+            value = getattr(value, key) if is_attribute else key(value) if type(key) is Question else value[key]
         return value
     return _ABSENT
 

@@ -10,18 +10,18 @@ import dis
 from collections.abc import Iterator
 from types import CodeType
 
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note
 from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
-from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import Translator, unwrapped
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import follows_an_instance
-from dynamo_subclass_fix.tracing.trackers import fake_of
+from dynamo_subclass_fix.tracing.trackers import fake_of, is_tensor
 
 #: The names of the nodes whose data some pass over the frame has come to assign. They are the same in each pass.
 _ASSIGNED: Note[set[str]] = Note("nodes whose data is assigned", set, Lifetime.FRAME)
@@ -33,14 +33,15 @@ def note_assigned(tx: Translator, tensor: VariableTracker) -> None:
 
 
 def _variables_with_changed_data(code: CodeType) -> Iterator[str]:
-    """Those of `x.data = ...`, `x.data += ...`, `x.data[...] = ...` and `x.data.mul_(...)`."""
+    """Those of `x.data = ...`, `x.data += ...`, `x.data[...] = ...` and `x.data.mul_(...)`. Empty for no variable."""
     steps = list(dis.get_instructions(code)) if "data" in code.co_names else []
     for at, step in enumerate(steps):
         if step.argval == "data" and step.opname in ("STORE_ATTR", "LOAD_ATTR"):
             is_augmented = steps[at - 1].opname in ("COPY", "DUP_TOP")
             owner = steps[at - 1 - is_augmented]
-            if owner.opname.startswith("LOAD_FAST") and (is_augmented or _changes_data(steps, at)):
-                yield owner.argval if isinstance(owner.argval, str) else owner.argval[-1]
+            if is_augmented or _changes_data(steps, at):
+                names = owner.argval if owner.opname.startswith("LOAD_FAST") else ""
+                yield names if isinstance(names, str) else names[-1]
 
 
 def _changes_data(steps: list[dis.Instruction], at: int) -> bool:
@@ -51,18 +52,28 @@ def _changes_data(steps: list[dis.Instruction], at: int) -> bool:
     return steps[at].opname == "STORE_ATTR" or ending in ("STORE_SUBSCR", "STORE_SLICE")
 
 
+def _tensors_that_may_change(tx: Translator) -> list[VariableTracker]:
+    nodes, variables = _ASSIGNED.peek(tx.output) or set(), list(_variables_with_changed_data(tx.f_code))
+    if not (nodes or variables):
+        return []
+    bound = {name: unwrapped(each) for name, each in tx.symbolic_locals.items() if each is not None}
+    direct = {id(each) for each in (*bound.values(), *(unwrapped(each) for each in tx.stack if each is not None))}
+    named = {id(bound[name]) for name in variables if name in bound}
+    # An item, or a variable that is yet to be set, may be any tensor within a list or an object.
+    is_open = not all(name in bound and is_tensor(bound[name]) for name in variables)
+    held = held_tensors(tx.output)
+    return [
+        each
+        for each in held
+        if id(each) in named or each.as_proxy().node.name in nodes or (is_open and id(each) not in direct)
+    ]
+
+
 def refuse_later_writes(tx: Translator) -> None:
     """Call this when the graph ends."""
     if tx.current_instruction.opname.startswith("RETURN_") or not follows_an_instance(tx.output):
         return
-    named = (
-        unwrapped(each)
-        for each in map(tx.symbolic_locals.get, _variables_with_changed_data(tx.f_code))
-        if each is not None
-    )
-    names = _ASSIGNED.peek(tx.output)
-    assigned = [each for each in held_tensors(tx.output) if each.as_proxy().node.name in names] if names else []
-    for tensor in (*assigned, *(each for each in named if is_a(each, TensorVariable))):
+    for tensor in _tensors_that_may_change(tx):
         node, fake = tensor.as_proxy().node, fake_of(tensor)
         if node.op == "placeholder":
             continue

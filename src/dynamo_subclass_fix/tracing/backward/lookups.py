@@ -11,17 +11,15 @@ import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource, GlobalSource, Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
-    ConstantVariable,
     ConstDictVariable,
     ListVariable,
-    SymNodeVariable,
     TensorVariable,
     UserFunctionVariable,
     VariableTracker,
@@ -55,11 +53,11 @@ from dynamo_subclass_fix.tracing.state import follows_an_instance, is_under_an_i
 #: Where the backward that is being traced has had Dynamo examine a value for the first time.
 _CURRENT: Note[set[Source] | None] = Note("lookups of this backward", lambda: None)
 #: Each place, which may lie some steps beyond a source, with the tracker of what was found there if there is one.
-_ALL: Note[dict[tuple[Source, Path], VariableTracker | None]] = Note("lookups of backwards", dict)
-#: Within a checkpoint, the attributes that its body has set, as its second run will too. None within a backward.
-_SET_BY_BODY: Note[set[str] | None] = Note("set by the body", lambda: None)
+Places = dict[tuple[Source, Path], Optional[VariableTracker]]
+#: Makes, from the value that a place has after the forward pass, the test of what it has when backward starts.
+TestMaker = Callable[[Any], Callable[[object], bool]]
+_ALL: Note[Places] = Note("lookups of backwards", dict)
 _CONTAINERS = (ConstDictVariable, ListVariable)
-_SETTINGS = (int, float, bool, str, torch.dtype)
 
 
 @contextlib.contextmanager
@@ -73,39 +71,22 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     VariableTracker.visit(lambda each: captured.add(each.source), held)
     _CURRENT.set(tx.output, None if context is None else found)
     try:
-        with _watching(tx, None):
+        with watching_steps(_note_step):
             yield
     finally:
         _CURRENT.set(tx.output, outer)
     _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
 
 
-def noting_settings(tx: Translator) -> contextlib.AbstractContextManager[None]:
-    """For the body of a checkpoint, which eager runs again. Of its many lookups, those of `_SETTINGS` count."""
-    return _watching(tx, set())
-
-
 @contextlib.contextmanager
-def _watching(tx: Translator, set_by_body: set[str] | None) -> Iterator[None]:
-    outer, watch = _SET_BY_BODY.peek(tx.output), Seams()  # It would slow down all other tracing if it stayed.
-    watch.wrap(InstructionTranslatorBase, "step", _note_step)
+def watching_steps(wrapper: Callable[..., object]) -> Iterator[None]:
+    watch = Seams()  # It would slow down all other tracing if it stayed.
+    watch.wrap(InstructionTranslatorBase, "step", wrapper)
     watch.commit()
-    _SET_BY_BODY.set(tx.output, set_by_body)
     try:
         yield
     finally:
-        _SET_BY_BODY.set(tx.output, outer)
         watch.revert()
-
-
-def _is_a_setting(found: VariableTracker | None) -> bool:
-    if found is None or is_unrealised(found := unwrapped(found)):
-        return found is not None and type(unrealised_value(found)) in _SETTINGS
-    return is_a(found, SymNodeVariable) or (is_a(found, ConstantVariable) and type(found.value) in _SETTINGS)
-
-
-def _is_in_a_body(tx: Translator) -> bool:
-    return _SET_BY_BODY.peek(tx.output) is not None
 
 
 def note_lookup(tx: Translator, source: Source, value: object) -> None:
@@ -118,26 +99,22 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
     """Dynamo examines a value once, so only the instruction shows that the backward has looked it up again."""
     before, outcome = list(tx.stack), original(tx)
     opname, name, places = tx.current_instruction.opname, tx.current_instruction.argval, _ALL.of(tx.output)
-    if (set_by_body := _SET_BY_BODY.peek(tx.output)) is not None and opname == "STORE_ATTR":
-        set_by_body.add(name)
     if not tx.stack or not opname.startswith(("LOAD_", "BINARY_", "CALL", "CONTAINS")):
-        return outcome
-    if set_by_body is not None and (not _is_a_setting(tx.stack[-1]) or (opname == "LOAD_ATTR" and name in set_by_body)):
         return outcome
     is_attribute = opname in ("LOAD_ATTR", "LOAD_METHOD")  # These may push two items for the one that they take.
     operands = [unwrapped(each) for each in before[-1 if is_attribute else len(tx.stack) - 1 :] if each is not None]
     if opname.startswith("CALL"):
         if any(type(each) is UserFunctionVariable for each in operands[:2]):  # Its own instructions were watched.
             return outcome
-        operands = list(map(_receiver_of, operands))
+        operands = list(map(receiver_of, operands))
     holders = [each for each in operands if each.source is not None and not is_unrealised(each)]
     if is_attribute and holders:
         _refuse_if_written(tx, holders[0], lambda: pending_writes(tx, holders[0]).get(name))
-        if _is_stored(holders[0], name):
+        if is_stored(holders[0], name):
             places[holders[0].source, ((True, name),)] = found = tx.stack[-1]
             # A module keeps a buffer that is assigned in a table, and not among its attributes.
             is_made = is_a(found := unwrapped(found), TensorVariable) and found.source is None
-            _refuse_if(tx, holders[0], lambda: is_made and not is_fullgraph(tx))
+            refuse_if(tx, holders[0], lambda: is_made and not is_fullgraph(tx))
     elif opname == "LOAD_DEREF":
         _note_cell(tx, name)
     elif opname == "LOAD_GLOBAL":
@@ -168,7 +145,7 @@ def _note_cell(tx: Translator, name: str) -> None:
     is_cell = "Cell" in type(cell).__name__
     if not TRACKS_EVERY_CELL and not is_cell:
         found = tx.stack[-1]
-        _refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
+        refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
     if cell is None or not is_cell:
         return
     # Old releases keep the source of a cell with the record of its changes.
@@ -178,7 +155,7 @@ def _note_cell(tx: Translator, name: str) -> None:
             _ALL.of(tx.output)[source, ((True, "cell_contents"),)] = None
 
 
-def _receiver_of(tracker: VariableTracker) -> VariableTracker:
+def receiver_of(tracker: VariableTracker) -> VariableTracker:
     """That of a bound method, under the names that releases give it. Anything else stands for itself."""
     return unwrapped(vars(tracker).get("obj", vars(tracker).get("im_self", tracker)))
 
@@ -188,13 +165,13 @@ def _note_use(tx: Translator, holder: VariableTracker, keys: list[int | str]) ->
     places, is_container = _ALL.of(tx.output), is_a(holder, _CONTAINERS)
     if is_container:
         before = _items_of(holder, keys)
-        is_fixed = is_fullgraph(tx) or _is_in_a_body(tx)
-        _refuse_if(tx, holder, lambda: _items_of(holder, keys) != before if is_fixed else is_changed(tx, holder))
+        is_fixed = is_fullgraph(tx)
+        refuse_if(tx, holder, lambda: _items_of(holder, keys) != before if is_fixed else is_changed(tx, holder))
     if is_container or vars(holder).get("value") is os.environ:
         paths: list[Path] = [((False, key),) for key in keys]
         paths += [] if keys else [()]
     else:
-        paths = [((True, key),) for key in keys if isinstance(key, str) and _is_stored(holder, key)]
+        paths = [((True, key),) for key in keys if isinstance(key, str) and is_stored(holder, key)]
     places.update({(holder.source, path): tx.stack[-1] for path in paths})
 
 
@@ -204,43 +181,37 @@ def _items_of(container: VariableTracker, keys: list[int | str]) -> list[object]
     return [id(item) for key, item in dict_items(container) if not keys or known_value(key.realize()) in keys]
 
 
-def _is_stored(holder: VariableTracker, name: str) -> bool:
+def is_stored(holder: VariableTracker, name: str) -> bool:
     """Whether no method or property gives the attribute. The instructions of these are watched in their turn."""
     member = find_in_mro(type(vars(holder).get("value")), name)
     is_computed = hasattr(type(member), "__get__") and not inspect.ismemberdescriptor(member)
     return name.isidentifier() and not is_computed and not is_a(holder, (TensorVariable, *_CONTAINERS))
 
 
-def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_write: Callable[[], Any]) -> None:
+def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_write: Callable[[], object]) -> None:
     """Each call changes it for the earlier ones too, whose backward passes may yet be pending.
 
     Where the graph cannot break, that is checked for when the pass starts. A write after the lookup is refused.
     """
-    allowed = last_write() if is_fullgraph(tx) or _is_in_a_body(tx) else None
-    setting = tx.stack[-1] if _is_in_a_body(tx) else None
-
-    def is_put_back() -> bool:
-        both = (None if each is None else unwrapped(each) for each in (setting, last_write()))
-        values = [each.value for each in both if is_a(each, ConstantVariable)]
-        return len(values) == 2 and likeness_test(values[0])(values[1])
-
-    _refuse_if(tx, holder, lambda: last_write() is not allowed and not is_put_back())
+    allowed = last_write() if is_fullgraph(tx) else None
+    refuse_if(tx, holder, lambda: last_write() is not allowed)
 
 
-def _refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
+def refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
     if holder is not None and is_under_an_instance(tx.output, holder.source):
         return
-    if proved_wrong(tx, _refuse_if, lambda: follows_an_instance(tx.output) and is_written()):
+    if proved_wrong(tx, refuse_if, lambda: follows_an_instance(tx.output) and is_written()):
         break_graph(Cause.BACKWARD_READS_CHANGE, "a backward looks up something that the compiled code also changes")
 
 
 class _PathsStay(NamedTuple):
     paths: Sequence[Path]
+    make_test: TestMaker
 
     def __call__(self, root: Any) -> Check:
         # An object may hold a result, and so close a cycle through its `grad_fn`, which no collection breaks.
         find = weakref.ref(root) if type(root).__weakrefoffset__ else lambda: root
-        tests = [_test_for(follow(root, path)) for path in self.paths]
+        tests = [self.make_test(follow(root, path)) for path in self.paths]
 
         def check() -> str | None:
             pairs = () if (alive := find()) is None else zip(self.paths, tests)
@@ -251,7 +222,8 @@ class _PathsStay(NamedTuple):
 
 
 def _label(path: Path) -> str:
-    return f"`{path[-1][1]}`" if path and path[-1][1] != "cell_contents" else "a variable"
+    keys = [key for _, key in path if not callable(key)]
+    return f"`{keys[-1]}`" if keys and keys[-1] != "cell_contents" else "a variable"
 
 
 def _test_for(before: object) -> Callable[[object], bool]:
@@ -285,9 +257,13 @@ def _way_to(tx: Translator, source: Source, path: Path) -> tuple[Source | None, 
 
 
 def assume_lookups_stay(tx: Translator) -> None:
-    """Call this when the graph ends. What lies under an instance is checked with its other attributes."""
+    """Call this when the graph ends."""
+    assume_places_stay(tx, _ALL.peek(tx.output) or {}, _test_for)
+
+
+def assume_places_stay(tx: Translator, places: Places, make_test: TestMaker) -> None:
+    """What lies under an instance is checked with its other attributes."""
     paths: dict[Source | None, dict[Path, None]] = defaultdict(dict)
-    places = _ALL.peek(tx.output) or {}
     passed = {source for source, path in places if path}  # Only what is found in these matters.
     tracked = tx.output.side_effects.id_to_variable.values() if places else ()
     written = {
@@ -301,4 +277,4 @@ def assume_lookups_stay(tx: Translator) -> None:
             paths[root].update({whole: None} if whole or found is not None else {})
     for root, wanted in paths.items():
         if wanted:
-            assume(tx, _PathsStay(list(wanted)), root or pin(tx, tx.output.global_scope))
+            assume(tx, _PathsStay(list(wanted), make_test), root or pin(tx, tx.output.global_scope))

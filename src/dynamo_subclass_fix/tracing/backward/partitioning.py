@@ -36,10 +36,10 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
     if checkpoints:
         kept = saved.memory_saved_by(node for node in nodes if not _is_checkpoint(node)) | written_memory(module.graph)
         for checkpoint in checkpoints:
-            for result in checkpoint.users:
-                if result.target is operator.getitem and _memory_of(result) & kept - _memory_of(
-                    *checkpoint.all_input_nodes
-                ):
+            fakes = tensors_of(checkpoint, *checkpoint.all_input_nodes)
+            for result in (each for each in list(checkpoint.users) if each.target is operator.getitem):
+                memory = _memory_of(result)
+                if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
         module.recompile()
 
@@ -57,6 +57,9 @@ def _save_result(result: Node) -> None:
     fake, graph = result.meta.get("example_value"), result.graph
     if type(fake) is not FakeTensor or not fake.is_floating_point() or fake.element_size() == 1:
         return
+    with torch.no_grad():
+        if str(torch.neg(fake).stride()) != str(fake.stride()):  # Comparing symbols would add guards.
+            return
     with graph.inserting_before(result.next):
         negated = graph.call_function(torch.neg, (result,))
         same = graph.call_function(torch.neg, (negated,))

@@ -33,10 +33,11 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward import recomputing
 from dynamo_subclass_fix.tracing.backward.attributes import RECOMPUTED
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
-from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups, noting_settings
+from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
+from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -141,7 +142,7 @@ def _trace_body(
     with _collecting(tx, None), contextlib.ExitStack() as scopes:
         if is_checkpoint and torch.is_grad_enabled():
             scopes.enter_context(RECOMPUTED.of(tx.output))
-            scopes.enter_context(noting_settings(tx))
+            scopes.enter_context(noting_settings())
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])
@@ -263,7 +264,7 @@ def _call_keeping_instances(
     effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
     is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
     is_hooked = is_checkpoint and not is_reentrant
-    scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else recomputing.in_reentrant(tx)
+    scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else recomputing.in_reentrant(tx, list(args[1:]))
     if is_hooked:
         refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(list(args[1:]))))
     try:
@@ -279,7 +280,11 @@ def _call_keeping_instances(
     if is_checkpoint and not is_fullgraph(tx):
         recomputing.refuse_what_recomputing_shows(tx, given)
     if is_checkpoint and is_reentrant:
-        recomputing.refuse_gradients_of_reentrant(_tensors_in(new_tuple(list(args[1:]))), _tensors_in(result))
+        is_tuple = is_a(returned := unwrapped(result.items[0]), variables.TupleVariable)
+        nested = [each for each in (sequence_items(returned) or [] if is_tuple else [returned]) if not is_tensor(each)]
+        recomputing.refuse_gradients_of_reentrant(
+            *(_tensors_in(new_tuple(each)) for each in (args[1:], [result], nested))
+        )
     _remember_inputs(tx, effects_within)
     _restore_passing(tx, passing)
     places = list(_containers_and_tensors(result))

@@ -21,27 +21,12 @@ from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
-from dynamo_subclass_fix.torch_api.tensors import (
-    base_of,
-    has_history,
-    is_trained_leaf,
-    storages_of,
-    tensors_of,
-    times_written,
-)
-from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation
+from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
-from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
-from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, switches_inference_mode
-from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
-from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
-from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
-from dynamo_subclass_fix.tracing.boundary.written_views import peculiarity_of, real_input
+from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE
+from dynamo_subclass_fix.tracing.boundary.obstacles import known_obstacle
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
-from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
-from dynamo_subclass_fix.tracing.dispatch.failures import may_raise_when_run
-from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state, state_of
+from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
 Compiled = Callable[..., Any]
 _OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
@@ -66,7 +51,7 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
         return original(output, graph, *args, **kwargs)
     _LazyGraphModule.force_recompile(graph)
     as_it_is, backend = graph.forward, output.compiler_fn  # A backend may edit the graph before it fails.
-    if (reason := _known_obstacle(output, graph)) is None:
+    if (reason := known_obstacle(output, graph)) is None:
         if is_fullgraph(tx):
             return original(output, graph, *args, **kwargs)
         with _modes_restored():
@@ -86,86 +71,6 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
         return original(output, graph, *args, **kwargs)
     finally:
         output.compiler_fn = backend
-
-
-def _known_obstacle(output: OutputGraph, graph: GraphModule) -> str | None:
-    """What a backend would accept, and then get wrong or fail on during the call."""
-    if overlap_beyond_the_compiler(output, [argument.example for argument in output.graphargs]):
-        return "the graph writes to inputs that share memory"
-    if has_watched_activation(output, graph.graph):
-        return "a hook, `retain_grad()` or `autograd.grad` may ask for the gradient of a value that the graph has used"
-    written = {node: real_input(output, node) for node in written_inputs(output)}
-    enters_inference_mode = switches_inference_mode(graph.graph) and not torch.is_inference_mode_enabled()
-    if enters_inference_mode and any(map(torch.Tensor.is_inference, written.values())):
-        return "the graph enters inference mode and writes to an inference tensor from outside"
-    for peculiarity in filter(None, map(peculiarity_of, written.values())):
-        return f"the graph writes to {peculiarity}"
-    views = (node for node, real in written.items() if has_history(real) and is_trained_leaf(base_of(real)))
-    if any(is_written_through_data(output, node) for node in views):
-        return "the graph writes through `.data` to a view of a leaf that requires grad"
-    operands = state_of(output).given_to_operators
-    if operands and any(id(real_input(output, node)) in operands for node in inputs_behind_operands(graph.graph)):
-        return "custom operators are given both an instance and a plain tensor with its values"
-    if fallible := [node for node in graph.graph.nodes if may_raise_when_run(node.target)]:
-        own = set().union(*map(storages_of, tensors_of(*fallible)))  # A write to a result is no use of it.
-        in_use = nodes_in_use(graph.graph, lambda node: not any(storages_of(fake) & own for fake in tensors_of(node)))
-        for node in set(fallible) - in_use:
-            return f"`{getattr(node.target, '__name__', node.target)}` may raise, and its result is not used"
-    if _returns_a_trained_alias(graph):
-        return "the graph writes a value that requires grad to a detached alias of an input, and returns it"
-    if _records_a_write_to_viewed_list(graph):
-        return "a `_foreach_` function gives a history to a tensor that has views"
-    if _loses_a_version(output, graph):
-        return "the code goes on to read `_version`, and the graph writes to a tensor that it has made"
-    if loses_a_requires_grad(graph.graph):
-        return "the graph computes with a view that `no_grad()` has made"
-    if _has_false_view(graph):
-        return "a result claims the storage of an input, and holds other tensors"
-    return None
-
-
-def _returns_a_trained_alias(graph: GraphModule) -> bool:
-    """AOTAutograd would remake it from the input, which has not gained that history."""
-    nodes = list(graph.graph.nodes)
-    inputs = tensors_of(*(node for node in nodes if node.op == "placeholder"))
-    for fake in filter(has_history, tensors_of(*filter(times_written, nodes[-1].all_input_nodes))):
-        sharers = [each for each in inputs if storages_of(each) & storages_of(fake)]
-        if sharers and not any(each.requires_grad for each in sharers):
-            return True
-    return False
-
-
-def _records_a_write_to_viewed_list(graph: GraphModule) -> bool:
-    """AOTAutograd would leave the views without that history."""
-    lists = (
-        node.args[0]
-        for node in graph.graph.nodes
-        if node.args and isinstance(node.args[0], (list, tuple)) and is_writing(node)
-    )
-    bases = {id(base_of(fake)) for targets in lists for fake in tensors_of(*targets) if has_history(fake)}
-    fakes = tensors_of(*graph.graph.nodes) if bases else ()
-    return any(base_of(fake) is not fake and id(base_of(fake)) in bases for fake in fakes)
-
-
-def _loses_a_version(output: OutputGraph, graph: GraphModule) -> bool:
-    """AOTAutograd turns a write into a new tensor, whose count starts at zero."""
-    if "_version" not in output.root_tx.f_code.co_names or not output.compile_subgraph_reason.graph_break:
-        return False
-    written = filter(times_written, list(graph.graph.nodes)[-1].all_input_nodes)
-    return not all(is_in_an_input(graph.graph, fake) for fake in tensors_of(*written))
-
-
-def _has_false_view(graph: GraphModule) -> bool:
-    """In inference mode a wrapper is given `to`, whose schema says "alias". AOTAutograd would return the input."""
-    nodes = list(graph.graph.nodes)
-    inputs, results = (
-        [fake for fake in tensors_of(*some) if is_users_wrapper(type(fake))]
-        for some in ((node for node in nodes if node.op == "placeholder"), nodes[-1].all_input_nodes)
-    )
-    with torch._C.DisableTorchFunction():
-        memory = {fake.untyped_storage()._cdata: storages_of(fake) for fake in inputs} if results else {}
-        claimed = ((fake, memory.get(fake.untyped_storage()._cdata)) for fake in results)
-        return any(inner is not None and not inner & storages_of(fake) for fake, inner in claimed)
 
 
 def compile_or_skip(original: Callable[..., object], code: CodeType, *args: object, **kwargs: object) -> object:

@@ -62,9 +62,16 @@ def _remaking(remade: dict[int, bool], run: Run, *inputs: object) -> list[object
     results = list(run(*inputs))
     with torch._C.DisableTorchFunction():
         for at, was_stale in remade.items():
-            base = results[at] if results[at].requires_grad else results[at].detach().requires_grad_()
-            results[at] = as_untrained_view(base, Tensor, was_stale)
+            view = results[at] if results[at].requires_grad else _view_of_a_leaf(results[at])
+            results[at] = as_untrained_view(view, Tensor, was_stale)
     return results
+
+
+def _view_of_a_leaf(values: Tensor) -> Tensor:
+    """The leaf covers the whole storage, or else a later graph would make its fake with a write."""
+    with torch.inference_mode(False), torch.no_grad():
+        leaf = torch.empty(0, dtype=values.dtype, device=values.device).set_(values.untyped_storage()).requires_grad_()
+        return leaf.as_strided(values.size(), values.stride(), values.storage_offset())
 
 
 @torch._dynamo.disable

@@ -33,7 +33,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unbroken,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, watch_gradient
+from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, note_create_graph, watch_gradient
 from dynamo_subclass_fix.tracing.backward.recomputing import note_question_about_autograd
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
@@ -73,6 +73,8 @@ def intercept(
         return torch_function.disable_all_dispatch(tx, callee) or original(callee, tx, args, kwargs)
     if tx.output.export:
         return original(callee, tx, args, kwargs)
+    if "create_graph" in kwargs:
+        note_create_graph(tx, kwargs["create_graph"])
     # Looking at the first instance of a program is what brings the state into being.
     seen = [_look_at_lazy(arg) if issubclass(type(arg), variables.LazyVariableTracker) else arg for arg in args]
     if is_a(callee, variables.TorchInGraphFunctionVariable):

@@ -1,0 +1,155 @@
+"""The settings that the body of a checkpoint looks up, such as `training` or a scale.
+
+Eager looks them up again when it recomputes, and a compiled backward pass does not, so they must stay until then.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, ListVariable, SymNodeVariable, VariableTracker
+
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of
+from dynamo_subclass_fix.torch_api.trackers import (
+    Translator,
+    is_a,
+    is_unrealised,
+    pending_writes,
+    unrealised_value,
+    unwrapped,
+)
+from dynamo_subclass_fix.tracing.backward.assumptions import Path, Question, likeness_test
+from dynamo_subclass_fix.tracing.backward.lookups import (
+    Places,
+    assume_places_stay,
+    is_stored,
+    receiver_of,
+    refuse_if,
+    watching_steps,
+)
+
+_PLACES: Note[Places] = Note("settings of checkpoints", dict)
+_SCALARS = (int, float, bool, str, torch.dtype, type(None))
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_LOOKUPS = (
+    "LOAD_ATTR",
+    "LOAD_GLOBAL",
+    "LOAD_DEREF",
+    "BINARY_SUBSCR",
+    "BINARY_OP",
+    "CALL",
+    "CALL_METHOD",
+    "CALL_FUNCTION",
+)
+_UNKNOWN = object()
+
+
+def noting_settings() -> contextlib.AbstractContextManager[None]:
+    return watching_steps(functools.partial(_note_step, set()))
+
+
+def _value_of(tracker: VariableTracker | None) -> object:
+    """That of a constant, without a guard on it."""
+    if tracker is None:
+        return _UNKNOWN
+    if is_unrealised(tracker := unwrapped(tracker)):
+        return unrealised_value(tracker)
+    return tracker.value if is_a(tracker, ConstantVariable) else _UNKNOWN
+
+
+def _is_a_setting(found: VariableTracker) -> bool:
+    """Weights are left out, since sharding and offloading exchange them."""
+    if is_unrealised(found):
+        return type(unrealised_value(found)) in (*_SCALARS, Tensor)
+    is_plain_tensor = vars(found).get("class_type") is Tensor
+    return is_plain_tensor or is_a(found, SymNodeVariable) or type(_value_of(found)) in _SCALARS
+
+
+def _note_step(set_by_body: set[str], original: Callable[[Translator], object], tx: Translator) -> object:
+    before, outcome = list(tx.stack), original(tx)
+    opname, name = tx.current_instruction.opname, tx.current_instruction.argval
+    if opname == "STORE_ATTR":
+        set_by_body.add(name)  # Its second run will set it too.
+    if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
+        return outcome
+    found, places = tx.stack[-1], _PLACES.of(tx.output)
+    if opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        if found.source is not None and (
+            opname == "LOAD_GLOBAL" or vars(found.source).get("member") == "cell_contents"
+        ):
+            places[found.source, _question(tx)] = found
+    elif opname == "LOAD_ATTR":
+        if _is_from_outside(holder := unwrapped(before[-1])) and name not in set_by_body and is_stored(holder, name):
+            _refuse_later_change(tx, holder, name, found)
+            places[holder.source, ((True, name), *_question(tx))] = found
+    elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
+        operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
+        for holder, key in zip(operands, map(_value_of, operands[1:])):
+            if type(key) in (int, str) and _is_from_outside(holder):
+                is_item = is_a(holder, (ConstDictVariable, ListVariable))
+                if is_item or (isinstance(key, str) and is_stored(holder, key)):
+                    places[holder.source, ((not is_item, key),)] = found
+    return outcome
+
+
+def _is_from_outside(holder: VariableTracker) -> bool:
+    return holder.source is not None and not is_unrealised(holder)
+
+
+def _question(tx: Translator) -> Path:
+    """A counter, or the length of a cache, may move as long as the comparison that it is loaded for stays true."""
+    following = tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
+    is_on_the_left = following[0].opname == "LOAD_CONST"
+    step = following[-1 if is_on_the_left else 0]
+    if step.opname != "COMPARE_OP" or step.argval not in _COMPARISONS:
+        return ()
+    constant = following[0].argval if is_on_the_left else _value_of(tx.stack[-2])
+    are_numbers = {type(constant), type(_value_of(tx.stack[-1]))} <= {int, float}
+    return ((False, Question(_COMPARISONS[step.argval], constant, is_on_the_left)),) if are_numbers else ()
+
+
+def _refuse_later_change(tx: Translator, holder: VariableTracker, name: str, found: VariableTracker) -> None:
+    """The check before backward compares with what the whole call has left."""
+    earlier = pending_writes(tx, holder).get(name)
+
+    def is_changed() -> bool:
+        if (last := pending_writes(tx, holder).get(name)) is None or last is earlier:
+            return False
+        is_the_same = unwrapped(last) is unwrapped(found)
+        old, new = _value_of(found), _value_of(last)
+        return not is_the_same and not (type(old) in _SCALARS and likeness_test(old)(new))
+
+    refuse_if(tx, holder, is_changed)
+
+
+def _test_for(before: Any) -> Callable[[object], bool]:
+    if not isinstance(before, Tensor):
+        return likeness_test(before)
+    with torch._C.DisableTorchFunction():  # It may be a result, and so close a cycle through its `grad_fn`.
+        before = Tensor.detach(before) if has_history(before) else before
+
+    def stays(now: object) -> bool:
+        """A tensor of another size is a cache that has grown, or a shard."""
+        if now is before or not isinstance(now, Tensor):
+            return now is before
+        with torch._C.DisableTorchFunction():
+            pair = (before, now)
+            is_whole = all(
+                type(each) is Tensor and torch._C._has_storage(each) and each.untyped_storage().nbytes()
+                for each in pair
+            )
+            return not is_whole or before.shape != now.shape or has_values_of(before, now)
+
+    return stays
+
+
+def assume_settings_stay(tx: Translator) -> None:
+    """Call this when the graph ends."""
+    assume_places_stay(tx, _PLACES.peek(tx.output) or {}, _test_for)
