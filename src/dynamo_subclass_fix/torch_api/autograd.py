@@ -97,6 +97,10 @@ def forbid_recorded_writes(view: torch.Tensor) -> None:
             _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
 
 
+def is_checkpoint_node(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and "checkpoint" in node.target.__name__
+
+
 def forbid_recomputing(node: torch.fx.Node) -> None:
     """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")

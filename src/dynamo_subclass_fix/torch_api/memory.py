@@ -66,9 +66,14 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
 
 def is_reshaping(write: Node) -> bool:
     """Whether it gives its target other sizes, strides or memory, as when Dynamo assigns a plain tensor's `.data`."""
-    packet = getattr(torch.ops.aten, _name_of(write), None)
-    overloads = () if packet is None else packet.overloads()
-    return any(torch.Tag.inplace_view in getattr(packet, each).tags for each in overloads)
+    return has_tag(_name_of(write), torch.Tag.inplace_view)
+
+
+def has_tag(name: str, tag: torch.Tag) -> bool:
+    """Whether any overload of ATen's operator of this name has."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return any(tag in getattr(packet, each).tags for each in overloads)
 
 
 def reshaped_in_place(graph: Graph) -> set[int]:

@@ -59,6 +59,13 @@ ONE_GRAPH = {
         "p = r[0]",
         CALL,
     ),
+    "checkpoint that draws nothing need not preserve the generator": program(
+        "v = checkpoint(lambda x: F.dropout(x, 0.0).sin(), a, use_reentrant=False, preserve_rng_state=False)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+    ),
     "view from no_grad of a value that stays inside": program(
         "u = a + 1; with torch.no_grad(): v = u.view(3, 3)", "v", TRAINED, CALL
     ),
@@ -115,6 +122,18 @@ MAY_BREAK = {
         CALL,
         BACKWARD,
     ),
+    "reentrant checkpoint returns a constant": program(
+        "u, v = checkpoint(lambda x: (x.sin(), x.detach() * 2), a, use_reentrant=True)", "u, v", TRAINED, CALL
+    ),
+    "hook of a weight in two reentrant checkpoints": program(
+        "v = checkpoint(lambda x: x * b, checkpoint(lambda x: x + b, a, use_reentrant=True), use_reentrant=True)",
+        "v",
+        TRAINED,
+        "b.register_hook(torch.sign)",
+        CALL,
+        BACKWARD,
+        **PARAMETER,
+    ),
     "saved data of an input replaced": program(
         "u = b.data; v = a * u; u.data = v.data", "v", TRAINED, "b = noise()", CALL, BACKWARD
     ),
@@ -146,6 +165,24 @@ BREAKS = {
     ),
     "reentrant checkpoint reads an attribute of its argument": program(
         "v = checkpoint(lambda x: x * x.k, a, use_reentrant=True)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "result of a reentrant checkpoint is a view, and is written": program(
+        "v = checkpoint(torch.sin, a, use_reentrant=True); v += 1", "v", TRAINED, CALL
+    ),
+    "body of a checkpoint binds a variable late": program(
+        "v = a; for w in (b, p): v = checkpoint(lambda x: (x * w).sin(), v, use_reentrant=False)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+    ),
+    "checkpoint draws anew": program(
+        "v = checkpoint(lambda x: F.dropout(x, 0.5).sin(), a, use_reentrant=False, preserve_rng_state=False)",
+        "v",
+        TRAINED,
+        "torch.manual_seed(0)",
+        CALL,
+        BACKWARD,
     ),
     "rows shifted by assignment": program("a[1:] = a[:-1]", "a", FROZEN, CALL),
     "rows shifted by copying": program("a[1:].copy_(a[:-1])", "a", FROZEN, CALL),

@@ -140,13 +140,16 @@ def _is_set_behind_its_cell(tx: Translator, name: str, found: VariableTracker) -
     return is_of_a_cell and value_in(tx, vars(source)["base"]) in tx.output.side_effects
 
 
-def _note_cell(tx: Translator, name: str) -> None:
+def cell_of(tx: Translator, name: str) -> VariableTracker | None:
     cell = vars(tx).get("closure_cells", {}).get(name) or tx.symbolic_locals.get(name)
-    is_cell = "Cell" in type(cell).__name__
-    if not TRACKS_EVERY_CELL and not is_cell:
-        found = tx.stack[-1]
-        refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
-    if cell is None or not is_cell:
+    return cell if "Cell" in type(cell).__name__ else None
+
+
+def _note_cell(tx: Translator, name: str) -> None:
+    if (cell := cell_of(tx, name)) is None:
+        if not TRACKS_EVERY_CELL:
+            found = tx.stack[-1]
+            refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
         return
     # Old releases keep the source of a cell with the record of its changes.
     if (source := cell.source or getattr(vars(cell)[MUTATION_FIELD], "source", None)) is not None:

@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing
+from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node
 from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
@@ -25,8 +25,8 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
         node = waiting.pop()
         memory = _memory_of(node)
         for user in node.users:
-            if _is_checkpoint(user):
-                if node.op == "placeholder" or not _is_checkpoint(node.all_input_nodes[0]):
+            if is_checkpoint_node(user):
+                if node.op == "placeholder" or not is_checkpoint_node(node.all_input_nodes[0]):
                     waiting += [] if user in checkpoints else user.users
                     checkpoints[user] = None
             elif _memory_of(user) & memory:
@@ -34,7 +34,9 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
             elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
                 forbid_recomputing(user)
     if checkpoints:
-        kept = saved.memory_saved_by(node for node in nodes if not _is_checkpoint(node)) | written_memory(module.graph)
+        kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node)) | written_memory(
+            module.graph
+        )
         for checkpoint in checkpoints:
             fakes = tensors_of(checkpoint, *checkpoint.all_input_nodes)
             for result in (each for each in list(checkpoint.users) if each.target is operator.getitem):
@@ -46,10 +48,6 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
 
 def _memory_of(*nodes: Node) -> set[int]:
     return set().union(*map(storages_of, tensors_of(*nodes)))
-
-
-def _is_checkpoint(node: Node) -> bool:
-    return isinstance(node.target, HigherOrderOperator) and "checkpoint" in node.target.__name__
 
 
 def _save_result(result: Node) -> None:

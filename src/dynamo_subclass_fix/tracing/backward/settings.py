@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch._dynamo.variables import ConstantVariable, ConstDictVariable, ListVar
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of
 from dynamo_subclass_fix.torch_api.trackers import (
+    TRACKS_EVERY_CELL,
     Translator,
     is_a,
     is_unrealised,
@@ -29,6 +30,7 @@ from dynamo_subclass_fix.tracing.backward.assumptions import Path, Question, lik
 from dynamo_subclass_fix.tracing.backward.lookups import (
     Places,
     assume_places_stay,
+    cell_of,
     is_stored,
     receiver_of,
     refuse_if,
@@ -51,8 +53,20 @@ _LOOKUPS = (
 _UNKNOWN = object()
 
 
-def noting_settings() -> contextlib.AbstractContextManager[None]:
-    return watching_steps(functools.partial(_note_step, set()))
+class _Body(NamedTuple):
+    #: The attributes that it has set, as its second run will too.
+    stored: set[str]
+    #: By id, each cell of a closure that it has read, with what it found there last.
+    cells: dict[int, tuple[VariableTracker, VariableTracker]]
+
+
+@contextlib.contextmanager
+def noting_settings(tx: Translator) -> Iterator[None]:
+    body = _Body(set(), {})
+    with watching_steps(functools.partial(_note_step, body)):
+        yield
+    for cell, found in body.cells.values():  # The variable of a loop has moved on by the second run.
+        _refuse_later_change(tx, cell, "cell_contents", found)
 
 
 def _value_of(tracker: VariableTracker | None) -> object:
@@ -72,11 +86,15 @@ def _is_a_setting(found: VariableTracker) -> bool:
     return is_plain_tensor or is_a(found, SymNodeVariable) or type(_value_of(found)) in _SCALARS
 
 
-def _note_step(set_by_body: set[str], original: Callable[[Translator], object], tx: Translator) -> object:
+def _note_step(body: _Body, original: Callable[[Translator], object], tx: Translator) -> object:
     before, outcome = list(tx.stack), original(tx)
     opname, name = tx.current_instruction.opname, tx.current_instruction.argval
     if opname == "STORE_ATTR":
-        set_by_body.add(name)  # Its second run will set it too.
+        body.stored.add(name)
+    elif opname == "LOAD_DEREF" and (cell := cell_of(tx, name)) is not None:
+        body.cells[id(cell)] = (cell, tx.stack[-1])
+    elif opname == "LOAD_DEREF" and not TRACKS_EVERY_CELL:
+        _refuse_rebinding(tx, name, tx.stack[-1])
     if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
         return outcome
     found, places = tx.stack[-1], _PLACES.of(tx.output)
@@ -86,7 +104,7 @@ def _note_step(set_by_body: set[str], original: Callable[[Translator], object], 
         ):
             places[found.source, _question(tx)] = found
     elif opname == "LOAD_ATTR":
-        if _is_from_outside(holder := unwrapped(before[-1])) and name not in set_by_body and is_stored(holder, name):
+        if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
             _refuse_later_change(tx, holder, name, found)
             places[holder.source, ((True, name), *_question(tx))] = found
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
@@ -119,14 +137,22 @@ def _refuse_later_change(tx: Translator, holder: VariableTracker, name: str, fou
     """The check before backward compares with what the whole call has left."""
     earlier = pending_writes(tx, holder).get(name)
 
-    def is_changed() -> bool:
-        if (last := pending_writes(tx, holder).get(name)) is None or last is earlier:
-            return False
-        is_the_same = unwrapped(last) is unwrapped(found)
-        old, new = _value_of(found), _value_of(last)
-        return not is_the_same and not (type(old) in _SCALARS and likeness_test(old)(new))
+    refuse_if(
+        tx, holder, lambda: (last := pending_writes(tx, holder).get(name)) is not earlier and _differs(last, found)
+    )
 
-    refuse_if(tx, holder, is_changed)
+
+def _refuse_rebinding(tx: Translator, name: str, found: VariableTracker) -> None:
+    """Old releases keep a cell of the outermost frame among its local variables."""
+    root = tx.output.root_tx
+    if name in root.f_code.co_cellvars and not _differs(root.symbolic_locals.get(name), found):
+        refuse_if(tx, None, lambda: _differs(root.symbolic_locals.get(name), found))
+
+
+def _differs(now: VariableTracker | None, found: VariableTracker) -> bool:
+    if now is None or unwrapped(now) is unwrapped(found):
+        return False
+    return type(old := _value_of(found)) not in _SCALARS or not likeness_test(old)(_value_of(now))
 
 
 def _test_for(before: Any) -> Callable[[object], bool]:

@@ -13,6 +13,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.autograd import is_checkpoint_node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
@@ -30,7 +31,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     sequence_items,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward import recomputing
+from dynamo_subclass_fix.tracing.backward import recomputing, reentrant
 from dynamo_subclass_fix.tracing.backward.attributes import RECOMPUTED
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
@@ -142,7 +143,7 @@ def _trace_body(
     with _collecting(tx, None), contextlib.ExitStack() as scopes:
         if is_checkpoint and torch.is_grad_enabled():
             scopes.enter_context(RECOMPUTED.of(tx.output))
-            scopes.enter_context(noting_settings())
+            scopes.enter_context(noting_settings(tx))
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])
@@ -257,14 +258,14 @@ def _tensors_in(tracker: VariableTracker) -> Arguments:
 def _call_keeping_instances(
     original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
-    if given := instances_in(args, kwargs):
+    if instances_in(args, kwargs):
         original = without_dispatch(operator, original)
     is_reentrant = "use_reentrant" not in kwargs or known_value(kwargs["use_reentrant"].realize()) in (True, None)
     bodies: list[Arguments] = []
     effects_within, passing = tx.output.side_effects, len(_PASSING.of(tx.output))
     is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
     is_hooked = is_checkpoint and not is_reentrant
-    scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else recomputing.in_reentrant(tx, list(args[1:]))
+    scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else reentrant.in_reentrant(tx, list(args[1:]))
     if is_hooked:
         refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(list(args[1:]))))
     try:
@@ -277,14 +278,8 @@ def _call_keeping_instances(
         break_graph(Cause.SAVED_VIEW, happened)
     if not has_met_a_subclass(tx.output):
         return result.items[0]
-    if is_checkpoint and not is_fullgraph(tx):
-        recomputing.refuse_what_recomputing_shows(tx, given)
-    if is_checkpoint and is_reentrant:
-        is_tuple = is_a(returned := unwrapped(result.items[0]), variables.TupleVariable)
-        nested = [each for each in (sequence_items(returned) or [] if is_tuple else [returned]) if not is_tensor(each)]
-        recomputing.refuse_gradients_of_reentrant(
-            *(_tensors_in(new_tuple(each)) for each in (args[1:], [result], nested))
-        )
+    if is_checkpoint:
+        _refuse_second_run(tx, args, kwargs, result.items[0], is_reentrant)
     _remember_inputs(tx, effects_within)
     _restore_passing(tx, passing)
     places = list(_containers_and_tensors(result))
@@ -294,8 +289,25 @@ def _call_keeping_instances(
             if len(inside) != len(places):
                 _refuse(instance)
             container, key, outside = places[index]
-            container[key] = _bring_out(tx, operator, instance, outside)
+            container[key] = _bring_out(tx, operator, instance, outside, is_function=not is_hooked)
     return result.items[0]
+
+
+def _refuse_second_run(
+    tx: Translator, args: Arguments, kwargs: Keywords, result: VariableTracker, is_reentrant: bool
+) -> None:
+    """For a checkpoint that has just been traced."""
+    call = next(filter(is_checkpoint_node, reversed(tx.output.current_tracer.graph.nodes)))
+    if not is_fullgraph(tx):
+        recomputing.refuse_what_recomputing_shows(tx, instances_in(args, kwargs))
+    if "preserve_rng_state" in kwargs and known_value(kwargs["preserve_rng_state"].realize()) is False:
+        recomputing.refuse_drawing_anew(tx.output.nn_modules[call.args[0].target].graph)
+    if is_reentrant:
+        results = list(result.items) if is_a(result := unwrapped(result), variables.TupleVariable) else [result]
+        nested = [each for each in results if not is_tensor(each)]
+        reentrant.refuse_other_gradients(
+            tx, call, *(_tensors_in(new_tuple(each)) for each in (args[1:], results, nested))
+        )
 
 
 def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:
@@ -312,9 +324,9 @@ def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:
 
 
 def _bring_out(
-    tx: Translator, operator: VariableTracker, instance: Instance, outside: VariableTracker
+    tx: Translator, operator: VariableTracker, instance: Instance, outside: VariableTracker, is_function: bool
 ) -> VariableTracker:
-    """The object that a body returned, now over the operator's result."""
+    """The object that a body returned, now over the operator's result. A reentrant checkpoint is a function too."""
     if instance is not outside and is_within(tx.output.current_tracer, instance.home):
         if not isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable):
             return instance
@@ -336,7 +348,6 @@ def _bring_out(
     if instance is not outside:
         VariableTracker.visit(check, (instance.entries, instance.fields, instance.namespace))
     is_made_inside = not is_within(tx.output.current_tracer, instance.home)
-    is_function = isinstance(operator, higher_order_ops.AutogradFunctionApplyVariable)
     if is_function and is_made_inside and instance.is_view and vars(outside)["requires_grad"]:
         base = base_of(fake_of(outside))
         state_of(tx.output).viewed_by_functions[id(base)] = base

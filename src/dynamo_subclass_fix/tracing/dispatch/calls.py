@@ -34,7 +34,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward.activations import WATCHING_METHODS, note_create_graph, watch_gradient
-from dynamo_subclass_fix.tracing.backward.recomputing import note_question_about_autograd
+from dynamo_subclass_fix.tracing.backward.reentrant import note_question_about_autograd
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import note_plain_operands

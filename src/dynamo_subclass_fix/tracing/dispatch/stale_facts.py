@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     read_facts_again,
     run_assigned_item,
 )
-from dynamo_subclass_fix.tracing.backward.recomputing import note_question_about_autograd
+from dynamo_subclass_fix.tracing.backward.reentrant import note_question_about_autograd
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.failures import expects_an_error
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass

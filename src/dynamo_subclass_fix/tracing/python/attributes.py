@@ -15,7 +15,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, const, lazy, pin, pinned
 from dynamo_subclass_fix.tracing.backward.attributes import note_read
 from dynamo_subclass_fix.tracing.backward.overrides import note_class_use
-from dynamo_subclass_fix.tracing.backward.recomputing import refuse_reading_a_reentrants_argument
+from dynamo_subclass_fix.tracing.backward.reentrant import refuse_reading_a_reentrants_argument
 from dynamo_subclass_fix.tracing.boundary.journal import record_write
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor
 from dynamo_subclass_fix.tracing.dispatch.inlining import method_tracker

@@ -1,0 +1,105 @@
+"""A reentrant checkpoint, which in eager is an `autograd.Function` with a backward pass of its own.
+
+Dynamo traces it as any other checkpoint. Where the program could tell, the graph breaks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+import torch
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables import VariableTracker
+from torch.fx import Node
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, unwrapped
+from dynamo_subclass_fix.tracing.boundary.written_views import real_input
+from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
+
+#: For each reentrant checkpoint that is being traced, the tracer of the graph around it, and its arguments.
+_AROUND_REENTRANT: Note[list[tuple[SubgraphTracer, Arguments]]] = Note("around reentrant checkpoints", list)
+
+
+@contextlib.contextmanager
+def in_reentrant(tx: Translator, arguments: Arguments) -> Iterator[None]:
+    _AROUND_REENTRANT.of(tx.output).append((tx.output.current_tracer, list(map(unwrapped, arguments))))
+    try:
+        yield
+    finally:
+        _AROUND_REENTRANT.of(tx.output).pop()
+
+
+def note_question_about_autograd(tx: Translator, tensor: VariableTracker | None = None) -> None:
+    """For the grad mode, or a tensor's history. Eager first runs a reentrant body under `no_grad()`, and Dynamo not."""
+    if not ((around := _AROUND_REENTRANT.peek(tx.output)) and torch.is_grad_enabled()):
+        return
+    if tensor is not None:
+        proxy = tensor.as_proxy()
+        if is_within(around[0][0], proxy.tracer) or proxy.node.op == "placeholder" or not fake_of(tensor).requires_grad:
+            return
+    asker = next(frame for frame in frames_of(tx) if frame.f_globals.get("__name__") != "torch._tensor")
+    if not _chooses_a_faster_way(asker) and is_ours_by_the_end(tx, note_question_about_autograd):
+        _refuse("a reentrant checkpoint asks whether autograd records, which eager's does only in its second run")
+
+
+def _chooses_a_faster_way(frame: Translator) -> bool:
+    """Torch's layers do, as does code that may spare itself an `autograd.Function` or asks whether it is compiled."""
+    is_torchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+    return is_torchs or any(name == "apply" or name.endswith("_compiling") for name in frame.f_code.co_names)
+
+
+def refuse_reading_a_reentrants_argument(tx: Translator, instance: Instance, name: str) -> None:
+    """Eager recomputes on `argument.detach()`, which has no attributes unless the class hands them on."""
+    if not any(instance is each for _, given in _AROUND_REENTRANT.peek(tx.output) or () for each in given):
+        return
+    hands_on = has_own_torch_function(instance.class_type) or "detach" in overridden_names(instance.class_type)
+    if torch.is_grad_enabled() and not hands_on:
+        _refuse(f"a reentrant checkpoint reads `{name}` of an argument, which eager's second run gets detached")
+
+
+def refuse_other_gradients(
+    tx: Translator, call: Node, arguments: Arguments, results: Arguments, nested: Arguments
+) -> None:
+    """The results include those that are nested in a list or the like."""
+    if not torch.is_grad_enabled():
+        return
+    if not any(map(_is_trained, arguments)):
+        if any(map(_is_trained, results)):
+            _refuse("no argument of a reentrant checkpoint requires grad, so eager gives the weights in it no gradient")
+        return
+    if any(map(_is_trained, nested)):
+        _refuse("a reentrant checkpoint returns a tensor within a container, to which eager passes no gradient")
+    if is_fullgraph(tx):
+        return
+    untrained = {
+        each.as_proxy().node for each in results if fake_of(each).is_floating_point() and not _is_trained(each)
+    }
+
+    def is_kept() -> bool:
+        return any(each.as_proxy().node in untrained for each in held_tensors(tx.output))
+
+    if untrained and proved_wrong(tx, refuse_other_gradients, is_kept):
+        _refuse("a reentrant checkpoint returns a constant, which in eager requires grad")
+    shared = (node for node in call.all_input_nodes if "grapharg" in node.meta and node.users.keys() - {call})
+    reals = (real_input(tx.output, node) for node in shared if any(fake.requires_grad for fake in tensors_of(node)))
+    if any(tensor_property(real, "_backward_hooks") for real in reals):
+        _refuse("a weight with a hook is used in a reentrant checkpoint and elsewhere, so eager runs the hook twice")
+
+
+def _is_trained(tensor: VariableTracker) -> bool:
+    """On old releases only the tracker knows it of the result of an `autograd.Function`."""
+    return fake_of(tensor).requires_grad or bool(vars(tensor).get("requires_grad"))
+
+
+def _refuse(happened: str) -> NoReturn:
+    break_graph(Cause.RECOMPUTED, happened, "Pass use_reentrant=False")
