@@ -126,6 +126,28 @@ Tally.apply({x}, {s}); Wrap.apply({x}); Pack.apply({x}); Unpack.apply({x}); Pack
         torch_functions=(members.HALVES_PRODUCTS,),
         training=1,
     ),
+    "checkpoints": Theme(
+        expressions=split("""\
+checkpoint(torch.mul, {x}, {s}, use_reentrant=False); checkpoint(torch.mul, {x}, {s}, use_reentrant=True)
+checkpoint(lambda x: (x * a.k).sin(), {x}, use_reentrant=False); checkpoint(lambda x: x @ a, {x}, use_reentrant=True)
+checkpoint(lambda x: (x * Sub.k).exp(), {x}, use_reentrant=False); {x} * {y}; {x}.sin()"""),
+        effects=split("{x}.mul_({y}); {x}.relu_(); a.k += 1"),
+        changes=split("a.k += 1; Sub.k = 4; a.data.mul_(2); a.data = noise()"),
+        training=1,
+    ),
+    "leaves and views": Theme(
+        expressions=split("{x} * b; {x}.view(3, 3); {x}.t(); torch.stack(list({x}))"),
+        blocks=(
+            "with torch.no_grad():\n    b.mul_(2)",
+            "with torch.no_grad():\n    {x}.add_(1)",
+            "with torch.no_grad():\n    {v} = {x}[:]",
+            "{v} = {x}.detach().requires_grad_()",
+        ),
+        changes=split("with torch.no_grad(): b.add_(1); p = r[0]; b = r[-1].detach().requires_grad_()"),
+        calls=("torch.no_grad()",),
+        second_inputs=("new(Sub, noise(), False, {k}).detach().requires_grad_({g})",),
+        training=0.8,
+    ),
     "overlap": Theme(
         effects=split("a.add_(1); b.mul_(2); p.sub_(1); b[0] = 2; a.data.mul_(2); a.w.add_(1)"),
         expressions=split("a * 1; b * 1; a + b; p + a; a.w + b"),

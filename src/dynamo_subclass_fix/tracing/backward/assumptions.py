@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import inspect
+import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -125,7 +126,7 @@ class AttributeStays(NamedTuple):
     """The attribute of an instance or a class keeps its value, as does all that the program used within it."""
 
     name: str
-    paths: Sequence[Path]
+    paths: Paths
 
     def __call__(self, subject: object) -> Check:
         # A strong reference to a result would close a cycle through its `grad_fn`, which no collection breaks.
@@ -139,18 +140,38 @@ class AttributeStays(NamedTuple):
 
         return check
 
-    def _values(self, subject: object) -> Iterator[object]:
-        for path in self.paths:
-            yield follow(_stored(subject, self.name), path)
+    def _values(self, subject: object) -> list[object]:
+        return self.paths.follow(_stored(subject, self.name))
 
 
-def follow(value: Any, path: Path) -> object:
-    """What lies at the end of the path, or a mark of its absence."""
-    with contextlib.suppress(AttributeError, LookupError, TypeError), torch._C.DisableTorchFunction():
-        for is_attribute, key in path:
-            value = getattr(value, key) if is_attribute else key(value) if type(key) is Question else value[key]
-        return value
-    return _ABSENT
+class Paths:
+    """Ways into one value. A model's have most of their steps in common, and each of those is taken once."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.paths, places = list(paths), dict[Path, int]({(): 0})
+        self._steps: list[tuple[int, Callable[[Any], object]]] = []
+        for start in (path[:length] for path in self.paths for length in range(1, len(path) + 1)):
+            if start not in places:
+                places[start] = len(places)
+                self._steps.append((places[start[:-1]], _taking(*start[-1])))
+        self._ends = [places[path] for path in self.paths]
+
+    def follow(self, root: object) -> list[object]:
+        """What lies at the end of each, or a mark of its absence."""
+        values = [root]
+        with torch._C.DisableTorchFunction():
+            for place, take in self._steps:
+                try:
+                    values.append(_ABSENT if values[place] is _ABSENT else take(values[place]))
+                except (AttributeError, LookupError, TypeError):
+                    values.append(_ABSENT)
+        return [values[end] for end in self._ends]
+
+
+def _taking(is_attribute: bool, key: Any) -> Callable[[Any], object]:
+    if type(key) is Question:
+        return key
+    return operator.attrgetter(key) if is_attribute else operator.itemgetter(key)
 
 
 def _stored(subject: object, name: str) -> object:

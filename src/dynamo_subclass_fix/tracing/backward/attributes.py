@@ -15,7 +15,7 @@ from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, step_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items, is_a, pending_writes, unwrapped
-from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Path
+from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Path, Paths
 from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.python.objects import is_changed
@@ -77,7 +77,7 @@ def assume_reads_stay(tx: Translator) -> None:
     paths = _paths_used(tx.output, {value.source for value in reads.values() if value is not None and value.source})
     for (owner, name), value in reads.items():
         within = () if value is None or value.source is None else paths[value.source]
-        assume(tx, AttributeStays(name, [(), *within]), owner)
+        assume(tx, AttributeStays(name, Paths([(), *within])), owner)
 
 
 def _paths_used(output: OutputGraph, roots: set[Source]) -> dict[Source, set[Path]]:

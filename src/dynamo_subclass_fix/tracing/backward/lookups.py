@@ -10,7 +10,7 @@ import inspect
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -44,7 +44,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unrealised_value,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward.assumptions import Check, Path, changed, follow, likeness_test
+from dynamo_subclass_fix.tracing.backward.assumptions import Check, Path, Paths, changed, likeness_test
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.classes import find_in_mro
 from dynamo_subclass_fix.tracing.python.objects import is_changed
@@ -208,17 +208,17 @@ def refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callab
 
 
 class _PathsStay(NamedTuple):
-    paths: Sequence[Path]
+    paths: Paths
     make_test: TestMaker
 
     def __call__(self, root: Any) -> Check:
         # An object may hold a result, and so close a cycle through its `grad_fn`, which no collection breaks.
         find = weakref.ref(root) if type(root).__weakrefoffset__ else lambda: root
-        tests = [self.make_test(follow(root, path)) for path in self.paths]
+        tests = list(map(self.make_test, self.paths.follow(root)))
 
         def check() -> str | None:
-            pairs = () if (alive := find()) is None else zip(self.paths, tests)
-            wrong = next((path for path, test in pairs if not test(follow(alive, path))), None)
+            values = () if (alive := find()) is None else self.paths.follow(alive)
+            wrong = next((path for path, test, now in zip(self.paths.paths, tests, values) if not test(now)), None)
             return None if wrong is None else changed(f"{_label(wrong)}, which a backward reads,")
 
         return check
@@ -280,4 +280,4 @@ def assume_places_stay(tx: Translator, places: Places, make_test: TestMaker) -> 
             paths[root].update({whole: None} if whole or found is not None else {})
     for root, wanted in paths.items():
         if wanted:
-            assume(tx, _PathsStay(list(wanted), make_test), root or pin(tx, tx.output.global_scope))
+            assume(tx, _PathsStay(Paths(wanted), make_test), root or pin(tx, tx.output.global_scope))
