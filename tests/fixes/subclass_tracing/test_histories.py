@@ -16,10 +16,18 @@ from random_programs.writing import (
     program,
 )
 
+from harness import needs_torch
+
 WITHOUT_GRAD = f"with torch.no_grad(): {CALL}"
 LEAF_VIEW = "a = b = new(Sub, noise(), True, 2).detach().requires_grad_(); p = noise()"
 SINE = "checkpoint(torch.sin, a, use_reentrant=False)"
 BREAK = "torch._dynamo.graph_break()"
+ADDS = """\
+@classmethod
+def __torch_function__(cls, func, types, args=(), kwargs=None):
+    return torch.add(*args) if func is torch.mul else super().__torch_function__(func, types, args, kwargs or {})"""
+DOUBLES_ITEMS = "def __getitem__(self, index):\n    return super().__getitem__(index) * 2"
+PRODUCT = "v = checkpoint(torch.mul, b, a, use_reentrant=True)"
 
 ONE_GRAPH = {
     "leaf that is a view, written and then used": program(
@@ -65,6 +73,15 @@ ONE_GRAPH = {
         TRAINED,
         CALL,
         BACKWARD,
+    ),
+    "override fires in both runs of a reentrant checkpoint": program(
+        f"{PRODUCT}.as_subclass(torch.Tensor)", "v", TRAINED, CALL, BACKWARD, members=(ADDS,)
+    ),
+    "view that an overridden method has taken": program(
+        "v = a[:]", "v", TRAINED, WITHOUT_GRAD, members=(KEEPING, DOUBLES_ITEMS)
+    ),
+    "view from no_grad of a leaf that is a view": program(
+        "with torch.no_grad(): u = a.view(3, 3); v = u.sin()", "v", LEAF_VIEW, CALL
     ),
     "view from no_grad of a value that stays inside": program(
         "u = a + 1; with torch.no_grad(): v = u.view(3, 3)", "v", TRAINED, CALL
@@ -134,6 +151,16 @@ MAY_BREAK = {
         BACKWARD,
         **PARAMETER,
     ),
+    "override does not fire in the second run of a checkpoint": program(
+        PRODUCT, "v", TRAINED, CALL, "backward(r[0].sum())", members=(ADDS,)
+    ),
+    "two plain inputs count their writes together": program(
+        "u = a * 1; with torch.no_grad(): b.mul_(2); v = p.view(3, 3)",
+        "v",
+        TRAINED,
+        "b = p.detach().requires_grad_()",
+        CALL,
+    ),
     "saved data of an input replaced": program(
         "u = b.data; v = a * u; u.data = v.data", "v", TRAINED, "b = noise()", CALL, BACKWARD
     ),
@@ -184,6 +211,9 @@ BREAKS = {
         CALL,
         BACKWARD,
     ),
+    "parameter with an override enters a reentrant checkpoint": program(
+        PRODUCT, "v", TRAINED, CALL, BACKWARD, members=(ADDS,), **PARAMETER
+    ),
     "rows shifted by assignment": program("a[1:] = a[:-1]", "a", FROZEN, CALL),
     "rows shifted by copying": program("a[1:].copy_(a[:-1])", "a", FROZEN, CALL),
     **{
@@ -222,3 +252,14 @@ def test_behaves_as_in_eager(case):
 def test_whole_graph_is_refused(case):
     verdict = judge(case, fullgraph=True)
     assert verdict.outcome is Outcome.NEEDS_BREAK, report(case, verdict)
+
+
+def test_backward_raises_where_a_reentrant_checkpoint_would_lose_its_override():
+    loss = "backward(plain_loss(r).as_subclass(Sub))"
+    case = program(f"{PRODUCT}.as_subclass(torch.Tensor)", "v", TRAINED, CALL, loss, members=(ADDS,))
+    assert judge(case, fullgraph=True).outcome is Outcome.REFUSED
+
+
+@needs_torch(2, 6, "Dynamo shows which cells have ended")
+def test_override_in_a_checkpoint_with_a_plain_result_causes_no_break():
+    assert judge(ONE_GRAPH["override fires in both runs of a reentrant checkpoint"]).outcome is Outcome.UNBROKEN

@@ -49,7 +49,7 @@ class Question(NamedTuple):
     constant: object
     is_on_the_left: bool
 
-    def __call__(self, value: object) -> object:
+    def ask(self, value: object) -> object:
         return self.compare(value, self.constant) if self.is_on_the_left else self.compare(self.constant, value)
 
 
@@ -116,9 +116,9 @@ class Assumptions:
             return None
         return (
             f"`__torch_function__` is {'on' if is_on else 'off'} in this backward pass, as the loss is "
-            f"{'a plain tensor' if is_on else 'of a subclass'}, but an `autograd.Function`'s backward was "
-            "compiled for the opposite. Compute on `tensor.as_subclass(torch.Tensor)` in that backward, or convert "
-            "the loss"
+            f"{'a plain tensor' if is_on else 'of a subclass'}, but an `autograd.Function`'s backward or a "
+            "reentrant checkpoint was compiled for the opposite. Compute on `tensor.as_subclass(torch.Tensor)` in it, "
+            "or convert the loss"
         )
 
 
@@ -170,7 +170,7 @@ class Paths:
 
 def _taking(is_attribute: bool, key: Any) -> Callable[[Any], object]:
     if type(key) is Question:
-        return key
+        return key.ask
     return operator.attrgetter(key) if is_attribute else operator.itemgetter(key)
 
 

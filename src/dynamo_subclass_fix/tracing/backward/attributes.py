@@ -16,16 +16,14 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, step_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, dict_items, is_a, pending_writes, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import AttributeStays, Path, Paths
-from dynamo_subclass_fix.tracing.backward.overrides import current_backward
+from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.python.objects import is_changed
-from dynamo_subclass_fix.tracing.state import Scope, state_of
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Class, Instance, is_input
 
 #: Each attribute that a backward has read, by its owner and its name, with the value that it found.
 _READS: Note[dict[tuple[VariableTracker, str], VariableTracker | None]] = Note("backward reads", dict)
-#: Entered within the body of a checkpoint, which eager runs again in the backward pass.
-RECOMPUTED = Note("recomputed", Scope)
 
 
 def note_read(tx: Translator, owner: Instance | Class, name: str, value: VariableTracker | None) -> None:

@@ -44,7 +44,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unrealised_value,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward.assumptions import Check, Path, Paths, changed, likeness_test
+from dynamo_subclass_fix.tracing.backward.assumptions import Check, Path, Paths, Question, changed, likeness_test
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.classes import find_in_mro
 from dynamo_subclass_fix.tracing.python.objects import is_changed
@@ -225,7 +225,7 @@ class _PathsStay(NamedTuple):
 
 
 def _label(path: Path) -> str:
-    keys = [key for _, key in path if not callable(key)]
+    keys = [key for _, key in path if type(key) is not Question]
     return f"`{keys[-1]}`" if keys and keys[-1] != "cell_contents" else "a variable"
 
 

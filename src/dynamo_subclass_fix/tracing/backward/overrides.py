@@ -7,6 +7,7 @@ way. Otherwise the graph breaks if the loss may well be an instance; failing tha
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
@@ -19,13 +20,14 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
 from dynamo_subclass_fix.tracing.backward.gradients import note_backward
 from dynamo_subclass_fix.tracing.classes import NO_DISPATCH, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of
 from dynamo_subclass_fix.tracing.dispatch.probe import OverrideCall
 from dynamo_subclass_fix.tracing.state import Scope, has_met_a_subclass, state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, NativeFunction, instances_in, is_tensor, leaves
+from dynamo_subclass_fix.tracing.trackers import Instance, NativeFunction, fake_of, instances_in, is_tensor, leaves
 
 Traced = TypeVar("Traced")
 _COMPUTE_NOTHING = (torch.ops.aten.alias.default, torch.detach)
@@ -63,7 +65,7 @@ def trace_backward(
     tx: Translator, results: Arguments, trace: Callable[[], Traced], returned: Callable[[Traced], VariableTracker]
 ) -> Traced:
     """`results` are those whose gradients it is given. If one has an override, the loss is likely to have it too."""
-    backward = TracedBackward(tx, expects_dispatch=not any(map(_has_dispatch, instances_in(results))))
+    backward = TracedBackward(tx, expects_dispatch=not any(map(has_dispatch, instances_in(results))))
     is_retried = has_failed(tx, backward.key)
     note_backward(tx.output)
     if has_failed(tx, Cause.GRADIENT_CLASS):
@@ -84,7 +86,7 @@ def trace_backward(
         _BACKWARD.set(tx.output, outer)
 
 
-def _has_dispatch(instance: Instance) -> bool:
+def has_dispatch(instance: Instance) -> bool:
     return find_in_mro(instance.class_type, "__torch_function__") is not NO_DISPATCH
 
 
@@ -112,55 +114,76 @@ class _Call(NamedTuple):
     result: VariableTracker
     operations: int
 
+    def is_like(self, arguments: Arguments, result: VariableTracker, operations: int) -> bool:
+        return operations == self.operations and _are_alike([*arguments, result], [*self.arguments, self.result])
+
 
 class _WatchedFunction(NativeFunction):
     """The `func` that an override is given, which notes how it is called."""
 
-    _nonvar_fields = NativeFunction._nonvar_fields | {"calls"}
+    _nonvar_fields = NativeFunction._nonvar_fields | {"calls", "count"}
     calls: list[_Call]
+    count: Callable[[], int]
 
     def call_function(self, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
-        before = _operations(tx)
+        before = self.count()
         result = super().call_function(tx, args, kwargs)
-        self.calls.append(_Call([*args, *kwargs.values()], result, _operations(tx) - before))
+        self.calls.append(_Call([*args, *kwargs.values()], result, self.count() - before))
         return result
+
+
+class RecomputedBody:
+    """That of a checkpoint. Eager runs it again within the backward pass, where overrides may not fire."""
+
+    def __init__(self) -> None:
+        self.in_override = Scope()
+        #: The instances whose overrides have made a difference to a value with a history.
+        self.overriding: list[Instance] = []
+
+
+#: The innermost one that is being traced with grad mode on.
+RECOMPUTED: Note[RecomputedBody | None] = Note("recomputed", lambda: None)
 
 
 def ask_overrides(
     tx: Translator, call: OverrideCall, ask: Callable[[VariableTracker], VariableTracker]
 ) -> VariableTracker:
-    """The result of `ask(func)`. Within a backward, this also finds out whether the overrides made a difference."""
-    state, backward = state_of(tx.output), current_backward(tx.output)
-    if backward is None or backward.in_override:
-        result = ask(NativeFunction(call.function))
-        state.class_spreads = state.class_spreads or (backward is None and bool(instances_in([result])))
-        return result
-    function, before, given = (
-        _WatchedFunction(call.function),
-        _operations(tx),
-        [*call.args, *(call.kwargs or {}).values()],
-    )
-    function.calls = []
-    try:
-        with backward.in_override:
-            result = ask(function)
-    except Unsupported:
-        backward.depend_on_dispatch()  # With dispatch off, the backward may well be traceable.
-        raise
-    backward.guessed.update(set(instances_in([result])) - set(instances_in(given)))
-    passed_on = function.calls[0] if len(function.calls) == 1 else None
-    if (
-        passed_on is None
-        or passed_on.operations != _operations(tx) - before
-        or not _are_alike([*given, result], [*passed_on.arguments, passed_on.result])
-    ):
+    """The result of `ask(func)`. For code of the backward pass, this finds out if the overrides made a difference."""
+    state, backward, body = state_of(tx.output), current_backward(tx.output), RECOMPUTED.peek(tx.output)
+    watcher, given = backward or body, [*call.args, *(call.kwargs or {}).values()]
+    if watcher is None or watcher.in_override:
+        result, is_passed_on = ask(NativeFunction(call.function)), True
+    else:
+        function = _WatchedFunction(call.function)
+        function.calls, function.count = [], functools.partial(_operations, tx, only_trained=backward is None)
+        before = function.count()
+        try:
+            with watcher.in_override:
+                result = ask(function)
+        except Unsupported:
+            if backward is not None:
+                backward.depend_on_dispatch()  # With dispatch off, the backward may well be traceable.
+            raise
+        is_passed_on = len(function.calls) == 1 and function.calls[0].is_like(given, result, function.count() - before)
+        if backward is not None:
+            backward.guessed.update(set(instances_in([result])) - set(instances_in(given)))
+    if backward is None:
+        state.class_spreads = state.class_spreads or bool(instances_in([result]))
+        if (
+            body
+            and not is_passed_on
+            and any(fake_of(each).requires_grad for each in leaves([result]) if is_tensor(each))
+        ):
+            body.overriding += instances_in(given)
+    elif not is_passed_on:
         backward.depend_on_dispatch()
     return result
 
 
-def _operations(tx: Translator) -> int:
+def _operations(tx: Translator, only_trained: bool) -> int:
     nodes = tx.output.current_tracer.graph.nodes
-    return sum(node.op.startswith("call_") and node.target not in _COMPUTE_NOTHING for node in nodes)
+    calls = (node for node in nodes if node.op.startswith("call_") and node.target not in _COMPUTE_NOTHING)
+    return sum(not only_trained or any(fake.requires_grad for fake in tensors_of(node)) for node in calls)
 
 
 def _are_alike(first: Arguments, second: Arguments) -> bool:

@@ -20,7 +20,7 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
     """The places are those of the instances among the graph's inputs."""
     nodes = list(module.graph.nodes)
     waiting = [node for place, node in enumerate(n for n in nodes if n.op == "placeholder") if place in places]
-    checkpoints: dict[Node, None] = {}
+    checkpoints = set[Node]()
     while waiting:
         node = waiting.pop()
         memory = _memory_of(node)
@@ -28,16 +28,16 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
             if is_checkpoint_node(user):
                 if node.op == "placeholder" or not is_checkpoint_node(node.all_input_nodes[0]):
                     waiting += [] if user in checkpoints else user.users
-                    checkpoints[user] = None
+                    checkpoints.add(user)
             elif _memory_of(user) & memory:
                 waiting += [user] if user.all_input_nodes[0] is node else []
             elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
                 forbid_recomputing(user)
-    if checkpoints:
+    if every_checkpoint := list(filter(is_checkpoint_node, nodes)):
         kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node)) | written_memory(
             module.graph
         )
-        for checkpoint in checkpoints:
+        for checkpoint in every_checkpoint:
             fakes = tensors_of(checkpoint, *checkpoint.all_input_nodes)
             for result in (each for each in list(checkpoint.users) if each.target is operator.getitem):
                 memory = _memory_of(result)

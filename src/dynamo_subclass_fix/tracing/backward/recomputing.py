@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.memory import bare_name, has_tag, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.backward import reentrant
+from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
+from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import state_of
-from dynamo_subclass_fix.tracing.trackers import Instance
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
+
+
+@contextlib.contextmanager
+def tracing_a_body(tx: Translator) -> Iterator[None]:
+    outer = RECOMPUTED.peek(tx.output)
+    RECOMPUTED.set(tx.output, body := RecomputedBody())
+    try:
+        with noting_settings(tx):
+            yield
+    finally:
+        RECOMPUTED.set(tx.output, outer)
+    if not body.overriding:
+        return
+
+    def may_be_the_loss() -> bool:
+        made = (each for each in instances_in(held_tensors(tx.output)) if each.real is None)
+        return any(has_dispatch(each) and fake_of(each).requires_grad for each in made)
+
+    if not is_fullgraph(tx) and proved_wrong(tx, tracing_a_body, may_be_the_loss):
+        happened = "an override matters within a checkpoint, and fires in eager's second run only if the loss is plain"
+        break_graph(Cause.RECOMPUTED, happened, "Return a plain tensor")
+    reentrant.depend_on_overrides(tx, body.overriding)
 
 
 def refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None:

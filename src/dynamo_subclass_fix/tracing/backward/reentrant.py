@@ -24,6 +24,7 @@ from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 #: For each reentrant checkpoint that is being traced, the tracer of the graph around it, and its arguments.
@@ -60,11 +61,25 @@ def _chooses_a_faster_way(frame: Translator) -> bool:
 
 def refuse_reading_a_reentrants_argument(tx: Translator, instance: Instance, name: str) -> None:
     """Eager recomputes on `argument.detach()`, which has no attributes unless the class hands them on."""
-    if not any(instance is each for _, given in _AROUND_REENTRANT.peek(tx.output) or () for each in given):
+    if not _is_an_argument(tx, instance):
         return
     hands_on = has_own_torch_function(instance.class_type) or "detach" in overridden_names(instance.class_type)
     if torch.is_grad_enabled() and not hands_on:
         _refuse(f"a reentrant checkpoint reads `{name}` of an argument, which eager's second run gets detached")
+
+
+def depend_on_overrides(tx: Translator, overriding: list[Instance]) -> None:
+    """Eager's gradient is that of the second run alone, so the overrides of these must fire in it too."""
+    if not _AROUND_REENTRANT.peek(tx.output):
+        return
+    for instance in overriding:
+        if issubclass(instance.class_type, torch.nn.Parameter) and _is_an_argument(tx, instance):
+            _refuse(f"a {instance.class_type.__name__} is an argument of a reentrant checkpoint, which detaches it")
+    state_of(tx.output).assumptions.expect_dispatch(True)
+
+
+def _is_an_argument(tx: Translator, instance: Instance) -> bool:
+    return any(instance is each for _, given in _AROUND_REENTRANT.peek(tx.output) or () for each in given)
 
 
 def refuse_other_gradients(

@@ -13,8 +13,10 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
+    is_no_grad_view,
     is_trained_leaf,
     storages_of,
+    tensor_property,
     tensors_of,
     times_written,
 )
@@ -61,6 +63,13 @@ def _writes_to_data_of_a_leafs_view(output: OutputGraph, graph: Graph) -> bool:
     written = ((node, real_input(output, node)) for node in written_inputs(output))
     views = (node for node, real in written if has_history(real) and is_trained_leaf(base_of(real)))
     return any(is_written_through_data(output, node) for node in views)
+
+
+def _views_a_leaf_that_is_a_view(output: OutputGraph, graph: Graph) -> bool:
+    """Such a view from `no_grad()` requires grad only if the leaf's base does, which its stand-in does not have."""
+    bases = {id(base_of(fake)) for fake in tensors_of(*graph.nodes) if is_no_grad_view(fake) and fake.requires_grad}
+    inputs = (node for node in graph.nodes if node.op == "placeholder" and id(node.meta.get("example_value")) in bases)
+    return any(not tensor_property(base_of(real_input(output, node)), "requires_grad") for node in inputs)
 
 
 def _gives_operators_both_forms(output: OutputGraph, graph: Graph) -> bool:
@@ -120,6 +129,7 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     ),
     _writes_to_an_inference_input: "the graph enters inference mode and writes to an inference tensor from outside",
     _writes_to_data_of_a_leafs_view: "the graph writes through `.data` to a view of a leaf that requires grad",
+    _views_a_leaf_that_is_a_view: "the graph takes a view under `no_grad()` of a leaf that is itself a view",
     _gives_operators_both_forms: "custom operators are given both an instance and a plain tensor with its values",
     _returns_a_trained_alias: (
         "the graph writes a value that requires grad to a detached alias of an input, and returns it"

@@ -32,13 +32,11 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward import recomputing, reentrant
-from dynamo_subclass_fix.tracing.backward.attributes import RECOMPUTED
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
-from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -140,10 +138,8 @@ def _trace_body(
                 order_inputs_of_forward(tx)
         return traced
     is_checkpoint = "checkpoint" in description
-    with _collecting(tx, None), contextlib.ExitStack() as scopes:
-        if is_checkpoint and torch.is_grad_enabled():
-            scopes.enter_context(RECOMPUTED.of(tx.output))
-            scopes.enter_context(noting_settings(tx))
+    is_recomputed = is_checkpoint and torch.is_grad_enabled()
+    with _collecting(tx, None), recomputing.tracing_a_body(tx) if is_recomputed else contextlib.nullcontext():
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])

@@ -37,7 +37,7 @@ def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
     """Detach those whose base stays within the graph. The result wraps its compiled form, to make views again."""
     graph = module.graph
     ending = list(graph.nodes)[-1]
-    results, remade = list(ending.args[0]), dict[int, bool]()
+    results, remade = list(ending.args[0]), dict[int, tuple[bool, bool]]()
     views = [(at, result) for at, result in enumerate(results) if _is_untrained_view(result)]
     fakes = tensors_of(*ending.all_input_nodes) if views else ()
     sharers = collections.Counter(storage for fake in fakes for storage in storages_of(fake))
@@ -50,7 +50,7 @@ def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
             results[at].meta["example_value"] = fake.detach()
         was_stale = id(fake) not in given and (is_stale(fake) or _is_overwritten_by_another_input(view))
         if is_alone or was_stale:
-            remade[at] = was_stale
+            remade[at] = (is_alone, was_stale)
     if not remade:
         return lambda run: run
     ending.args = (tuple(results),)
@@ -58,11 +58,11 @@ def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
     return lambda run: functools.partial(_remaking, remade, run)
 
 
-def _remaking(remade: dict[int, bool], run: Run, *inputs: object) -> list[object]:
+def _remaking(remade: dict[int, tuple[bool, bool]], run: Run, *inputs: object) -> list[object]:
     results = list(run(*inputs))
     with torch._C.DisableTorchFunction():
-        for at, was_stale in remade.items():
-            view = results[at] if results[at].requires_grad else _view_of_a_leaf(results[at])
+        for at, (is_alone, was_stale) in remade.items():
+            view = _view_of_a_leaf(results[at]) if is_alone else results[at]
             results[at] = as_untrained_view(view, Tensor, was_stale)
     return results
 

@@ -5,6 +5,7 @@ Autograd compares it before a backward pass, and programs key their caches on it
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable
@@ -76,6 +77,9 @@ def eagers_counts(output: OutputGraph) -> Counts:
     inputs = [(node, node.meta["grapharg"].example) for node in graph.nodes if node.op == "placeholder"]
     ours = (node for node, example in inputs if id(example) in stand_ins or is_users_wrapper(type(example)))
     memory = {storage for fake in tensors_of(*ours) for storage in storages_of(fake)}
+    # An input that is left as it was would set back the counter of another that it shares.
+    given = (storage for fake in tensors_of(*written) for storage in storages_of(fake))
+    memory |= {storage for storage, count in collections.Counter(given).items() if count > 1}
     with torch._C.DisableTorchFunction():
         uncounted = _uncounted(graph)
         for place, (node, example) in enumerate(inputs):

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
 from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, storages_of, tensors_of
-from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import is_torch_code, is_traced_class, is_users_wrapper
 
 Run = Callable[..., Sequence[Any]]
 _SWITCHES = (torch._C._set_grad_enabled, _enter_inference_mode, _exit_inference_mode)
@@ -91,15 +91,27 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     ending = Graph()
     inputs = (node for node in nodes if node.op == "placeholder")
     copies = {node: ending.placeholder(node.name) for node in (*inputs, *returned)}
+    viewed = {
+        each: None for node in nodes if node in moved for each in node.all_input_nodes if each.op == "placeholder"
+    }
+    aliases = {node: ending.call_function(_as_plain, (copies[node],)) for node in viewed}
     if switches := {node for node in nodes if node.target in _SWITCHES}:
         ending.call_function(torch._C._set_grad_enabled, (torch.is_grad_enabled(),))
     for node in filter((moved | switches).__contains__, nodes):
-        copies[node] = ending.node_copy(node, copies.__getitem__)
+        copies[node] = ending.node_copy(node, lambda each: aliases.get(each, copies[each]))
     ending.output(tuple(copies[each] if isinstance(each, Node) else each for each in results))
     finish = GraphModule(torch.nn.Module(), ending).forward
     nodes[-1].args = (tuple(returned),)
     module.recompile()
     return lambda run: lambda *given: _without_overrides(finish, *given, *run(*given))
+
+
+def _as_plain(value: object) -> object:
+    """An instance may override the method that takes the view, and that was traced."""
+    if not is_traced_class(type(value)):
+        return value
+    with torch.enable_grad():
+        return torch.Tensor.as_subclass(value, torch.Tensor)  # type: ignore[arg-type]
 
 
 def _without_overrides(finish: Run, *values: object) -> Sequence[Any]:

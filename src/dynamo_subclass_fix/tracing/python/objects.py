@@ -47,14 +47,22 @@ def stored_values(tx: Translator) -> list[list[Any]]:
     return [changed, list(effects.store_attr_mutations.values())]
 
 
+def _is_new_cell(owner: object) -> bool:
+    return "Cell" in type(owner).__name__ and isinstance(vars(owner).get(MUTATION_FIELD), AttributeMutationNew)
+
+
 def held_tensors(output: OutputGraph) -> list[VariableTracker]:
     """The tensors that the program can still reach."""
     held: list[VariableTracker] = []
     is_returning = output.root_tx.current_instruction.opname.startswith("RETURN_")
     frames = [[frame.stack, {} if is_returning else frame.symbolic_locals] for frame in frames_of(output.current_tx)]
-    changed, attributes = stored_values(output.root_tx)
-    containers = [each for each in changed if not is_a(each, TensorVariable)]
-    VariableTracker.visit(held.append, [frames, containers, attributes])
+    changed, written = stored_values(output.root_tx)[0], dict(output.side_effects.store_attr_mutations)
+    # A cell that the traced code has made counts only if something holds it.
+    cells = {id(each): written.pop(each) for each in list(written) if _is_new_cell(each)}
+    waiting = [frames, [each for each in changed if not is_a(each, TensorVariable) and id(each) not in cells], written]
+    while waiting:
+        VariableTracker.visit(held.append, waiting)
+        waiting = [cells.pop(id(each)) for each in held if id(each) in cells]
     return [each for each in held if is_a(each, TensorVariable)]
 
 
