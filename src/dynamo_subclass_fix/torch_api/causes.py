@@ -163,7 +163,7 @@ class Cause(enum.Enum):
     )
     RECOMPUTED = (
         Topic.SUBCLASS,
-        "a `checkpoint` whose second run would show, as in a buffer; a reentrant one without a trained argument",
+        "a `checkpoint` whose second run in eager would show, or would differ from its first",
         "Keep that step, such as a batch norm, outside the checkpoint, or allow graph breaks",
     )
     CONTEXT_MARK = (

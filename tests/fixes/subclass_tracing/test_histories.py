@@ -161,6 +161,23 @@ MAY_BREAK = {
         "b = p.detach().requires_grad_()",
         CALL,
     ),
+    "method of an argument is lost in the second run": program(
+        "v = checkpoint(lambda x: x @ p, a, use_reentrant=True)",
+        "v",
+        TRAINED,
+        CALL,
+        "backward(r[0].sum())",
+        members=("def __matmul__(self, other):\n    return super().__matmul__(other.t())",),
+    ),
+    "argument of a checkpoint is written afterwards": program(
+        f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
+    ),
+    "view from no_grad beside a new leaf in its memory": program(
+        "with torch.no_grad(): v = a[:]; u = a.detach().requires_grad_()", "v", TRAINED, CALL
+    ),
+    "stale instance is viewed under no_grad": program(
+        "v = b.t()", "v", TRAINED, "with torch.no_grad(): b = a[:]; b.add_(1)", WITHOUT_GRAD
+    ),
     "saved data of an input replaced": program(
         "u = b.data; v = a * u; u.data = v.data", "v", TRAINED, "b = noise()", CALL, BACKWARD
     ),
@@ -263,3 +280,8 @@ def test_backward_raises_where_a_reentrant_checkpoint_would_lose_its_override():
 @needs_torch(2, 6, "Dynamo shows which cells have ended")
 def test_override_in_a_checkpoint_with_a_plain_result_causes_no_break():
     assert judge(ONE_GRAPH["override fires in both runs of a reentrant checkpoint"]).outcome is Outcome.UNBROKEN
+
+
+def test_backward_raises_for_a_plain_input_that_a_later_call_has_overwritten():
+    steps = (TRAINED, "p = noise()", "q = program(a, b, p)", WITHOUT_GRAD, "backward(plain_loss(q))")
+    assert judge(program("p.copy_(b * 1); v = p * b", "v", *steps)).outcome in (*RIGHT, Outcome.REFUSED)

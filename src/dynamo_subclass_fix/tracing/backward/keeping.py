@@ -125,7 +125,8 @@ class Keeping:
         read, written = saved_for_results(graph) | used | packed, written_memory(graph)
         self._uses = {place: _use_of(fakes[place], saved, read, memory) for place in places if place not in reassigned}
         for place, fake in enumerate(fakes):  # The compiler may save a view of a plain leaf that eager saves whole.
-            is_plain_leaf = place not in self._uses and type(fake) is FakeTensor and not has_history(fake)
+            is_plain = place not in self._uses and type(fake) is FakeTensor
+            is_plain_leaf = is_plain and (not has_history(fake) or storages_of(fake) & written)  # or was, until a write
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 is_read = id(fake) in used or (id(fake) in read and bool(storages_of(fake) & written))
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=is_read)

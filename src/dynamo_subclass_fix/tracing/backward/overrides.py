@@ -107,6 +107,10 @@ def note_class_use(tx: Translator, instance: Instance) -> None:
     backward = current_backward(tx.output)
     if backward is not None and not backward.in_override and instance in backward.guessed:
         backward.depend_on_dispatch()
+    elif (
+        backward is None and (body := RECOMPUTED.peek(tx.output)) and not body.in_override and instance in body.guessed
+    ):
+        body.overriding.append(instance)
 
 
 class _Call(NamedTuple):
@@ -135,9 +139,11 @@ class _WatchedFunction(NativeFunction):
 class RecomputedBody:
     """That of a checkpoint. Eager runs it again within the backward pass, where overrides may not fire."""
 
-    def __init__(self) -> None:
+    def __init__(self, detached: Arguments) -> None:
         self.in_override = Scope()
-        #: The instances whose overrides have made a difference to a value with a history.
+        #: Those that are instances only where dispatch is on: its results, and the arguments that eager detaches.
+        self.guessed: set[VariableTracker] = set(detached)
+        #: Those of them whose class the program has used, and the instances whose overrides have made a difference.
         self.overriding: list[Instance] = []
 
 
@@ -165,8 +171,7 @@ def ask_overrides(
                 backward.depend_on_dispatch()  # With dispatch off, the backward may well be traceable.
             raise
         is_passed_on = len(function.calls) == 1 and function.calls[0].is_like(given, result, function.count() - before)
-        if backward is not None:
-            backward.guessed.update(set(instances_in([result])) - set(instances_in(given)))
+        watcher.guessed.update(set(instances_in([result])) - set(instances_in(given)))
     if backward is None:
         state.class_spreads = state.class_spreads or bool(instances_in([result]))
         if (

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.memory import bare_name, has_tag, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -17,6 +17,7 @@ from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
@@ -25,12 +26,13 @@ from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
+_LAST_WRITES: Note[dict[int, int]] = Note("position of the last write to each storage", dict)
 
 
 @contextlib.contextmanager
 def tracing_a_body(tx: Translator) -> Iterator[None]:
     outer = RECOMPUTED.peek(tx.output)
-    RECOMPUTED.set(tx.output, body := RecomputedBody())
+    RECOMPUTED.set(tx.output, body := RecomputedBody(reentrant.detached_arguments(tx)))
     try:
         with noting_settings(tx):
             yield
@@ -95,3 +97,23 @@ def _draws(node: Node) -> bool:
     if "dropout" in name:
         return all((*node.args[1:3], *(node.kwargs.get(each, True) for each in ("p", "training"))))
     return any(has_tag(each, torch.Tag.nondeterministic_seeded) for each in (name, f"{name}_"))
+
+
+def refuse_later_write(tx: Translator, call: Node) -> None:
+    """Eager would recompute with the new values, or refuse to. The compiler keeps the old ones."""
+    memory = set().union(*map(storages_of, tensors_of(*call.all_input_nodes)))
+
+    def is_written() -> bool:
+        positions = SavedTensors.of(tx.output).positions
+        if (last_writes := _LAST_WRITES.peek(tx.output)) is None:
+            writes = (node for node in positions if is_writing(node) and node.all_input_nodes)
+            targets = ((positions[node], fake) for node in writes for fake in tensors_of(node.all_input_nodes[0]))
+            last_writes = _LAST_WRITES.set(tx.output, {each: at for at, fake in targets for each in storages_of(fake)})
+        return call in positions and any(last_writes.get(each, 0) > positions[call] for each in memory)
+
+    if (
+        torch.is_grad_enabled()
+        and any(fake.requires_grad for fake in tensors_of(call))
+        and proved_wrong(tx, refuse_later_write, is_written)
+    ):
+        break_graph(Cause.RECOMPUTED, "a tensor that a checkpoint has used is written afterwards", "Write to a clone")

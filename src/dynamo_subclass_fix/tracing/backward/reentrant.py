@@ -19,7 +19,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved
 from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
@@ -78,8 +78,12 @@ def depend_on_overrides(tx: Translator, overriding: list[Instance]) -> None:
     state_of(tx.output).assumptions.expect_dispatch(True)
 
 
+def detached_arguments(tx: Translator) -> Arguments:
+    return [each for _, given in _AROUND_REENTRANT.peek(tx.output) or () for each in given if is_a(each, Instance)]
+
+
 def _is_an_argument(tx: Translator, instance: Instance) -> bool:
-    return any(instance is each for _, given in _AROUND_REENTRANT.peek(tx.output) or () for each in given)
+    return any(instance is each for each in detached_arguments(tx))
 
 
 def refuse_other_gradients(

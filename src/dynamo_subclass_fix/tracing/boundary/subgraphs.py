@@ -296,6 +296,7 @@ def _refuse_second_run(
     call = next(filter(is_checkpoint_node, reversed(tx.output.current_tracer.graph.nodes)))
     if not is_fullgraph(tx):
         recomputing.refuse_what_recomputing_shows(tx, instances_in(args, kwargs))
+        recomputing.refuse_later_write(tx, call)
     if "preserve_rng_state" in kwargs and known_value(kwargs["preserve_rng_state"].realize()) is False:
         recomputing.refuse_drawing_anew(tx.output.nn_modules[call.args[0].target].graph)
     if is_reentrant:

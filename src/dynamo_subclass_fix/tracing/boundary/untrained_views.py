@@ -14,8 +14,15 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing, making_stale_views
-from dynamo_subclass_fix.torch_api.tensors import is_no_grad_view, is_stale, is_trained_leaf, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_reshaping, is_writing, making_stale_views
+from dynamo_subclass_fix.torch_api.tensors import (
+    is_no_grad_view,
+    is_stale,
+    is_trained_leaf,
+    storages_of,
+    tensors_of,
+    times_written,
+)
 
 Run = Callable[..., Sequence[Any]]
 
@@ -28,7 +35,8 @@ def _is_untrained_view(result: object) -> bool:
 def _is_overwritten_by_another_input(view: Node) -> bool:
     """The fakes of an instance and of its plain view count their writes apart. One through `.data` counts for none."""
     later = itertools.dropwhile(lambda node: node is not view, view.graph.nodes)
-    targets = tensors_of(*(node.all_input_nodes[0] for node in later if is_writing(node) and node.all_input_nodes))
+    writes = (node for node in later if is_writing(node) and node.all_input_nodes and not is_reshaping(node))
+    targets = tensors_of(*filter(times_written, (node.all_input_nodes[0] for node in writes)))
     fake = view.meta["example_value"]
     return any(each.requires_grad and storages_of(each) & storages_of(fake) for each in targets)
 

@@ -16,7 +16,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
-from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import (
+    base_of,
+    has_history,
+    is_no_grad_view,
+    is_stale,
+    storages_of,
+    tensors_of,
+)
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_traced_class, is_users_wrapper
 
 Run = Callable[..., Sequence[Any]]
@@ -106,12 +113,12 @@ def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:
     return lambda run: lambda *given: _without_overrides(finish, *given, *run(*given))
 
 
-def _as_plain(value: object) -> object:
+def _as_plain(value: Any) -> object:
     """An instance may override the method that takes the view, and that was traced."""
     if not is_traced_class(type(value)):
         return value
-    with torch.enable_grad():
-        return torch.Tensor.as_subclass(value, torch.Tensor)  # type: ignore[arg-type]
+    with torch.set_grad_enabled(not (is_no_grad_view(value) or is_stale(value))):
+        return torch.Tensor.as_subclass(value, torch.Tensor)
 
 
 def _without_overrides(finish: Run, *values: object) -> Sequence[Any]:
