@@ -10,6 +10,7 @@ from random_programs.writing import (
     IN_INFERENCE,
     INFERRED,
     KEEPING,
+    LOGGING,
     PARAMETER,
     RIGHT,
     TRAINED,
@@ -285,3 +286,14 @@ def test_override_in_a_checkpoint_with_a_plain_result_causes_no_break():
 def test_backward_raises_for_a_plain_input_that_a_later_call_has_overwritten():
     steps = (TRAINED, "p = noise()", "q = program(a, b, p)", WITHOUT_GRAD, "backward(plain_loss(q))")
     assert judge(program("p.copy_(b * 1); v = p * b", "v", *steps)).outcome in (*RIGHT, Outcome.REFUSED)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "members", [(), (LOGGING.replace("LOG.append(func.__name__)", "pass"),)], ids=["default", "own"]
+)
+def test_override_that_only_passes_calls_on_leaves_a_checkpoint_whole(members, reentrant):
+    body = "lambda x: (x @ b).sin() * (1 if isinstance(x, (torch.Tensor, tuple)) else 2)"
+    steps = (TRAINED, CALL, "backward(r[0].sum())")
+    case = program(f"v = checkpoint({body}, a, use_reentrant={reentrant})", "v", *steps, members=members)
+    assert judge(case).outcome is Outcome.UNBROKEN

@@ -1,5 +1,7 @@
 """Eager's checkpoint runs its body a second time, and some programs can tell."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -174,3 +176,54 @@ def test_body_may_swap_the_weights_of_a_module(same_result):
         return checkpoint(lambda x: torch.func.functional_call(layer, {"weight": w}, (x,)), x, use_reentrant=False)
 
     same_result(program, lambda: torch.randn(3, 3), lambda: Weight(torch.randn(3, 3)))
+
+
+def test_counter_and_cache_of_the_compiled_code_may_move_between_two_calls(same_as_eager):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.step, self.length = Weight(torch.randn(3, 3)), 0, 0
+
+        def body(self, x):
+            if x.size(0) > self.length:
+                raise ValueError("too long")
+            return (x @ self.weight * (1 if self.step < 1000 else 2)).sin()
+
+        def forward(self, x):
+            self.step, self.length = self.step + 1, max(self.length, x.size(0))
+            return checkpoint(self.body, x, use_reentrant=False)
+
+    def case(compile):
+        run = compile(layer := Layer())
+        for rows in (4, 6):
+            (run(torch.randn(rows - 1, 3)).sum() + run(torch.randn(rows, 3)).sum()).backward()
+        return layer.weight.grad
+
+    same_as_eager(case, graphs=None)
+
+
+def test_instance_that_a_second_call_has_replaced_is_noticed():
+    class Image(torch.Tensor):
+        pass
+
+    layer = Scaled()
+
+    def program(x):
+        layer.mask = x.mean(0)
+        return layer(x)
+
+    run = Compiler()(program)
+    first, second = (run(torch.randn(3, 3).as_subclass(Image)) for _ in range(2))
+    with pytest.raises(RuntimeError, match="`mask`, which a backward reads, changed between"):
+        (first + second).sum().backward()
+
+
+def test_body_that_calls_random_draws_twice(same_as_eager):
+    def case(compile):
+        random.seed(0)
+        w = Weight(torch.randn(3, 3))
+        run = compile(lambda x: checkpoint(lambda x: (x @ w * random.random()).sin(), x, use_reentrant=False))
+        run(torch.randn(3, 3)).sum().backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)

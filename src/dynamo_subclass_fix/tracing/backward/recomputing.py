@@ -31,13 +31,15 @@ _LAST_WRITES: Note[dict[int, int]] = Note("position of the last write to each st
 
 @contextlib.contextmanager
 def tracing_a_body(tx: Translator) -> Iterator[None]:
-    outer = RECOMPUTED.peek(tx.output)
+    outer, draws = RECOMPUTED.peek(tx.output), len(tx.output.random_calls)
     RECOMPUTED.set(tx.output, body := RecomputedBody(reentrant.detached_arguments(tx)))
     try:
         with noting_settings(tx):
             yield
     finally:
         RECOMPUTED.set(tx.output, outer)
+    if len(tx.output.random_calls) > draws and is_ours_by_the_end(tx, refuse_drawing_anew):
+        break_graph(Cause.RECOMPUTED, "a checkpoint calls Python's `random`, whose numbers eager then draws anew")
     if not body.overriding:
         return
 

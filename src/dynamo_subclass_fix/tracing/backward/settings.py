@@ -13,10 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, ListVariable, SymNodeVariable, VariableTracker
+from torch._dynamo.source import Source
+from torch._dynamo.variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    ListVariable,
+    SymNodeVariable,
+    TensorVariable,
+    VariableTracker,
+)
 
 from dynamo_subclass_fix.torch_api.compilation import Note
-from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, is_wrapper_class, plain_leaf
 from dynamo_subclass_fix.torch_api.trackers import (
     TRACKS_EVERY_CELL,
     Translator,
@@ -80,10 +88,9 @@ def _value_of(tracker: VariableTracker | None) -> object:
 
 def _is_a_setting(found: VariableTracker) -> bool:
     """Weights are left out, since sharding and offloading exchange them."""
-    if is_unrealised(found):
-        return type(unrealised_value(found)) in (*_SCALARS, Tensor)
-    is_plain_tensor = vars(found).get("class_type") is Tensor
-    return is_plain_tensor or is_a(found, SymNodeVariable) or type(_value_of(found)) in _SCALARS
+    kind = found.class_type if is_a(found, TensorVariable) else type(_value_of(found))
+    is_no_weight = issubclass(kind, Tensor) and not issubclass(kind, torch.nn.Parameter)
+    return is_no_weight or kind in _SCALARS or is_a(found, SymNodeVariable)
 
 
 def _note_step(body: _Body, original: Callable[[Translator], object], tx: Translator) -> object:
@@ -97,23 +104,23 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
         _refuse_rebinding(tx, name, tx.stack[-1])
     if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
         return outcome
-    found, places = tx.stack[-1], _PLACES.of(tx.output)
+    found = tx.stack[-1]
     if opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
         if found.source is not None and (
             opname == "LOAD_GLOBAL" or vars(found.source).get("member") == "cell_contents"
         ):
-            places[found.source, _question(tx)] = found
+            _note_place(tx, found.source, ())
     elif opname == "LOAD_ATTR":
         if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
             _refuse_later_change(tx, holder, name, found)
-            places[holder.source, ((True, name), *_question(tx))] = found
+            _note_place(tx, holder.source, ((True, name),))
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
         operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
         for holder, key in zip(operands, map(_value_of, operands[1:])):
             if type(key) in (int, str) and _is_from_outside(holder):
                 is_item = is_a(holder, (ConstDictVariable, ListVariable))
                 if is_item or (isinstance(key, str) and is_stored(holder, key)):
-                    places[holder.source, ((not is_item, key),)] = found
+                    _note_place(tx, holder.source, ((not is_item, key),))
     return outcome
 
 
@@ -121,16 +128,19 @@ def _is_from_outside(holder: VariableTracker) -> bool:
     return holder.source is not None and not is_unrealised(holder)
 
 
-def _question(tx: Translator) -> Path:
-    """A counter, or the length of a cache, may move as long as the comparison that it is loaded for stays true."""
-    following = tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
+def _note_place(tx: Translator, source: Source, path: Path) -> None:
+    """A counter may move while the comparison that it is loaded for stays true, and so may the length of a cache."""
+    found, following = tx.stack[-1], tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
     is_on_the_left = following[0].opname == "LOAD_CONST"
     step = following[-1 if is_on_the_left else 0]
-    if step.opname != "COMPARE_OP" or step.argval not in _COMPARISONS:
-        return ()
-    constant = following[0].argval if is_on_the_left else _value_of(tx.stack[-2])
-    are_numbers = {type(constant), type(_value_of(tx.stack[-1]))} <= {int, float}
-    return ((False, Question(_COMPARISONS[step.argval], constant, is_on_the_left)),) if are_numbers else ()
+    is_number = is_a(unwrapped(found), SymNodeVariable) or type(_value_of(found)) in (int, float)
+    if is_number and step.opname == "COMPARE_OP" and step.argval in _COMPARISONS:
+        if not is_on_the_left and is_a(unwrapped(tx.stack[-2]), SymNodeVariable):
+            return  # The size that it is compared with is not known before backward.
+        constant = following[0].argval if is_on_the_left else _value_of(tx.stack[-2])
+        if type(constant) in (int, float):
+            path = (*path, (False, Question(_COMPARISONS[step.argval], constant, is_on_the_left)))
+    _PLACES.of(tx.output)[source, path] = found
 
 
 def _refuse_later_change(tx: Translator, holder: VariableTracker, name: str, found: VariableTracker) -> None:
@@ -166,14 +176,16 @@ def _test_for(before: Any) -> Callable[[object], bool]:
         if now is before or not isinstance(now, Tensor):
             return now is before
         with torch._C.DisableTorchFunction():
-            pair = (before, now)
-            is_whole = all(
-                type(each) is Tensor and torch._C._has_storage(each) and each.untyped_storage().nbytes()
-                for each in pair
-            )
-            return not is_whole or before.shape != now.shape or has_values_of(before, now)
+            if not (_holds_values(before) and _holds_values(now) and Tensor.size(before) == Tensor.size(now)):
+                return True
+            return has_values_of(plain_leaf(before), plain_leaf(now))
 
     return stays
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    is_dense = not is_wrapper_class(type(tensor)) and torch._C._has_storage(tensor)
+    return is_dense and Tensor.untyped_storage(tensor).nbytes() > 0
 
 
 def assume_settings_stay(tx: Translator) -> None:

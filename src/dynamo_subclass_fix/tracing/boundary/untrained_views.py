@@ -78,7 +78,8 @@ def _remaking(remade: dict[int, tuple[bool, bool]], run: Run, *inputs: object) -
 def _view_of_a_leaf(values: Tensor) -> Tensor:
     """The leaf covers the whole storage, or else a later graph would make its fake with a write."""
     with torch.inference_mode(False), torch.no_grad():
-        leaf = torch.empty(0, dtype=values.dtype, device=values.device).set_(values.untyped_storage()).requires_grad_()
+        length = values.untyped_storage().nbytes() // values.element_size()
+        leaf = values.as_strided((length,), (1,), 0).detach().requires_grad_()
         return leaf.as_strided(values.size(), values.stride(), values.storage_offset())
 
 

@@ -120,7 +120,7 @@ def _on_instance(tx: Translator, function: object, instance: Instance, rest: Arg
     if function in (list, tuple) and not rest:
         results = {name: attributes.call_special(tx, instance, name, []) for name in _calls_made_by(function)}
         return call_builtin(tx, function, results["__iter__"])
-    if function in (type, isinstance):
+    if function in (type, isinstance) and _asks_for_the_class(tx, cls, rest):
         note_class_use(tx, instance)
     if function is type:
         return Class.of(tx, cls)
@@ -158,6 +158,14 @@ def _calls_made_by(container: Callable[..., object]) -> list[str]:
 
     container(Witness())
     return calls
+
+
+def _asks_for_the_class(tx: Translator, cls: type, rest: Arguments) -> bool:
+    """Whether the answer of `type` or `isinstance` may make a difference between an instance and a plain tensor."""
+    if not rest:
+        return "pytree" not in str(tx.f_globals.get("__name__"))
+    kinds = kind if isinstance(kind := rest[0].as_python_constant(), tuple) else (kind,)
+    return not all(each is torch.Tensor or (type(each) is type and each not in cls.__mro__) for each in kinds)
 
 
 def _is_instance(tx: Translator, instance: Instance, kinds: Any) -> VariableTracker | None:
