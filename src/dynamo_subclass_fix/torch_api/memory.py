@@ -17,6 +17,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     counters_of,
     is_flattenable,
     leaves_of,
+    memory_of,
     storages_of,
     tensors_of,
     times_written,
@@ -127,7 +128,7 @@ def _with_counts(*nodes: Node) -> list[Tensor]:
 
 def steps_in_one_memory(node: Node) -> Iterator[Node]:
     """The node, and each one before it that its tensor is a view of, or the result of a write to."""
-    memory = set().union(*map(storages_of, tensors_of(node)))
+    memory = memory_of(node)
     while any(storages_of(fake) & memory for fake in tensors_of(node)):
         yield node
         if not node.all_input_nodes:

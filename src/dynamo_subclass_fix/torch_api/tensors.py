@@ -100,6 +100,10 @@ def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
+def memory_of(*nodes: torch.fx.Node) -> set[int]:
+    return set().union(*map(storages_of, tensors_of(*nodes)))
+
+
 def times_written(node: torch.fx.Node) -> int | None:
     """None if it is no tensor or counts no writes, as before 2.8 one that was made in inference mode."""
     fake = node.meta.get("example_value")

@@ -128,7 +128,7 @@ def test_whole_graph_refuses_to_change_a_setting_after_the_body_has_read_it():
         layer.scale = 5
         return y
 
-    with pytest.raises(Exception, match="backward-reads-change"):
+    with pytest.raises(Exception, match="`scale` changes after a checkpoint has read it"):
         Compiler()(program)(torch.randn(3, 3))
 
 

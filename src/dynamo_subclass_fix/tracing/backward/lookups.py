@@ -200,10 +200,16 @@ def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_writ
     refuse_if(tx, holder, lambda: last_write() is not allowed)
 
 
-def refuse_if(tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool]) -> None:
+def refuse_if(
+    tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool], setting: str = ""
+) -> None:
+    """`setting` is the name that the body of a checkpoint has looked up, if it is no backward that has."""
     if holder is not None and is_under_an_instance(tx.output, holder.source):
         return
     if proved_wrong(tx, refuse_if, lambda: follows_an_instance(tx.output) and is_written()):
+        if setting:
+            happened = f"`{setting}` changes after a checkpoint has read it, and eager recomputes with the new value"
+            break_graph(Cause.RECOMPUTED, happened, "Pass it to `checkpoint` as an argument")
         break_graph(Cause.BACKWARD_READS_CHANGE, "a backward looks up something that the compiled code also changes")
 
 

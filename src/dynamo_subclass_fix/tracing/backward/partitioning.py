@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node
 from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 
 
@@ -23,31 +23,27 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
     checkpoints = set[Node]()
     while waiting:
         node = waiting.pop()
-        memory = _memory_of(node)
+        memory = memory_of(node)
         for user in node.users:
             if is_checkpoint_node(user):
-                if node.op == "placeholder" or not is_checkpoint_node(node.all_input_nodes[0]):
-                    waiting += [] if user in checkpoints else user.users
+                is_of_a_checkpoint = any(map(is_checkpoint_node, node.all_input_nodes))  # The compiler saves these.
+                if not is_of_a_checkpoint and user not in checkpoints:
+                    waiting += user.users
                     checkpoints.add(user)
-            elif _memory_of(user) & memory:
+            elif memory_of(user) & memory:
                 waiting += [user] if user.all_input_nodes[0] is node else []
             elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
                 forbid_recomputing(user)
     if every_checkpoint := list(filter(is_checkpoint_node, nodes)):
-        kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node)) | written_memory(
-            module.graph
-        )
+        kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node))
+        kept |= written_memory(module.graph)
         for checkpoint in every_checkpoint:
             fakes = tensors_of(checkpoint, *checkpoint.all_input_nodes)
             for result in (each for each in list(checkpoint.users) if each.target is operator.getitem):
-                memory = _memory_of(result)
+                memory = memory_of(result)
                 if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
         module.recompile()
-
-
-def _memory_of(*nodes: Node) -> set[int]:
-    return set().union(*map(storages_of, tensors_of(*nodes)))
 
 
 def _save_result(result: Node) -> None:

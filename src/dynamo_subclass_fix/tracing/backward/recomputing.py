@@ -13,7 +13,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.memory import bare_name, has_tag, is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
@@ -103,7 +103,7 @@ def _draws(node: Node) -> bool:
 
 def refuse_later_write(tx: Translator, call: Node) -> None:
     """Eager would recompute with the new values, or refuse to. The compiler keeps the old ones."""
-    memory = set().union(*map(storages_of, tensors_of(*call.all_input_nodes)))
+    memory = memory_of(*call.all_input_nodes)
 
     def is_written() -> bool:
         positions = SavedTensors.of(tx.output).positions

@@ -64,8 +64,8 @@ _UNKNOWN = object()
 class _Body(NamedTuple):
     #: The attributes that it has set, as its second run will too.
     stored: set[str]
-    #: By id, each cell of a closure that it has read, with what it found there last.
-    cells: dict[int, tuple[VariableTracker, VariableTracker]]
+    #: By id, each cell of a closure that it has read, with its name and what it found there last.
+    cells: dict[int, tuple[VariableTracker, str, VariableTracker]]
 
 
 @contextlib.contextmanager
@@ -73,8 +73,8 @@ def noting_settings(tx: Translator) -> Iterator[None]:
     body = _Body(set(), {})
     with watching_steps(functools.partial(_note_step, body)):
         yield
-    for cell, found in body.cells.values():  # The variable of a loop has moved on by the second run.
-        _refuse_later_change(tx, cell, "cell_contents", found)
+    for cell, name, found in body.cells.values():  # The variable of a loop has moved on by the second run.
+        _refuse_later_change(tx, cell, "cell_contents", found, name)
 
 
 def _value_of(tracker: VariableTracker | None) -> object:
@@ -99,7 +99,7 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
     if opname == "STORE_ATTR":
         body.stored.add(name)
     elif opname == "LOAD_DEREF" and (cell := cell_of(tx, name)) is not None:
-        body.cells[id(cell)] = (cell, tx.stack[-1])
+        body.cells[id(cell)] = (cell, name, tx.stack[-1])
     elif opname == "LOAD_DEREF" and not TRACKS_EVERY_CELL:
         _refuse_rebinding(tx, name, tx.stack[-1])
     if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
@@ -112,7 +112,7 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
             _note_place(tx, found.source, ())
     elif opname == "LOAD_ATTR":
         if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
-            _refuse_later_change(tx, holder, name, found)
+            _refuse_later_change(tx, holder, name, found, name)
             _note_place(tx, holder.source, ((True, name),))
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
         operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
@@ -143,20 +143,21 @@ def _note_place(tx: Translator, source: Source, path: Path) -> None:
     _PLACES.of(tx.output)[source, path] = found
 
 
-def _refuse_later_change(tx: Translator, holder: VariableTracker, name: str, found: VariableTracker) -> None:
+def _refuse_later_change(tx: Translator, holder: VariableTracker, key: str, found: VariableTracker, name: str) -> None:
     """The check before backward compares with what the whole call has left."""
-    earlier = pending_writes(tx, holder).get(name)
+    earlier = pending_writes(tx, holder).get(key)
 
-    refuse_if(
-        tx, holder, lambda: (last := pending_writes(tx, holder).get(name)) is not earlier and _differs(last, found)
-    )
+    def is_changed() -> bool:
+        return (last := pending_writes(tx, holder).get(key)) is not earlier and _differs(last, found)
+
+    refuse_if(tx, holder, is_changed, name)
 
 
 def _refuse_rebinding(tx: Translator, name: str, found: VariableTracker) -> None:
     """Old releases keep a cell of the outermost frame among its local variables."""
     root = tx.output.root_tx
     if name in root.f_code.co_cellvars and not _differs(root.symbolic_locals.get(name), found):
-        refuse_if(tx, None, lambda: _differs(root.symbolic_locals.get(name), found))
+        refuse_if(tx, None, lambda: _differs(root.symbolic_locals.get(name), found), name)
 
 
 def _differs(now: VariableTracker | None, found: VariableTracker) -> bool:

@@ -15,6 +15,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     has_history,
     is_no_grad_view,
     is_trained_leaf,
+    memory_of,
     storages_of,
     tensor_property,
     tensors_of,
@@ -44,7 +45,7 @@ def known_obstacle(output: OutputGraph, module: GraphModule) -> str | None:
 
 def _dropped_errors(graph: Graph) -> Iterator[object]:
     if fallible := [node for node in graph.nodes if may_raise_when_run(node.target)]:
-        own = set().union(*map(storages_of, tensors_of(*fallible)))  # A write to a result is no use of it.
+        own = memory_of(*fallible)  # A write to a result is no use of it.
         in_use = nodes_in_use(graph, lambda node: not any(storages_of(fake) & own for fake in tensors_of(node)))
         yield from (getattr(node.target, "__name__", node.target) for node in fallible if node not in in_use)
 

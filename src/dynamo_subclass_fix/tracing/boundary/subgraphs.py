@@ -262,8 +262,6 @@ def _call_keeping_instances(
     is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
     is_hooked = is_checkpoint and not is_reentrant
     scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else reentrant.in_reentrant(tx, list(args[1:]))
-    if is_hooked:
-        refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(list(args[1:]))))
     try:
         with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext():
             result = new_tuple([original(operator, tx, args, kwargs)])
@@ -299,7 +297,9 @@ def _refuse_second_run(
         recomputing.refuse_later_write(tx, call)
     if "preserve_rng_state" in kwargs and known_value(kwargs["preserve_rng_state"].realize()) is False:
         recomputing.refuse_drawing_anew(tx.output.nn_modules[call.args[0].target].graph)
-    if is_reentrant:
+    if not is_reentrant:
+        refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(args[1:])))
+    else:
         results = list(result.items) if is_a(result := unwrapped(result), variables.TupleVariable) else [result]
         nested = [each for each in results if not is_tensor(each)]
         reentrant.refuse_other_gradients(

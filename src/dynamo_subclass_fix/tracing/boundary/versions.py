@@ -23,6 +23,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     counters_of,
     has_history,
     is_flattenable,
+    memory_of,
     storages_of,
     tensors_of,
     times_written,
@@ -76,7 +77,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
     graph, stand_ins, written, counts = output.root_tracer.graph, state_of(output).stand_ins, written_inputs(output), []
     inputs = [(node, node.meta["grapharg"].example) for node in graph.nodes if node.op == "placeholder"]
     ours = (node for node, example in inputs if id(example) in stand_ins or is_users_wrapper(type(example)))
-    memory = {storage for fake in tensors_of(*ours) for storage in storages_of(fake)}
+    memory = memory_of(*ours)
     # An input that is left as it was would set back the counter of another that it shares.
     given = (storage for fake in tensors_of(*written) for storage in storages_of(fake))
     memory |= {storage for storage, count in collections.Counter(given).items() if count > 1}

@@ -21,6 +21,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     has_history,
     is_no_grad_view,
     is_stale,
+    memory_of,
     storages_of,
     tensors_of,
 )
@@ -37,7 +38,7 @@ def _is_viewing(node: Node) -> bool:
     if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
-    memory = {storage for fake in tensors_of(node.all_input_nodes[0]) for storage in storages_of(fake)}
+    memory = memory_of(node.all_input_nodes[0])
     are_views = all(storages_of(each) and storages_of(each) <= memory for each in results)
     return are_views and not is_reshaped
 

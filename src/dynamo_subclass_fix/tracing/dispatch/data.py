@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
     is_trained_leaf,
+    memory_of,
     storages_of,
     tensor_property,
     tensors_of,
@@ -320,7 +321,7 @@ _DATA_NODES: Note[set[Node]] = Note("results of data", set)
 
 
 def is_written_through_data(output: OutputGraph, tensor: Node) -> bool:
-    memory = {storage for fake in tensors_of(tensor) for storage in storages_of(fake)}
+    memory = memory_of(tensor)
     written = (node for node in _DATA_NODES.of(output) if times_written(node))
     return any(storages_of(fake) & memory for fake in tensors_of(*written))
 
