@@ -1,5 +1,6 @@
 """Eager's checkpoint runs its body a second time, and some programs can tell."""
 
+import contextlib
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import Compiler, needs_torch
+from harness import Compiler, assert_same, needs_torch
 
 
 class Weight(nn.Parameter):
@@ -93,6 +94,7 @@ class Scaled(nn.Module):
         ("step", lambda layer: setattr(layer, "step", 10)),
         ("mask", lambda layer: setattr(layer, "mask", torch.zeros(3))),
         ("table", lambda layer: setattr(layer, "table", torch.zeros(3))),
+        ("table", lambda layer: setattr(layer, "table", torch.arange(6.0) / 2)),
     ],
 )
 def test_setting_of_a_module_that_the_body_reads_must_stay_until_backward(name, change):
@@ -203,9 +205,6 @@ def test_counter_and_cache_of_the_compiled_code_may_move_between_two_calls(same_
 
 
 def test_instance_that_a_second_call_has_replaced_is_noticed():
-    class Image(torch.Tensor):
-        pass
-
     layer = Scaled()
 
     def program(x):
@@ -227,3 +226,87 @@ def test_body_that_calls_random_draws_twice(same_as_eager):
         return w.grad
 
     same_as_eager(case, graphs=None)
+
+
+def test_counter_may_move_after_the_body_until_it_crosses_the_bound():
+    def case(compile, start=0):
+        layer = Scaled()
+        layer.step = start
+
+        def program(x):
+            y = layer(x)
+            layer.step += 1
+            return y
+
+        run = compile(program)
+        for _ in range(3):
+            run(torch.randn(3, 3)).sum().backward()
+        return layer.weight.grad
+
+    with pytest.raises(Exception, match="`step` changes after a checkpoint has read it"):
+        case(Compiler(), start=7)
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    compiled = case(Compiler())
+    torch.manual_seed(0)
+    assert_same(compiled, case(lambda program: program))
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x)[0]
+
+
+def attention(dropout):
+    return lambda x: nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3, None, dropout)
+
+
+@pytest.mark.parametrize(
+    ("body", "draws"),
+    [
+        (nn.Dropout(0.5), True),
+        (nn.Dropout(0.0), False),
+        (nn.Dropout(0.5).eval(), False),
+        (SelfAttention(4, 2, dropout=0.5), True),
+        (SelfAttention(4, 2), False),
+        (attention(0.5), True),
+        (attention(0.0), False),
+        (nn.RReLU().eval(), False),
+        (lambda x: x * torch.empty(4).uniform_(), True),
+    ],
+)
+def test_whole_graph_refuses_to_lose_the_generator_only_where_the_body_draws(body, draws):
+    run = Compiler("eager")(
+        lambda x, w: checkpoint(lambda h: body(h), x @ w, use_reentrant=False, preserve_rng_state=False)
+    )
+    with pytest.raises(Exception, match="Leave `preserve_rng_state` on") if draws else contextlib.nullcontext():
+        assert run(torch.randn(4, 4), Weight(torch.randn(4, 4))).requires_grad
+
+
+class Image(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def test_override_that_passes_on_the_settings_of_a_layer_leaves_a_checkpoint_whole():
+    softmax, compile = nn.Softmax(dim=-1), Compiler(fullgraph=False)
+    run = compile(lambda x: checkpoint(lambda h: softmax(h), x + 1, use_reentrant=False) * 2)
+    run(torch.randn(3, 3, requires_grad=True).as_subclass(Image)).sum().backward()
+    assert len(compile.graphs) == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_backward_raises_where_the_class_of_the_labels_turns_an_override_off(reentrant):
+    class Doubled(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(args[0], args[1] * 2) if func is torch.mm else func(*args, **(kwargs or {}))
+
+    w = Doubled(torch.randn(3, 3))
+    run = Compiler()(lambda x: checkpoint(lambda x: torch.mm(x, w).sin(), x, use_reentrant=reentrant))
+    run(torch.randn(3, 3, requires_grad=True)).sum().backward()
+    loss = (run(torch.randn(3, 3, requires_grad=True)) - torch.ones(3).as_subclass(Image)).sum()
+    with pytest.raises(RuntimeError, match="as the loss is of a subclass"):
+        loss.backward()

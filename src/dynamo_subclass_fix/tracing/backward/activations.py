@@ -20,6 +20,7 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing, ste
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, known_value
+from dynamo_subclass_fix.tracing.backward.lookahead import values_of_keyword
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
@@ -107,17 +108,21 @@ def _noting_a_break(tx: Translator) -> Iterator[None]:
 
 def note_create_graph(tx: Translator, value: VariableTracker) -> None:
     """For a call with that keyword, at which the graph is about to break."""
-    _DIFFERENTIATES_TWICE.set(tx.output, known_value(value.realize()) is not False)
+    _DIFFERENTIATES_TWICE.set(tx.output, _may_be_true(value))
+
+
+def _may_be_true(value: VariableTracker | None) -> bool:
+    return value is None or known_value(value.realize()) is not False
 
 
 def may_be_differentiated_twice(output: OutputGraph, graph: Graph) -> bool:
     """As by a gradient penalty, which stock torch may get right by compiling nothing."""
-    keywords = (each for each in output.root_tx.f_code.co_consts if type(each) is tuple)
-    is_known = _DIFFERENTIATES_TWICE.peek(output)
-    if not (any("create_graph" in each for each in keywords) if is_known is None else is_known):
+    if not output.compile_subgraph_reason.graph_break:
         return False
-    results = tensors_of(*list(graph.nodes)[-1].all_input_nodes)
-    return output.compile_subgraph_reason.graph_break and any(map(has_history, results))
+    is_known, ahead = _DIFFERENTIATES_TWICE.peek(output), values_of_keyword(output.root_tx, "create_graph")
+    if not (any(map(_may_be_true, ahead)) if is_known is None else is_known):
+        return False
+    return any(map(has_history, tensors_of(*list(graph.nodes)[-1].all_input_nodes)))
 
 
 def has_watched_activation(output: OutputGraph, graph: Graph) -> bool:

@@ -117,7 +117,7 @@ class Assumptions:
         return (
             f"`__torch_function__` is {'on' if is_on else 'off'} in this backward pass, as the loss is "
             f"{'a plain tensor' if is_on else 'of a subclass'}, but an `autograd.Function`'s backward or a "
-            "reentrant checkpoint was compiled for the opposite. Compute on `tensor.as_subclass(torch.Tensor)` in it, "
+            "checkpoint was compiled for the opposite. Compute on `tensor.as_subclass(torch.Tensor)` in it, "
             "or convert the loss"
         )
 

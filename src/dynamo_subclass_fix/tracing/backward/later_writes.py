@@ -6,10 +6,6 @@ saved whatever the compiler chose, so the whole frame is left to eager.
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Iterator
-from types import CodeType
-
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -18,6 +14,7 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator, unwrapped
+from dynamo_subclass_fix.tracing.backward.lookahead import before_last_backward, owners_of_changed_data, steps_ahead
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import follows_an_instance
@@ -32,28 +29,9 @@ def note_assigned(tx: Translator, tensor: VariableTracker) -> None:
     _ASSIGNED.of(tx.output).add(tensor.as_proxy().node.name)
 
 
-def _variables_with_changed_data(code: CodeType) -> Iterator[str]:
-    """Those of `x.data = ...`, `x.data += ...`, `x.data[...] = ...` and `x.data.mul_(...)`. Empty for no variable."""
-    steps = list(dis.get_instructions(code)) if "data" in code.co_names else []
-    for at, step in enumerate(steps):
-        if step.argval == "data" and step.opname in ("STORE_ATTR", "LOAD_ATTR"):
-            is_augmented = steps[at - 1].opname in ("COPY", "DUP_TOP")
-            owner = steps[at - 1 - is_augmented]
-            if is_augmented or _changes_data(steps, at):
-                names = owner.argval if owner.opname.startswith("LOAD_FAST") else ""
-                yield names if isinstance(names, str) else names[-1]
-
-
-def _changes_data(steps: list[dis.Instruction], at: int) -> bool:
-    following = steps[at + 1]
-    if following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval.endswith("_"):
-        return True
-    ending = next((step.opname for step in steps[at:] if step.opname.startswith(("STORE_", "POP_"))), None)
-    return steps[at].opname == "STORE_ATTR" or ending in ("STORE_SUBSCR", "STORE_SLICE")
-
-
 def _tensors_that_may_change(tx: Translator) -> list[VariableTracker]:
-    nodes, variables = _ASSIGNED.peek(tx.output) or set(), list(_variables_with_changed_data(tx.f_code))
+    nodes = _ASSIGNED.peek(tx.output) or set()
+    variables = list(owners_of_changed_data(before_last_backward(steps_ahead(tx))))
     if not (nodes or variables):
         return []
     bound = {name: unwrapped(each) for name, each in tx.symbolic_locals.items() if each is not None}

@@ -71,7 +71,7 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     VariableTracker.visit(lambda each: captured.add(each.source), held)
     _CURRENT.set(tx.output, None if context is None else found)
     try:
-        with watching_steps(_note_step):
+        with watching(InstructionTranslatorBase, "step", _note_step):
             yield
     finally:
         _CURRENT.set(tx.output, outer)
@@ -79,9 +79,9 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
 
 
 @contextlib.contextmanager
-def watching_steps(wrapper: Callable[..., object]) -> Iterator[None]:
+def watching(owner: type, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
     watch = Seams()  # It would slow down all other tracing if it stayed.
-    watch.wrap(InstructionTranslatorBase, "step", wrapper)
+    watch.wrap(owner, name, wrapper)
     watch.commit()
     try:
         yield

@@ -14,14 +14,15 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables import ConstantVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import tensors_of
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, unwrapped
+from dynamo_subclass_fix.tracing.backward.assumptions import likeness_test
 from dynamo_subclass_fix.tracing.backward.gradients import note_backward
 from dynamo_subclass_fix.tracing.classes import NO_DISPATCH, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of
@@ -145,6 +146,8 @@ class RecomputedBody:
         self.guessed: set[VariableTracker] = set(detached)
         #: Those of them whose class the program has used, and the instances whose overrides have made a difference.
         self.overriding: list[Instance] = []
+        #: Whether an override has computed something else than the call that it was given.
+        self.computes_otherwise = False
 
 
 #: The innermost one that is being traced with grad mode on.
@@ -180,6 +183,7 @@ def ask_overrides(
             and any(fake_of(each).requires_grad for each in leaves([result]) if is_tensor(each))
         ):
             body.overriding += instances_in(given)
+            body.computes_otherwise = True
     elif not is_passed_on:
         backward.depend_on_dispatch()
     return result
@@ -193,8 +197,11 @@ def _operations(tx: Translator, only_trained: bool) -> int:
 
 def _are_alike(first: Arguments, second: Arguments) -> bool:
     """Whether they are the same values, whatever their classes."""
-    ours, theirs = list(leaves(first)), list(leaves(second))
-    return len(ours) == len(theirs) and all(
-        one is other or (is_tensor(one) and is_tensor(other) and layout_of(one) == layout_of(other))
-        for one, other in zip(ours, theirs)
-    )
+    ours, theirs = (list(map(unwrapped, leaves(each))) for each in (first, second))
+    return len(ours) == len(theirs) and all(map(_is_same_value, ours, theirs))
+
+
+def _is_same_value(one: VariableTracker, other: VariableTracker) -> bool:
+    if is_a(one, ConstantVariable) and is_a(other, ConstantVariable):
+        return likeness_test(one.value)(other.value)
+    return one is other or (is_tensor(one) and is_tensor(other) and layout_of(one) == layout_of(other))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
-from dynamo_subclass_fix.torch_api.memory import bare_name, has_tag, is_writing
+from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
+from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.backward.settings import noting_settings
@@ -38,9 +41,9 @@ def tracing_a_body(tx: Translator) -> Iterator[None]:
             yield
     finally:
         RECOMPUTED.set(tx.output, outer)
-    if len(tx.output.random_calls) > draws and is_ours_by_the_end(tx, refuse_drawing_anew):
+    if len(tx.output.random_calls) > draws and is_ours_by_the_end(tx, refusing_to_draw):
         break_graph(Cause.RECOMPUTED, "a checkpoint calls Python's `random`, whose numbers eager then draws anew")
-    if not body.overriding:
+    if not (body.overriding or body.computes_otherwise):
         return
 
     def may_be_the_loss() -> bool:
@@ -51,6 +54,8 @@ def tracing_a_body(tx: Translator) -> Iterator[None]:
         happened = "an override matters within a checkpoint, and fires in eager's second run only if the loss is plain"
         break_graph(Cause.RECOMPUTED, happened, "Return a plain tensor")
     reentrant.depend_on_overrides(tx, body.overriding)
+    if body.computes_otherwise:
+        state_of(tx.output).assumptions.expect_dispatch(True)
 
 
 def refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None:
@@ -86,19 +91,31 @@ def refuse_repeated_writes(tx: Translator, body: Graph) -> None:
         break_graph(Cause.RECOMPUTED, "a tensor from outside is written within `checkpoint`, which eager does twice")
 
 
-def refuse_drawing_anew(body: Graph) -> None:
+@contextlib.contextmanager
+def refusing_to_draw(tx: Translator) -> Iterator[None]:
     """With `preserve_rng_state=False`, eager's second run draws other numbers than its first."""
-    if torch.is_grad_enabled() and any(map(_draws, body.nodes)):
+    draws: list[bool] = []
+
+    def note(original: Callable[..., object], mode: object, *call: Any, **keywords: Any) -> object:
+        draws.append(mode is tx.output.fake_mode and _draws(*call, **keywords))
+        return original(mode, *call, **keywords)
+
+    with watching(FakeTensorMode, "dispatch", note):
+        yield
+    if torch.is_grad_enabled() and any(draws) and is_ours_by_the_end(tx, refusing_to_draw):
         happened = "a checkpoint that does not preserve the state of the generator draws random numbers"
         break_graph(Cause.RECOMPUTED, happened, "Leave `preserve_rng_state` on")
 
 
-def _draws(node: Node) -> bool:
-    if node.op not in ("call_function", "call_method") or "attention" in (name := bare_name(node)):
-        return bool(node.kwargs.get("dropout_p"))
-    if "dropout" in name:
-        return all((*node.args[1:3], *(node.kwargs.get(each, True) for each in ("p", "training"))))
-    return any(has_tag(each, torch.Tag.nondeterministic_seeded) for each in (name, f"{name}_"))
+def _draws(
+    operator: Any, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+) -> bool:
+    """Attention and the like have the tag whether or not their arguments let them draw."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return False
+    defaults = {each.name: each.default_value for each in operator._schema.arguments}
+    given = {**defaults, **dict(zip(defaults, args)), **(kwargs or {})}
+    return not any(given.get(name) in (0, False) for name in ("dropout_p", "train", "training"))
 
 
 def refuse_later_write(tx: Translator, call: Node) -> None:

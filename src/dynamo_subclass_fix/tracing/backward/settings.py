@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.source import Source
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
@@ -28,6 +29,7 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, is
 from dynamo_subclass_fix.torch_api.trackers import (
     TRACKS_EVERY_CELL,
     Translator,
+    const,
     is_a,
     is_unrealised,
     pending_writes,
@@ -42,7 +44,7 @@ from dynamo_subclass_fix.tracing.backward.lookups import (
     is_stored,
     receiver_of,
     refuse_if,
-    watching_steps,
+    watching,
 )
 
 _PLACES: Note[Places] = Note("settings of checkpoints", dict)
@@ -71,7 +73,7 @@ class _Body(NamedTuple):
 @contextlib.contextmanager
 def noting_settings(tx: Translator) -> Iterator[None]:
     body = _Body(set(), {})
-    with watching_steps(functools.partial(_note_step, body)):
+    with watching(InstructionTranslatorBase, "step", functools.partial(_note_step, body)):
         yield
     for cell, name, found in body.cells.values():  # The variable of a loop has moved on by the second run.
         _refuse_later_change(tx, cell, "cell_contents", found, name)
@@ -112,7 +114,7 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
             _note_place(tx, found.source, ())
     elif opname == "LOAD_ATTR":
         if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
-            _refuse_later_change(tx, holder, name, found, name)
+            _refuse_later_change(tx, holder, name, found, name, _question_about_top(tx))
             _note_place(tx, holder.source, ((True, name),))
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
         operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
@@ -128,29 +130,58 @@ def _is_from_outside(holder: VariableTracker) -> bool:
     return holder.source is not None and not is_unrealised(holder)
 
 
-def _note_place(tx: Translator, source: Source, path: Path) -> None:
-    """A counter may move while the comparison that it is loaded for stays true, and so may the length of a cache."""
-    found, following = tx.stack[-1], tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
+def _comparison_of_top(tx: Translator) -> tuple[str, VariableTracker, bool] | None:
+    """The sign and the other operand, if the number that was just loaded is only compared, and if it is on the left."""
+    following = tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
     is_on_the_left = following[0].opname == "LOAD_CONST"
     step = following[-1 if is_on_the_left else 0]
-    is_number = is_a(unwrapped(found), SymNodeVariable) or type(_value_of(found)) in (int, float)
-    if is_number and step.opname == "COMPARE_OP" and step.argval in _COMPARISONS:
-        if not is_on_the_left and is_a(unwrapped(tx.stack[-2]), SymNodeVariable):
-            return  # The size that it is compared with is not known before backward.
-        constant = following[0].argval if is_on_the_left else _value_of(tx.stack[-2])
-        if type(constant) in (int, float):
-            path = (*path, (False, Question(_COMPARISONS[step.argval], constant, is_on_the_left)))
-    _PLACES.of(tx.output)[source, path] = found
+    if not (_is_number(tx.stack[-1]) and step.opname == "COMPARE_OP" and step.argval in _COMPARISONS):
+        return None
+    return step.argval, const(following[0].argval) if is_on_the_left else unwrapped(tx.stack[-2]), is_on_the_left
 
 
-def _refuse_later_change(tx: Translator, holder: VariableTracker, key: str, found: VariableTracker, name: str) -> None:
+def _question_about_top(tx: Translator) -> Question | None:
+    """A counter may move while the comparison that it is loaded for stays true."""
+    if (comparison := _comparison_of_top(tx)) is None or type(constant := _value_of(comparison[1])) not in (int, float):
+        return None
+    return Question(_COMPARISONS[comparison[0]], constant, comparison[2])
+
+
+def _note_place(tx: Translator, source: Source, path: Path) -> None:
+    if (comparison := _comparison_of_top(tx)) and is_a(comparison[1], SymNodeVariable):
+        return  # The length of a cache is compared with a size, which is not known before backward.
+    question = _question_about_top(tx)
+    _PLACES.of(tx.output)[source, path if question is None else (*path, (False, question))] = tx.stack[-1]
+
+
+def _refuse_later_change(
+    tx: Translator,
+    holder: VariableTracker,
+    key: str,
+    found: VariableTracker,
+    name: str,
+    question: Question | None = None,
+) -> None:
     """The check before backward compares with what the whole call has left."""
     earlier = pending_writes(tx, holder).get(key)
 
     def is_changed() -> bool:
-        return (last := pending_writes(tx, holder).get(key)) is not earlier and _differs(last, found)
+        if (last := pending_writes(tx, holder).get(key)) is earlier or not _differs(last, found):
+            return False
+        if question is None or last is None or not _is_number(last):
+            return True
+        return _answer(question, last) != _answer(question, found)
 
     refuse_if(tx, holder, is_changed, name)
+
+
+def _is_number(tracker: VariableTracker) -> bool:
+    return is_a(unwrapped(tracker), SymNodeVariable) or type(_value_of(tracker)) in (int, float)
+
+
+def _answer(question: Question, number: VariableTracker) -> bool:
+    """Asking it of a symbol guards on the answer."""
+    return bool(question.ask(each.sym_num if is_a(each := number.realize(), SymNodeVariable) else _value_of(each)))
 
 
 def _refuse_rebinding(tx: Translator, name: str, found: VariableTracker) -> None:
@@ -173,15 +204,22 @@ def _test_for(before: Any) -> Callable[[object], bool]:
         before = Tensor.detach(before) if has_history(before) else before
 
     def stays(now: object) -> bool:
-        """A tensor of another size is a cache that has grown, or a shard."""
         if now is before or not isinstance(now, Tensor):
             return now is before
         with torch._C.DisableTorchFunction():
-            if not (_holds_values(before) and _holds_values(now) and Tensor.size(before) == Tensor.size(now)):
-                return True
-            return has_values_of(plain_leaf(before), plain_leaf(now))
+            return not (_holds_values(before) and _holds_values(now)) or _agree(plain_leaf(before), plain_leaf(now))
 
     return stays
+
+
+def _agree(before: Tensor, now: Tensor) -> bool:
+    """A cache may have grown at either end, with other rounding. Any other new size is taken for that of a shard."""
+    if before.shape == now.shape:
+        return has_values_of(before, now)
+    if before.dim() != now.dim() or any(old > new for old, new in zip(before.shape, now.shape)):
+        return True
+    start, end = tuple(slice(size) for size in before.shape), tuple(slice(-size, None) for size in before.shape)
+    return any(torch.allclose(before, now[part].to(before), atol=1e-6, equal_nan=True) for part in (start, end))
 
 
 def _holds_values(tensor: Tensor) -> bool:

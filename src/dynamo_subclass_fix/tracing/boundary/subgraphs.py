@@ -262,8 +262,10 @@ def _call_keeping_instances(
     is_checkpoint = isinstance(operator, higher_order_ops.CheckpointHigherOrderVariable)
     is_hooked = is_checkpoint and not is_reentrant
     scope = _HOOKED_CHECKPOINT.of(tx.output) if is_hooked else reentrant.in_reentrant(tx, list(args[1:]))
+    preserves = "preserve_rng_state" not in kwargs or known_value(kwargs["preserve_rng_state"].realize()) is not False
+    draws = recomputing.refusing_to_draw(tx) if is_checkpoint and not preserves else contextlib.nullcontext()
     try:
-        with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext():
+        with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext(), draws:
             result = new_tuple([original(operator, tx, args, kwargs)])
     except RuntimeError as error:
         if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):
@@ -295,8 +297,6 @@ def _refuse_second_run(
     if not is_fullgraph(tx):
         recomputing.refuse_what_recomputing_shows(tx, instances_in(args, kwargs))
         recomputing.refuse_later_write(tx, call)
-    if "preserve_rng_state" in kwargs and known_value(kwargs["preserve_rng_state"].realize()) is False:
-        recomputing.refuse_drawing_anew(tx.output.nn_modules[call.args[0].target].graph)
     if not is_reentrant:
         refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(args[1:])))
     else:
