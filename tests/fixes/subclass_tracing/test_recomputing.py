@@ -310,3 +310,18 @@ def test_backward_raises_where_the_class_of_the_labels_turns_an_override_off(ree
     loss = (run(torch.randn(3, 3, requires_grad=True)) - torch.ones(3).as_subclass(Image)).sum()
     with pytest.raises(RuntimeError, match="as the loss is of a subclass"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "name", ["weight", pytest.param("bias", marks=needs_torch(2, 5, "a plain weight is a graph's input"))]
+)
+def test_backward_raises_for_a_weight_of_a_reentrant_checkpoint_that_is_thawed(name):
+    layer, x = nn.Linear(3, 3), torch.randn(3, 3, requires_grad=True)
+    layer.weight = Weight(layer.weight.data)
+    layer.requires_grad_(False)
+    run = Compiler()(lambda x: checkpoint(lambda x: (x @ layer.weight + layer.bias).sin(), x, use_reentrant=True))
+    run(x).sum().backward()
+    loss = run(x).sum()
+    getattr(layer, name).requires_grad_()
+    with pytest.raises(RuntimeError, match="`requires_grad` of a weight in a reentrant checkpoint changed"):
+        loss.backward()

@@ -203,3 +203,15 @@ def data_stays(tensor: Tensor) -> Check:
 
     reference, before, what = weakref.ref(tensor), state(tensor), f"the data of a {type(tensor).__name__}"
     return lambda: None if (now := reference()) is None or state(now) == before else changed(what)
+
+
+def stay_frozen(weights: Iterable[Tensor]) -> Check:
+    """For those of a reentrant checkpoint."""
+    references = list(map(weakref.ref, weights))
+
+    def check() -> str | None:
+        alive = (weight for reference in references if (weight := reference()) is not None)
+        is_thawed = any(tensor_property(weight, "requires_grad") for weight in alive)
+        return changed("`requires_grad` of a weight in a reentrant checkpoint") if is_thawed else None
+
+    return check

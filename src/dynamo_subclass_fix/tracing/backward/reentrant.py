@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.source import Source
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
@@ -20,6 +21,8 @@ from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
+from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
+from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
@@ -29,6 +32,7 @@ from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 #: For each reentrant checkpoint that is being traced, the tracer of the graph around it, and its arguments.
 _AROUND_REENTRANT: Note[list[tuple[SubgraphTracer, Arguments]]] = Note("around reentrant checkpoints", list)
+_FROZEN: Note[list[Source]] = Note("frozen weights of reentrant checkpoints", list)
 
 
 @contextlib.contextmanager
@@ -113,6 +117,27 @@ def refuse_other_gradients(
     reals = (real_input(tx.output, node) for node in shared if any(fake.requires_grad for fake in tensors_of(node)))
     if any(tensor_property(real, "_backward_hooks") for real in reals):
         _refuse("a weight with a hook is used in a reentrant checkpoint and elsewhere, so eager runs the hook twice")
+
+
+def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> None:
+    """Eager records only the second run, and so trains a weight that has come to require grad by then."""
+    given, state = {each.as_proxy().node for each in arguments}, state_of(tx.output)
+    inputs = (node for node in call.all_input_nodes if "grapharg" in node.meta and node not in given)
+    frozen = (
+        node for node in inputs for fake in tensors_of(node) if fake.is_floating_point() and not fake.requires_grad
+    )
+    weights = [
+        state.inputs.get(id(real), node.meta["grapharg"]).source
+        for node in frozen
+        if issubclass(type(real := real_input(tx.output, node)), torch.nn.Parameter)
+    ]
+    _FROZEN.of(tx.output).extend(weights if torch.is_grad_enabled() else ())
+
+
+def assume_weights_stay_frozen(tx: Translator) -> None:
+    """Call this when the graph ends."""
+    if weights := _FROZEN.peek(tx.output):
+        assume(tx, stay_frozen, weights)
 
 
 def _is_trained(tensor: VariableTracker) -> bool:

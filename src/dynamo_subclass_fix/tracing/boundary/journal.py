@@ -97,10 +97,11 @@ def withdraw_write(tx: Translator, real: object, name: str) -> None:
         journal.log.items[:] = journal.entries.values()
 
 
-def assume(tx: Translator, assumption: Assumption, subject: VariableTracker | Source) -> None:
+def assume(tx: Translator, assumption: Assumption, subject: VariableTracker | Source | list[Source]) -> None:
     """Have the backward pass check the assumption, of the object as this call leaves it."""
     assumptions = state_of(tx.output).assumptions
     assumptions.is_needed = True
+    subject = new_tuple(map(_Unexamined, subject)) if isinstance(subject, list) else subject
     subject = _Unexamined(subject) if isinstance(subject, Source) else subject
     write = pack_write(_Unexamined(assumptions), "next", new_tuple([_Unexamined(assumption), subject]))
     if is_a(subject, Instance) and subject.real is None:

@@ -24,6 +24,7 @@ from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_functi
 from dynamo_subclass_fix.tracing.backward.later_writes import refuse_later_writes
 from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
 from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter, refuse_hooks_that_read_the_base
+from dynamo_subclass_fix.tracing.backward.reentrant import assume_weights_stay_frozen
 from dynamo_subclass_fix.tracing.backward.settings import assume_settings_stay
 from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
@@ -133,6 +134,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     assume_reads_stay(output.root_tx)
     assume_lookups_stay(output.root_tx)
     assume_settings_stay(output.root_tx)
+    assume_weights_stay_frozen(output.root_tx)
     guard_overlap(output)
     guard_hooks_if_they_matter(output.root_tx)
     refuse_hooks_that_read_the_base(output.root_tx)

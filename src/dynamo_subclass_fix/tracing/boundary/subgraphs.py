@@ -302,9 +302,9 @@ def _refuse_second_run(
     else:
         results = list(result.items) if is_a(result := unwrapped(result), variables.TupleVariable) else [result]
         nested = [each for each in results if not is_tensor(each)]
-        reentrant.refuse_other_gradients(
-            tx, call, *(_tensors_in(new_tuple(each)) for each in (args[1:], results, nested))
-        )
+        given, returned, within = (_tensors_in(new_tuple(each)) for each in (args[1:], results, nested))
+        reentrant.refuse_other_gradients(tx, call, given, returned, within)
+        reentrant.note_frozen_weights(tx, call, given)
 
 
 def _remember_inputs(tx: Translator, effects_within: SideEffects) -> None:
