@@ -84,11 +84,13 @@ THEMES = {
     "operators": Theme(),
     "attributes": Theme(expressions=split("{x} * {s}.k; {x} + {n}; {s}.w * {x}; {s}.scaled({x})")),
     "data": Theme(
-        expressions=split("{x}.data; {x} * {s}; {x}.data * {y}; F.linear({x}, {s})"),
+        expressions=split("""\
+{x}.data; {x} * {s}; {x}.data * {y}; F.linear({x}, {s}); torch.add({s}.data, 1, out={s}.data)"""),
         effects=split("""\
 {s}.data = {x}; {x}.data = {y}.data; {s}.data = {s}.data * 2; {s}.data = {s}.data.t(); p.data = {s}.data
 {s}.data, p.data = p.data, {s}.data; {x}.data, {y}.data = {y}.data, {x}.data; {x}.data.mul_(2); {x}.data[0] = 1
-{x}.data.copy_({y}); {s}.data += 1; {s}.data.clamp_(-0.5, 0.5); {s}.w.data = {x}.data; p.data = p.data * 2 + 1"""),
+{x}.data.copy_({y}); {s}.data += 1; {s}.data.clamp_(-0.5, 0.5); {s}.w.data = {x}.data; p.data = p.data * 2 + 1
+torch.mul({x}.data, 2, out={y}.data); {s}.data = {s}.data * 0.9 + p.data"""),
         blocks=("real = {s}.data\n{s}.data = real.sign()\n{v} = {s} * {x}\n{s}.data = real",),
         changes=split("""\
 a.data = noise(); a.data = noise().t(); a.data.mul_(2); a.data, p.data = p.data, a.data; p.data = noise()
@@ -131,7 +133,7 @@ Tally.apply({x}, {s}); Wrap.apply({x}); Pack.apply({x}); Unpack.apply({x}); Pack
 checkpoint(torch.mul, {x}, {s}, use_reentrant=False); checkpoint(torch.mul, {x}, {s}, use_reentrant=True)
 checkpoint(lambda x: (x * a.k).sin(), {x}, use_reentrant=False); checkpoint(lambda x: x @ a, {x}, use_reentrant=True)
 checkpoint(lambda x: (x * Sub.k).exp(), {x}, use_reentrant=False); {x} * {y}; {x}.sin()"""),
-        effects=split("{x}.mul_({y}); {x}.relu_(); a.k += 1"),
+        effects=split("{x}.mul_({y}); {x}.relu_(); a.k += 1; torch.neg({x}.data, out={y}.data)"),
         changes=split("a.k += 1; Sub.k = 4; a.data.mul_(2); a.data = noise()"),
         training=1,
     ),
@@ -149,7 +151,7 @@ checkpoint(lambda x: (x * Sub.k).exp(), {x}, use_reentrant=False); {x} * {y}; {x
         training=0.8,
     ),
     "overlap": Theme(
-        effects=split("a.add_(1); b.mul_(2); p.sub_(1); b[0] = 2; a.data.mul_(2); a.w.add_(1)"),
+        effects=split("a.add_(1); b.mul_(2); p.sub_(1); b[0] = 2; a.data.mul_(2); a.w.add_(1); torch.neg(a, out=b)"),
         expressions=split("a * 1; b * 1; a + b; p + a; a.w + b"),
         changes=split("b = a; b = a.as_subclass(Sub); b.data = a.data; p = a.as_subclass(torch.Tensor); a.w = p"),
         second_inputs=split("""\

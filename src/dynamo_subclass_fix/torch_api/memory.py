@@ -55,6 +55,10 @@ def assigns_data(node: Node) -> bool:
     return node.target is Tensor.set_ or _name_of(node) == "shallow_copy_data_"
 
 
+def cuts_history(node: Node) -> bool:
+    return _name_of(node) in ("detach", "_get_data_attr")
+
+
 def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
     """Names count as well as versions, since tensors that are made in inference mode have none."""
     targets: list[Node] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import functools
 import inspect
@@ -13,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.introspection import code_objects
@@ -24,6 +26,8 @@ OPERATOR = "an operator"
 _OPERATOR_OPCODES = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "GET_ITER")
 #: Stands among the mentions for any assignment that may outlast the call.
 A_STORE = "a store"
+#: Stands among the mentions for a table with tensors as keys too.
+IDENTITY = "id"
 _MOST_ITEMS = 256
 ASKS_FOR_ATTRIBUTES = frozenset(("__dict__", "vars", "dir"))
 _ASKS_FOR_ANYTHING = ASKS_FOR_ATTRIBUTES | {"__class__", "type"}
@@ -82,6 +86,9 @@ class _Reach:
             self._waiting += [getattr(value, name) for name in HOLDERS[kind]]
         elif kind in (tuple, list, set, frozenset, dict):  # A longer one holds data, and no table of functions.
             self._waiting += itertools.islice(value.values() if kind is dict else value, _MOST_ITEMS)
+            self._note_keys(() if kind in (tuple, list) else value)
+        elif kind in (WeakIdKeyDictionary, collections.defaultdict, collections.OrderedDict):
+            self._note_keys(value)
         elif kind is str:
             self.mentions.add(value)
         elif issubclass(kind, type) and issubclass(value, Tensor):
@@ -89,6 +96,10 @@ class _Reach:
         elif not issubclass(kind, Tensor) and not _is_of_a_library(value):
             self._holders.append(value)
             self._look_up([value], self._names)
+
+    def _note_keys(self, table: Iterable[object]) -> None:
+        if any(issubclass(type(key), Tensor) for key in itertools.islice(table, _MOST_ITEMS)):
+            self.mentions.add(IDENTITY)
 
     def _read(self, function: types.FunctionType) -> None:
         self._waiting += [vars(function).get("__wrapped__")]
@@ -101,7 +112,7 @@ class _Reach:
         # Any large package asks for the type of something or other.
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         is_foreign = package not in self._packages and "-packages" in function.__code__.co_filename
-        self.mentions |= mentions - _ASKS_FOR_ANYTHING if is_foreign else mentions
+        self.mentions |= mentions - _ASKS_FOR_ANYTHING - {IDENTITY} if is_foreign else mentions
         steps = [step for code in codes for step in dis.get_instructions(code)]
         self._waiting += [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
         self._waiting += [sys.modules.get(step.argval) for step in steps if step.opname == "IMPORT_NAME"]

@@ -14,6 +14,7 @@ from random_programs.writing import (
     PARAMETER,
     RIGHT,
     TRAINED,
+    UNWRAPPING,
     program,
 )
 
@@ -28,6 +29,7 @@ ADDS = """\
 def __torch_function__(cls, func, types, args=(), kwargs=None):
     return torch.add(*args) if func is torch.mul else super().__torch_function__(func, types, args, kwargs or {})"""
 DOUBLES_ITEMS = "def __getitem__(self, index):\n    return super().__getitem__(index) * 2"
+TRANSPOSES = "def __matmul__(self, other):\n    return super().__matmul__(other.t())"
 PRODUCT = "v = checkpoint(torch.mul, b, a, use_reentrant=True)"
 
 ONE_GRAPH = {
@@ -45,6 +47,23 @@ ONE_GRAPH = {
     ),
     "data changes under what follows a checkpoint": program(
         f"v = ({SINE} + 1) * p", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+    ),
+    "data changes under a view that one checkpoint hands to the next": program(
+        f"v = checkpoint(torch.mul, {SINE}, a, use_reentrant=False)", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+    ),
+    "data changes under the saved result of a function": program(
+        "h = Product.apply(p, a); v = h * h", "v", TRAINED, CALL, "a.data = noise()", BACKWARD, **PARAMETER
+    ),
+    "detached alias gains a history": program("v = a.detach(); v.mul_(a)", "v", TRAINED, CALL, **PARAMETER),
+    "view from no_grad is written through data": program(
+        "with torch.no_grad(): v = a[:]; v.data.copy_(v)", "v", TRAINED, CALL, **PARAMETER
+    ),
+    "result of `out=` is returned": program("v = torch.add(a.data, 1, out=a.data)", "v", TRAINED, CALL, **PARAMETER),
+    "weight lends its data and is written": program(
+        "b.data = a.data; a.data.mul_(2); v = p + b", "v", TRAINED, CALL, "backward(r[0].sum())", **PARAMETER
+    ),
+    "averages of an instance and a plain tensor": program(
+        "a.data = a.data * 0.9 + b; p.data = p.data * 0.9 + b", "b", FROZEN, CALL, CALL, **PARAMETER
     ),
     "results of a checkpoint share memory": program(
         "h, u = checkpoint(lambda x: (y := x.sin(), y[:]), a, use_reentrant=False); h.relu_(); v = u + 1",
@@ -168,7 +187,18 @@ MAY_BREAK = {
         TRAINED,
         CALL,
         "backward(r[0].sum())",
-        members=("def __matmul__(self, other):\n    return super().__matmul__(other.t())",),
+        members=(TRANSPOSES,),
+    ),
+    "class of an argument is lost in the second run": program(
+        "v = checkpoint(lambda x: x @ p, a, use_reentrant=True)",
+        "v",
+        TRAINED,
+        CALL,
+        BACKWARD,
+        members=(UNWRAPPING, TRANSPOSES),
+    ),
+    "hook of a plain tensor that is given data and no gradient": program(
+        "v = a.sin(); p.data = b.data; p.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
     ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
@@ -297,3 +327,9 @@ def test_override_that_only_passes_calls_on_leaves_a_checkpoint_whole(members, r
     steps = (TRAINED, CALL, "backward(r[0].sum())")
     case = program(f"v = checkpoint({body}, a, use_reentrant={reentrant})", "v", *steps, members=members)
     assert judge(case).outcome is Outcome.UNBROKEN
+
+
+def test_backward_raises_for_an_argument_of_a_checkpoint_that_a_later_call_has_written():
+    steps = (TRAINED, "b, p = b.detach().clone(), noise()", "q = program(a, b, p)", CALL, "backward(plain_loss(q + r))")
+    case = program("b.mul_(a); v = checkpoint(torch.mul, p, b, use_reentrant=True)", "v", *steps, **PARAMETER)
+    assert judge(case).outcome in (*RIGHT, Outcome.REFUSED)

@@ -325,3 +325,18 @@ def test_backward_raises_for_a_weight_of_a_reentrant_checkpoint_that_is_thawed(n
     getattr(layer, name).requires_grad_()
     with pytest.raises(RuntimeError, match="`requires_grad` of a weight in a reentrant checkpoint changed"):
         loss.backward()
+
+
+@pytest.mark.parametrize("method", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_hook_of_a_weight_in_and_beside_a_reentrant_checkpoint_runs_twice(same_as_eager, method):
+    def case(compile):
+        w, calls = Weight(torch.randn(3)), []
+        getattr(w, method)(lambda _: calls.append(1))
+        run = compile(lambda x: checkpoint(lambda x: x * w, x, use_reentrant=True) * w)
+        run(torch.randn(3, requires_grad=True)).sum().backward()
+        return calls
+
+    same_as_eager(case, graphs=None)
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="runs the hook twice"):
+        case(Compiler())

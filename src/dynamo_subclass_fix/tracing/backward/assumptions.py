@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
 import inspect
@@ -174,7 +175,9 @@ def _taking(is_attribute: bool, key: Any) -> Callable[[Any], object]:
     return operator.attrgetter(key) if is_attribute else operator.itemgetter(key)
 
 
-def _stored(subject: object, name: str) -> object:
+def _stored(subject: Any, name: str) -> object:
+    if name in ("__dict__", "requires_grad") and issubclass(type(subject), Tensor):
+        return object.__getattribute__(subject, name) if name == "__dict__" else tensor_property(subject, name)
     if not issubclass(type(subject), type) and name in (held := stored_attributes(subject)):
         return held[name]
     return inspect.getattr_static(subject, name, _ABSENT)
@@ -188,7 +191,7 @@ def likeness_test(value: object) -> Callable[[object], bool]:
         return lambda now: now is reference()
     if issubclass(kind, _COMPARED_BY_VALUE) or value is _ABSENT:
         return lambda now: now is value or (type(now) is kind and now == value)
-    if isinstance(value, (list, tuple, dict, set)):
+    if isinstance(value, (list, tuple, dict, set, collections.deque)):
         length = len(value)
         return lambda now: type(now) is kind and len(now) == length  # type: ignore[arg-type]
     return lambda now: type(now) is kind

@@ -20,34 +20,61 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
     """The places are those of the instances among the graph's inputs."""
     nodes = list(module.graph.nodes)
     waiting = [node for place, node in enumerate(n for n in nodes if n.op == "placeholder") if place in places]
-    checkpoints = set[Node]()
+    passed = set[Node]()
     while waiting:
         node = waiting.pop()
         memory = memory_of(node)
         for user in node.users:
-            if is_checkpoint_node(user):
-                is_of_a_checkpoint = any(map(is_checkpoint_node, node.all_input_nodes))  # The compiler saves these.
-                if not is_of_a_checkpoint and user not in checkpoints:
-                    waiting += user.users
-                    checkpoints.add(user)
+            # Forbidding it for a whole function would also save what its backward takes care to compute again.
+            if is_checkpoint_node(user) or (_is_function(user) and _is_floating(node)):
+                is_saved_anyway = is_checkpoint_node(user) and _is_passed_whole(node)
+                if not is_saved_anyway and user not in passed:
+                    waiting += _results_of(user)
+                    passed.add(user)
             elif memory_of(user) & memory:
                 waiting += [user] if user.all_input_nodes[0] is node else []
             elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
                 forbid_recomputing(user)
-    if every_checkpoint := list(filter(is_checkpoint_node, nodes)):
+    if calls := [node for node in nodes if is_checkpoint_node(node) or node in passed]:
+        checkpoints = list(filter(is_checkpoint_node, calls))
         kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node))
         kept |= written_memory(module.graph)
-        for checkpoint in every_checkpoint:
-            fakes = tensors_of(checkpoint, *checkpoint.all_input_nodes)
-            for result in (each for each in list(checkpoint.users) if each.target is operator.getitem):
+        given = (each for call in checkpoints for each in call.all_input_nodes)
+        kept |= memory_of(*(each for each in given if not _is_passed_whole(each)))
+        for call in calls:
+            fakes = tensors_of(call, *call.all_input_nodes)
+            for result in _results_of(call):
                 memory = memory_of(result)
                 if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
         module.recompile()
 
 
+def _is_function(node: Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and "autograd_function" in node.target.__name__
+
+
+def _is_floating(node: Node) -> bool:
+    """Quantised weights are not, and the products that they enter are never computed again."""
+    return any(fake.is_floating_point() for fake in tensors_of(node))
+
+
+def _is_passed_whole(argument: Node) -> bool:
+    """The compiler saves what goes straight from one checkpoint to the next, unless it is a view."""
+    if argument.target is not operator.getitem or not is_checkpoint_node(call := argument.all_input_nodes[0]):
+        return False
+    body = getattr(argument.graph.owning_module, str(call.all_input_nodes[0].target)).graph
+    return not any(fake._is_view() for fake in tensors_of(list(body.nodes)[-1].args[0][argument.args[1]]))
+
+
+def _results_of(call: Node) -> list[Node]:
+    if isinstance(call.meta.get("example_value"), torch.Tensor):
+        return [call]
+    return [each for each in call.users if each.target is operator.getitem]
+
+
 def _save_result(result: Node) -> None:
-    """All of a checkpoint is computed again, so a step after it must be saved. Inductor would drop a `clone`."""
+    """Such a call may be computed again, so a step after it must be saved. Inductor would drop a `clone`."""
     fake, graph = result.meta.get("example_value"), result.graph
     if type(fake) is not FakeTensor or not fake.is_floating_point() or fake.element_size() == 1:
         return

@@ -77,7 +77,8 @@ def depend_on_overrides(tx: Translator, overriding: list[Instance]) -> None:
     if not _AROUND_REENTRANT.peek(tx.output):
         return
     for instance in overriding:
-        if issubclass(instance.class_type, torch.nn.Parameter) and _is_an_argument(tx, instance):
+        may_unwrap = has_own_torch_function(instance.class_type) and not state_of(tx.output).class_spreads
+        if (may_unwrap or issubclass(instance.class_type, torch.nn.Parameter)) and _is_an_argument(tx, instance):
             _refuse(f"a {instance.class_type.__name__} is an argument of a reentrant checkpoint, which detaches it")
     state_of(tx.output).assumptions.expect_dispatch(True)
 
@@ -102,6 +103,7 @@ def refuse_other_gradients(
         return
     if any(map(_is_trained, nested)):
         _refuse("a reentrant checkpoint returns a tensor within a container, to which eager passes no gradient")
+    _refuse_running_hooks_twice(tx, call, arguments)
     if is_fullgraph(tx):
         return
     untrained = {
@@ -113,16 +115,29 @@ def refuse_other_gradients(
 
     if untrained and proved_wrong(tx, refuse_other_gradients, is_kept):
         _refuse("a reentrant checkpoint returns a constant, which in eager requires grad")
-    shared = (node for node in call.all_input_nodes if "grapharg" in node.meta and node.users.keys() - {call})
-    reals = (real_input(tx.output, node) for node in shared if any(fake.requires_grad for fake in tensors_of(node)))
-    if any(tensor_property(real, "_backward_hooks") for real in reals):
+
+
+def _refuse_running_hooks_twice(tx: Translator, call: Node, arguments: Arguments) -> None:
+    """Eager's checkpoint has a backward pass of its own, which gives a weight its share of the gradient apart."""
+    trained = [node for node in _captured_inputs(call, arguments) if any(f.requires_grad for f in tensors_of(node))]
+    hooked = [node for node in trained if _has_hooks(real_input(tx.output, node))]
+    if hooked and proved_wrong(tx, _refuse_running_hooks_twice, lambda: any(len(node.users) > 1 for node in hooked)):
         _refuse("a weight with a hook is used in a reentrant checkpoint and elsewhere, so eager runs the hook twice")
+
+
+def _captured_inputs(call: Node, arguments: Arguments) -> list[Node]:
+    """The inputs of the graph that the body uses without being passed them."""
+    given = {each.as_proxy().node for each in arguments}
+    return [node for node in call.all_input_nodes if "grapharg" in node.meta and node not in given]
+
+
+def _has_hooks(weight: torch.Tensor) -> bool:
+    return any(tensor_property(weight, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
 
 
 def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> None:
     """Eager records only the second run, and so trains a weight that has come to require grad by then."""
-    given, state = {each.as_proxy().node for each in arguments}, state_of(tx.output)
-    inputs = (node for node in call.all_input_nodes if "grapharg" in node.meta and node not in given)
+    inputs, state = _captured_inputs(call, arguments), state_of(tx.output)
     frozen = (
         node for node in inputs for fake in tensors_of(node) if fake.is_floating_point() and not fake.requires_grad
     )

@@ -74,7 +74,7 @@ class SavedTensors:
 
 #: By id, the fakes that were saved under hooks. Autograd gives each back as another object.
 PACKED: Note[dict[int, Tensor]] = Note("packed", dict)
-#: By id, the fakes from outside that the backward of an `autograd.Function` uses, whether it has saved them or not.
+#: By id, the fakes from outside that an `autograd.Function`'s backward uses, saved or not, or that a checkpoint takes.
 USED_BY_BACKWARDS: Note[dict[int, Tensor]] = Note("used by backwards", dict)
 _SAVED: Note[SavedTensors | None] = Note("saved tensors", lambda: None)
 

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph, GraphModule
 
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, bare_name, is_in_an_input, is_writing
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -66,6 +66,34 @@ def _writes_to_data_of_a_leafs_view(output: OutputGraph, graph: Graph) -> bool:
     return any(is_written_through_data(output, node) for node in views)
 
 
+def _calls_a_hook_with_none(output: OutputGraph, graph: Graph) -> bool:
+    """An input that gets no gradient is otherwise detached, but an alias cannot take an assignment in its stead."""
+    assigned = (node.args[0] for node in graph.nodes if assigns_data(node))
+    reals = (real_input(output, node) for node in assigned if node.op == "placeholder")
+    trained = [real for real in reals if tensor_property(real, "requires_grad")]
+    may_register = output.side_effects.tensor_hooks or "register_hook" in output.root_tx.f_code.co_names
+    if not any(may_register or tensor_property(real, "_backward_hooks") for real in trained):
+        return False
+    return any(map(has_history, tensors_of(*list(graph.nodes)[-1].all_input_nodes)))
+
+
+def _outdates_a_cached_cast(output: OutputGraph, graph: Graph) -> bool:
+    """Autocast casts a trained leaf once, and goes on using that copy after a write."""
+    cast: set[int] = set()
+    outdated: set[int] = set()
+    leaves = {node for node in written_inputs(output) if any(map(is_trained_leaf, tensors_of(node)))}
+    for node in graph.nodes if leaves else ():
+        if is_writing(node):
+            outdated |= cast & memory_of(*node.all_input_nodes[:1])
+        elif any(fake.dtype in (torch.float16, torch.bfloat16) for fake in tensors_of(node)):
+            given = (each for each in leaves.intersection(node.all_input_nodes))
+            memory = memory_of(*(each for each in given if tensors_of(each)[0].dtype is torch.float32))
+            if memory & outdated and bare_name(node) not in ("to", "half", "bfloat16", "type_as"):
+                return True
+            cast |= memory
+    return False
+
+
 def _views_a_leaf_that_is_a_view(output: OutputGraph, graph: Graph) -> bool:
     """Such a view from `no_grad()` requires grad only if the leaf's base does, which its stand-in does not have."""
     bases = {id(base_of(fake)) for fake in tensors_of(*graph.nodes) if is_no_grad_view(fake) and fake.requires_grad}
@@ -84,7 +112,7 @@ def _returns_a_trained_alias(output: OutputGraph, graph: Graph) -> bool:
     inputs = tensors_of(*(node for node in nodes if node.op == "placeholder"))
     for fake in filter(has_history, tensors_of(*filter(times_written, nodes[-1].all_input_nodes))):
         sharers = [each for each in inputs if storages_of(each) & storages_of(fake)]
-        if sharers and not any(each.requires_grad for each in sharers):
+        if sharers and not any(each.requires_grad and base_of(each) is base_of(fake) for each in sharers):
             return True
     return False
 
@@ -130,6 +158,8 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     ),
     _writes_to_an_inference_input: "the graph enters inference mode and writes to an inference tensor from outside",
     _writes_to_data_of_a_leafs_view: "the graph writes through `.data` to a view of a leaf that requires grad",
+    _calls_a_hook_with_none: "the graph assigns `data` of a plain tensor that has a hook",
+    _outdates_a_cached_cast: "the graph writes to a weight between two uses under autocast, which keeps its first cast",
     _views_a_leaf_that_is_a_view: "the graph takes a view under `no_grad()` of a leaf that is itself a view",
     _gives_operators_both_forms: "custom operators are given both an instance and a plain tensor with its values",
     _returns_a_trained_alias: (

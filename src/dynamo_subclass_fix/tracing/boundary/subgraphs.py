@@ -297,12 +297,15 @@ def _refuse_second_run(
     if not is_fullgraph(tx):
         recomputing.refuse_what_recomputing_shows(tx, instances_in(args, kwargs))
         recomputing.refuse_later_write(tx, call)
+    given = _tensors_in(new_tuple(args[1:]))
+    saved = (fake for fake in map(fake_of, given) if fake.requires_grad and torch.is_grad_enabled())
+    USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in saved})
     if not is_reentrant:
-        refuse_saving_inference_tensors(tx, _tensors_in(new_tuple(args[1:])))
+        refuse_saving_inference_tensors(tx, given)
     else:
         results = list(result.items) if is_a(result := unwrapped(result), variables.TupleVariable) else [result]
         nested = [each for each in results if not is_tensor(each)]
-        given, returned, within = (_tensors_in(new_tuple(each)) for each in (args[1:], results, nested))
+        returned, within = (_tensors_in(new_tuple(each)) for each in (results, nested))
         reentrant.refuse_other_gradients(tx, call, given, returned, within)
         reentrant.note_frozen_weights(tx, call, given)
 

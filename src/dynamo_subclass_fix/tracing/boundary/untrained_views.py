@@ -14,7 +14,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_reshaping, is_writing, making_stale_views
+from dynamo_subclass_fix.torch_api.memory import (
+    cuts_history,
+    is_in_an_input,
+    is_reshaping,
+    is_writing,
+    making_stale_views,
+    steps_in_one_memory,
+)
 from dynamo_subclass_fix.torch_api.tensors import (
     is_no_grad_view,
     is_stale,
@@ -36,7 +43,8 @@ def _is_overwritten_by_another_input(view: Node) -> bool:
     """The fakes of an instance and of its plain view count their writes apart. One through `.data` counts for none."""
     later = itertools.dropwhile(lambda node: node is not view, view.graph.nodes)
     writes = (node for node in later if is_writing(node) and node.all_input_nodes and not is_reshaping(node))
-    targets = tensors_of(*filter(times_written, (node.all_input_nodes[0] for node in writes)))
+    counted = filter(times_written, (node.all_input_nodes[0] for node in writes))
+    targets = tensors_of(*(node for node in counted if not any(map(cuts_history, steps_in_one_memory(node)))))
     fake = view.meta["example_value"]
     return any(each.requires_grad and storages_of(each) & storages_of(fake) for each in targets)
 

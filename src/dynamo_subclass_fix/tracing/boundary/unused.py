@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.memory import is_writing, reshaped_in_place, written_memory
+from dynamo_subclass_fix.torch_api.memory import cuts_history, is_writing, reshaped_in_place, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 
@@ -56,7 +56,11 @@ def nodes_with_a_gradient(graph: Graph) -> set[Node]:
     candidates = (node for node in inputs if any(storages_of(fake) & written for fake in tensors_of(node)))
     leaves = tensors_of(*(node for node in candidates if _is_a_leaf_on_its_own(node, inputs)))
     trained = {id(fake) for fake in leaves if fake.requires_grad}  # A write gives these no history.
-    return nodes_in_use(graph, lambda node: id(node.meta.get("example_value")) not in trained, _may_pass_a_gradient)
+
+    def starts(node: Node) -> bool:
+        return id(node.meta.get("example_value")) not in trained and not cuts_history(node)
+
+    return nodes_in_use(graph, starts, _may_pass_a_gradient)
 
 
 def _hides_history(node: Node) -> bool:
@@ -102,8 +106,7 @@ def _is_a_leaf_on_its_own(node: Node, inputs: list[Node]) -> bool:
 
 
 def _may_pass_a_gradient(node: Node) -> bool:
-    is_cut = getattr(node.target, "__name__", node.target) in ("detach", "_get_data_attr")
-    return not is_cut and any(fake.is_floating_point() or fake.is_complex() for fake in tensors_of(node))
+    return not cuts_history(node) and any(fake.is_floating_point() or fake.is_complex() for fake in tensors_of(node))
 
 
 def with_detached(places: list[int], run: Callable[..., Any]) -> Callable[..., Any]:

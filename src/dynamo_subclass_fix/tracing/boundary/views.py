@@ -35,7 +35,8 @@ _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpO
 def _is_viewing(node: Node) -> bool:
     is_torchs = node.op == "call_method" or node.target is torch.Tensor or isinstance(node.target, _NATIVE)
     is_torchs = is_torchs or (isinstance(node.target, types.FunctionType) and is_torch_code(node.target))
-    if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
+    is_write = is_writing(node) or node.kwargs.get("out") is not None
+    if not is_torchs or is_write or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
     memory = memory_of(node.all_input_nodes[0])
@@ -70,11 +71,11 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool, written: s
     ):  # AOTAutograd would remake it from the assigned values, without its history.
         return True
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
-        if has_history(fakes[0]) and not fakes[-1].requires_grad:  # A write gave it that, which no new view has.
-            return False
+        is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
+        if has_history(fakes[0]) and (is_detached or not fakes[-1].requires_grad):
+            return False  # A write gave it that, which no new view has.
         if storages_of(fakes[-1]) & written and any(len(tensors_of(step)) > 1 for step in chain):
             return True  # It would take the parts of `unbind` or `split` from its own copy of the input.
-        is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
         return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
     # A view from `no_grad()` requires grad and passes none. AOTAutograd would remake it with a history.
     return shares_its_root and fakes[-1].requires_grad and not has_history(fakes[0])

@@ -24,7 +24,7 @@ from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
-from dynamo_subclass_fix.tracing.mentions import functions_among, mentions_of, names_of_class
+from dynamo_subclass_fix.tracing.mentions import IDENTITY, functions_among, mentions_of, names_of_class
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import IS_FOR_EXPORT, state_of
@@ -59,6 +59,10 @@ def note_plain_operands(tx: Translator, operator: OpOverload | OpOverloadPacket,
     """For a graph beside an instance. A plain tensor's attributes miss the kernel for the same reasons."""
     if (kernels := kernels_of(name := name_of(operator))) is None:
         return
+    for cls, attribute in state_of(tx.output).class_writes:
+        if attribute in mentions_of(tx.output, kernels):
+            happened = f"`{name}` would not see that the compiled code has set {cls.__name__}.{attribute}"
+            break_graph(Cause.OPERATOR_SEES_OBJECT, happened)
     for tensor in (each.realize() for each in leaves(operands) if type(each.realize()) is TensorVariable):
         missed = set(pending_writes(tx, tensor))
         is_given = tensor.source is not None and is_in_frame(tensor.source)
@@ -91,11 +95,11 @@ def _would_miss(tx: Translator, instance: Instance, operator: str, names: set[st
     real, state = instance.real, state_of(tx.output)
     if real is not None and not (written or is_copied or id(real) in state.reassigned):
         state.given_to_operators.add(id(real))
-        return "type" in (names or ()) and _is_passed_as_an_alias(tx, instance, real)
+        return not {"type", IDENTITY}.isdisjoint(names or ()) and _is_passed_as_an_alias(tx, instance, real)
     held = [] if real is None else list(storage.real_entries(real))
     if names is None:
         return bool(written or held) and not _is_written_in_cpp(operator)
-    return not names.isdisjoint((*written, *held, *names_of_class(instance.class_type)))
+    return not names.isdisjoint((*written, *held, IDENTITY, *names_of_class(instance.class_type)))
 
 
 def _is_passed_as_an_alias(tx: Translator, instance: Instance, real: torch.Tensor) -> bool:

@@ -94,7 +94,7 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
 
     if proved_wrong(tx, Cause.DATA_AFTER_USE, is_saved):
         break_graph(Cause.DATA_AFTER_USE, f"`data` of a {name} is assigned, and the backward pass needs that tensor")
-    note_assignment(tx, is_to_instance=True)
+    note_assignment(tx, instance, value)
     values = graph_call(tx, torch.detach, to_plain(value))
     values.as_proxy().node.meta["example_value"] = fake_of(values).data  # Each object counts its own writes.
     _refuse_overwriting_saved(tx, value, values.as_proxy().node)
@@ -131,15 +131,16 @@ def count_writes_to_new_data(tx: Translator) -> None:
             record_write(tx, instance.real, instance, "_version", const(count))
 
 
-_ASSIGNED: Note[set[bool]] = Note("whose data is assigned", set)
+#: For plain tensors and for instances, the memory that assignments to their data have replaced or given.
+_ASSIGNED: Note[tuple[set[int], set[int]]] = Note("memory of assigned data", lambda: (set(), set()))
 
 
-def note_assignment(tx: Translator, is_to_instance: bool) -> None:
+def note_assignment(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
     """Dynamo assigns a plain tensor's data within the graph, ahead of every assignment of ours."""
-    kinds = _ASSIGNED.of(tx.output)
-    kinds.add(is_to_instance)
-    if proved_wrong(tx, Cause.DATA_ORDER, lambda: len(kinds) > 1):
-        break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned in one graph")
+    of_plain, of_instances = _ASSIGNED.of(tx.output)
+    (of_instances if is_a(tensor, Instance) else of_plain).update(_memory_of(tensor, value))
+    if proved_wrong(tx, Cause.DATA_ORDER, lambda: of_plain & of_instances):
+        break_graph(Cause.DATA_ORDER, "`data` of a subclass and of a plain tensor are assigned from the same memory")
 
 
 def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
@@ -150,7 +151,7 @@ def note_plain_assignment(tx: Translator, tensor: VariableTracker, value: Variab
     refuse_replacing_saved_data(tx, tensor, value)
     refuse_inference_data(tx, tensor, value)
     refuse_sharing_new_data(tx, tensor, value)
-    note_assignment(tx, is_to_instance=False)
+    note_assignment(tx, tensor, value)
 
 
 def refuse_another_shape_or_dtype(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:

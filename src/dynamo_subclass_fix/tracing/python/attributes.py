@@ -14,7 +14,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, const, lazy, pin, pinned
 from dynamo_subclass_fix.tracing.backward.attributes import note_read
-from dynamo_subclass_fix.tracing.backward.overrides import note_class_use
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward, note_class_use
 from dynamo_subclass_fix.tracing.backward.reentrant import refuse_reading_a_reentrants_argument
 from dynamo_subclass_fix.tracing.boundary.journal import record_write
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro, is_native, is_tensor_accessor
@@ -68,10 +68,17 @@ def object_getattribute(tx: Translator, instance: Instance, name: str, catch: bo
             refuse_reading_a_reentrants_argument(tx, instance, name)
     if found is None and member is not None:
         found = bind(tx, member, instance.class_type, instance, catch)
-        if is_descriptor(type(member.raw)) and not isinstance(member.raw, types.MemberDescriptorType):
+        is_stored = isinstance(member.raw, types.MemberDescriptorType) or _is_state_of_input(tx, instance, member)
+        if is_descriptor(type(member.raw)) and not is_stored:
             return found
     note_read(tx, instance, name, found)
     return found
+
+
+def _is_state_of_input(tx: Translator, instance: Instance, member: Member) -> bool:
+    """Torch's own layers ask a checkpoint's weights for `requires_grad` only to choose between equal ways."""
+    names = ("__dict__",) if current_backward(tx.output) is None else ("__dict__", "requires_grad")
+    return member.name in names and instance.real is not None and isinstance(member.raw, types.GetSetDescriptorType)
 
 
 def special_method(tx: Translator, instance: Instance, name: str) -> VariableTracker | None:
