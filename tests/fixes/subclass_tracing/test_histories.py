@@ -200,6 +200,12 @@ MAY_BREAK = {
     "hook of a plain tensor that is given data and no gradient": program(
         "v = a.sin(); p.data = b.data; p.register_hook(lambda grad: grad * 3)", "v", TRAINED, CALL, BACKWARD
     ),
+    "leaf that is a view is written under a view of it": program(
+        "v = a.t(); with torch.no_grad(): a.mul_(2)", "v", LEAF_VIEW, CALL, BACKWARD
+    ),
+    "value with a history is overwritten through `out=`": program(
+        "v = b * (a * 2); torch.neg(p.data, out=v.data)", "v", TRAINED, CALL, "a.data = noise()", BACKWARD
+    ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
     ),

@@ -132,7 +132,10 @@ def _captured_inputs(call: Node, arguments: Arguments) -> list[Node]:
 
 
 def _has_hooks(weight: torch.Tensor) -> bool:
-    return any(tensor_property(weight, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    """Those of the program. Ours may run any number of times."""
+    tables = (tensor_property(weight, name) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    modules = (str(getattr(hook, "__module__", "")) for table in tables for hook in table.values())
+    return any(not module.startswith("dynamo_subclass_fix.") for module in modules)
 
 
 def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> None:

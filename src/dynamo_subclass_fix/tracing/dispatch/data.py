@@ -277,6 +277,9 @@ def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: 
     def overwrites_saved() -> bool:
         if not times_written(alias):
             return False
+        targets = (out for step in alias.graph.nodes if isinstance(out := step.kwargs.get("out"), Node))
+        if has_history(node.meta["example_value"]) and memory_of(*targets) & memory_of(alias):
+            return True  # No result needs the steps that made it, so the compiler would put them off until backward.
         saved = SavedTensors.of(tx.output)
         first = saved.first_to_save(node.meta["example_value"])
         return first is not None and (not is_fullgraph(tx) or first <= _last_use(alias, saved.positions))

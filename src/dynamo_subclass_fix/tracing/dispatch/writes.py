@@ -18,6 +18,7 @@ from dynamo_subclass_fix.torch_api.memory import bare_name, is_reshaping, span_o
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
+    has_history,
     is_trained_leaf,
     is_view_with_fixed_history,
     storages_of,
@@ -32,7 +33,8 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
 )
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
-from dynamo_subclass_fix.tracing.state import follows_an_instance, state_of
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
+from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 
@@ -80,6 +82,27 @@ def note_write(tx: Translator, target: Node) -> None:
 
     if proved_wrong(tx, note_write, fails):
         break_graph(Cause.FAILS_IN_EAGER, "the program writes to an inference tensor, or where autograd forbids it")
+    if is_of_leaf and not has_grad and _is_a_given_view(output, base):
+        _refuse_rebasing_views(tx, base)
+
+
+def _is_a_given_view(output: OutputGraph, base: Tensor) -> bool:
+    """Whether the fake stands for an instance that is a view of a tensor which requires no grad."""
+    inputs = state_of(output).inputs.values() if has_met_a_subclass(output) else ()
+    reals = (each.real for each in inputs if each.real is not None and fake_of(each) is base)
+    return any(not is_trained_leaf(base_of(real)) for real in reals)
+
+
+def _refuse_rebasing_views(tx: Translator, leaf: Tensor) -> None:
+    """After a write, eager takes a view's history anew from its base, and so passes by a leaf that is a view itself."""
+    views = [each for each in tensors_of(*tx.output.root_tracer.graph.nodes) if base_of(each) is leaf]
+    trained = {id(view) for view in views if has_history(view)}
+
+    def is_passed_by() -> bool:
+        return any(id(fake_of(each)) in trained for each in held_tensors(tx.output))
+
+    if trained and proved_wrong(tx, _refuse_rebasing_views, is_passed_by):
+        break_graph(Cause.TENSOR_PROPERTY, "a leaf that is itself a view is written while a view of it is held")
 
 
 def refuse_saving_inference_tensors(tx: Translator, arguments: Arguments) -> None:
