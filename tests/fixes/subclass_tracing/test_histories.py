@@ -118,6 +118,7 @@ ONE_GRAPH = {
         "u = a * 1; with torch.no_grad(): v = u.view(3, 3); u.mul_(2)", "v", TRAINED, CALL
     ),
     "fresh view after a write": program("a.mul_(2); v = a.view(3, 3)", "v", TRAINED, WITHOUT_GRAD),
+    "fresh view of the result of a write": program("a += 1; v = a.t()", "v", TRAINED, WITHOUT_GRAD, **PARAMETER),
     "rows of a written input": program(
         "a.data.sub_(1); v = torch.stack(list(a))", "v", TRAINED, CALL, members=(KEEPING,)
     ),

@@ -21,6 +21,7 @@ from dynamo_subclass_fix.torch_api.memory import (
     is_writing,
     making_stale_views,
     steps_in_one_memory,
+    written_memory,
 )
 from dynamo_subclass_fix.torch_api.tensors import (
     is_no_grad_view,
@@ -58,6 +59,7 @@ def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
     fakes = tensors_of(*ending.all_input_nodes) if views else ()
     sharers = collections.Counter(storage for fake in fakes for storage in storages_of(fake))
     given = set(map(id, tensors_of(*(node for node in graph.nodes if node.op == "placeholder")))) if views else ()
+    written = written_memory(graph) if views else set()
     for at, view in views:
         fake = view.meta["example_value"]
         if is_alone := not is_in_an_input(graph, fake) and all(sharers[each] == 1 for each in storages_of(fake)):
@@ -65,7 +67,8 @@ def remake_untrained_views(module: GraphModule) -> Callable[[Run], Run]:
                 results[at] = graph.call_method("detach", (view,))
             results[at].meta["example_value"] = fake.detach()
         was_stale = id(fake) not in given and (is_stale(fake) or _is_overwritten_by_another_input(view))
-        if is_alone or was_stale:
+        # The version of a written input is set right after the graph, which would make a view from within it stale.
+        if is_alone or was_stale or (id(fake) not in given and storages_of(fake) & written):
             remade[at] = (is_alone, was_stale)
     if not remade:
         return lambda run: run
@@ -92,6 +95,7 @@ def _view_of_a_leaf(values: Tensor) -> Tensor:
 
 
 @torch._dynamo.disable
-def as_untrained_view(tensor: Tensor, cls: type, was_stale: bool = False) -> Tensor:
-    with torch.no_grad(), making_stale_views(tensor) if was_stale or is_stale(tensor) else contextlib.nullcontext():
+def as_untrained_view(tensor: Tensor, cls: type, was_stale: bool | None = None) -> Tensor:
+    is_to_be_stale = is_stale(tensor) if was_stale is None else was_stale
+    with torch.no_grad(), making_stale_views(tensor) if is_to_be_stale else contextlib.nullcontext():
         return Tensor.as_subclass(tensor, cls)
