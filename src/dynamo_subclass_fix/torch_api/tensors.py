@@ -111,6 +111,12 @@ def times_written(node: torch.fx.Node) -> int | None:
         return fake._version if isinstance(fake, Tensor) and not fake.is_inference() else None
 
 
+def is_trained_inference_tensor(tensor: Tensor) -> bool:
+    """Autograd records some steps on it, and none on an alias of it."""
+    with torch._C.DisableTorchFunction():
+        return Tensor.is_inference(tensor) and bool(tensor_property(tensor, "requires_grad"))
+
+
 def has_lost_its_version(tensor: Tensor) -> bool:
     """An inference tensor that is given ordinary data is none any more, yet has no counter, and so can have no view."""
     with torch._C.DisableTorchFunction():

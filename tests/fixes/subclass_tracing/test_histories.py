@@ -207,6 +207,17 @@ MAY_BREAK = {
     "value with a history is overwritten through `out=`": program(
         "v = b * (a * 2); torch.neg(p.data, out=v.data)", "v", TRAINED, CALL, "a.data = noise()", BACKWARD
     ),
+    "version is read after an untrained checkpoint": program(
+        f"a.add_(1); v = {SINE}; LOG.append(a._version)", "v", FROZEN, CALL, **PARAMETER
+    ),
+    "trained instance is given data in inference mode": program(
+        "with torch.inference_mode(): b.data = p.detach() * 2; v = b + 1", "v", TRAINED, CALL, CALL
+    ),
+    "plain tensor is given its own data transposed": program("p.data = p.data.t(); v = a * p", "v", FROZEN, CALL),
+    "plain tensor lacks a method, before any instance is used": program("v = p.offset() * a", "v", FROZEN, CALL),
+    "plain leaf is written, before any instance is used": program(
+        "p *= 2; v = a * p", "v", TRAINED, WITHOUT_GRAD, CALL
+    ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
     ),

@@ -23,7 +23,7 @@ from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.memory import start_counting_writes
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, unspecialised
-from dynamo_subclass_fix.torch_api.tensors import has_lost_its_version, tensor_property
+from dynamo_subclass_fix.torch_api.tensors import has_lost_its_version, is_trained_inference_tensor, tensor_property
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, build, is_a, is_pin, pin
 from dynamo_subclass_fix.tracing.backward.lookups import note_lookup
 from dynamo_subclass_fix.tracing.boundary.stand_ins import has_tangent, stand_in_for
@@ -168,6 +168,8 @@ def _new_input(tx: Translator, real: torch.Tensor, source: Source) -> Instance:
         break_graph(Cause.UNUSUAL_LAYOUT, f"a {cls.__name__} is sparse, nested or quantised by torch")
     if has_lost_its_version(real):
         break_graph(Cause.TENSOR_PROPERTY, f"a {cls.__name__} from inference mode has been given other data outside it")
+    if torch.is_grad_enabled() and is_trained_inference_tensor(real):
+        break_graph(Cause.TENSOR_PROPERTY, f"a {cls.__name__} from inference mode requires grad", "Pass a clone of it")
     is_static = bool(overridden & _READ_BY_SHAPE_GUARDS)
     with temporarily_clear_interpreter_stack():  # A weight may first be met inside `vmap` or `grad`.
         if has_tangent(real):

@@ -11,7 +11,13 @@ from types import CodeType, MethodWrapperType
 from typing import Any
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed, InternalTorchDynamoError, RestartAnalysis, Unsupported
+from torch._dynamo.exc import (
+    BackendCompilerFailed,
+    InternalTorchDynamoError,
+    RestartAnalysis,
+    TorchRuntimeError,
+    Unsupported,
+)
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -25,7 +31,7 @@ from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE
 from dynamo_subclass_fix.tracing.boundary.obstacles import known_obstacle
-from dynamo_subclass_fix.tracing.classes import is_users_wrapper
+from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
 Compiled = Callable[..., Any]
@@ -83,8 +89,8 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
         return call_with_room(original, code, *args, **kwargs)
     except Exception as error:
         classes = [cls for each in passes for cls in each.state.classes]
-        if not classes and isinstance(error, InternalTorchDynamoError):
-            classes = classes_met_before(code)  # Torch alone would not have come this far.
+        if not classes and isinstance(error, (InternalTorchDynamoError, TorchRuntimeError)):
+            classes = classes_met_before(code) or _classes_given(args)  # Torch alone may not have come this far.
         is_export = any(each.output.export for each in passes)
         if not classes or isinstance(error, Unsupported) or is_export or is_autograd_compiled():
             raise
@@ -103,6 +109,12 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
                 step()
         if has_finaliser:  # The passes are garbage in cycles, which would keep the frame's instances from ending.
             gc.collect()
+
+
+def _classes_given(compile_arguments: tuple[Any, ...]) -> list[type]:
+    """Those of the frame's own arguments, if it may be left to eager. The first flag is `one_graph`."""
+    is_whole = next((each for each in compile_arguments if type(each) is bool), True)
+    return [] if is_whole else list(filter(is_traced_class, map(type, compile_arguments[1].values())))
 
 
 def _is_called_under_autograds_lock(code: CodeType, compile_arguments: tuple[Any, ...]) -> bool:

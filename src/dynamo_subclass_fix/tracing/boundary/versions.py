@@ -83,6 +83,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
     memory |= {storage for storage, count in collections.Counter(given).items() if count > 1}
     with torch._C.DisableTorchFunction():
         uncounted = _uncounted(graph)
+        is_untrained = bool(written) and not any(fake.requires_grad for fake in tensors_of(*graph.nodes))
         for place, (node, example) in enumerate(inputs):
             is_known = type(example) in (Tensor, torch.nn.Parameter) or is_users_wrapper(type(example))
             fakes = counters_of(node.meta["example_value"]) if is_known and tensors_of(node) else []
@@ -102,6 +103,7 @@ def eagers_counts(output: OutputGraph) -> Counts:
             # The compiled backward pass may have saved the input under the version that the graph has given it.
             if (
                 is_unread
+                or is_untrained
                 or _is_settled_before_saving(output, node)
                 or SavedTensors.of(output).first_to_save(fakes[0]) is None
             ):

@@ -35,7 +35,7 @@ from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Origina
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.later_writes import note_assigned
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
-from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode
+from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, is_in_inference_mode
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
@@ -160,8 +160,10 @@ def refuse_another_shape_or_dtype(tx: Translator, tensor: VariableTracker, value
         return
     old, new = fake_of(tensor), fake_of(value)
     is_other = old.dtype != new.dtype or str(old.shape) != str(new.shape)  # Comparing symbols would add guards.
-    if is_other and is_ours_by_the_end(tx, refuse_another_shape_or_dtype):
-        break_graph(Cause.INPUT_CHANGE, "`data` of a plain tensor is given another shape or dtype")
+    is_rearranged = bool(storages_of(old) & storages_of(new)) and layout_of(tensor) != layout_of(value)
+    if (is_other or is_rearranged) and is_ours_by_the_end(tx, refuse_another_shape_or_dtype):
+        what = "shape or dtype" if is_other else "layout of its own memory"
+        break_graph(Cause.INPUT_CHANGE, f"`data` of a plain tensor is given another {what}")
 
 
 def refuse_losing_old_data(tx: Translator, tensor: VariableTracker, value: VariableTracker) -> None:
@@ -212,6 +214,8 @@ def refuse_inference_data(tx: Translator, tensor: VariableTracker, value: Variab
         # Dynamo's `set_` leaves a plain tensor as it was.
         if not is_a(tensor, Instance) and is_ours_by_the_end(tx, refuse_inference_data):
             break_graph(Cause.TENSOR_PROPERTY, "`data` of a plain tensor is assigned in inference mode")
+        if is_a(tensor, Instance) and fake_of(tensor).requires_grad and not IS_CALLED_IN_INFERENCE_MODE.get():
+            break_graph(Cause.TENSOR_PROPERTY, "`data` of an instance that requires grad is assigned in inference mode")
         return
     memory = _memory_of(tensor, value)
     inputs = (node for node in tx.output.root_tracer.graph.nodes if node.op == "placeholder")
