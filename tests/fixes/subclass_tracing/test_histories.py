@@ -218,6 +218,9 @@ MAY_BREAK = {
     "plain leaf is written, before any instance is used": program(
         "p *= 2; v = a * p", "v", TRAINED, WITHOUT_GRAD, CALL
     ),
+    "leaf that is a view is written again under a view of it": program(
+        "with torch.no_grad(): a.mul_(2); v = a.t()", "v", LEAF_VIEW, CALL, "q = r", CALL, "backward(plain_loss(q))"
+    ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
     ),

@@ -95,14 +95,12 @@ def _is_a_given_view(output: OutputGraph, base: Tensor) -> bool:
 
 def _refuse_rebasing_views(tx: Translator, leaf: Tensor) -> None:
     """After a write, eager takes a view's history anew from its base, and so passes by a leaf that is a view itself."""
-    views = [each for each in tensors_of(*tx.output.root_tracer.graph.nodes) if base_of(each) is leaf]
-    trained = {id(view) for view in views if has_history(view)}
 
     def is_passed_by() -> bool:
-        return any(id(fake_of(each)) in trained for each in held_tensors(tx.output))
+        return any(base_of(fake) is leaf and has_history(fake) for fake in map(fake_of, held_tensors(tx.output)))
 
-    if trained and proved_wrong(tx, _refuse_rebasing_views, is_passed_by):
-        break_graph(Cause.TENSOR_PROPERTY, "a leaf that is itself a view is written while a view of it is held")
+    if proved_wrong(tx, _refuse_rebasing_views, is_passed_by):
+        break_graph(Cause.TENSOR_PROPERTY, "a leaf that is itself a view is written, and a view of it is kept")
 
 
 def refuse_saving_inference_tensors(tx: Translator, arguments: Arguments) -> None:
