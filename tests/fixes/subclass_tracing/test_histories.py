@@ -49,7 +49,13 @@ ONE_GRAPH = {
         f"v = ({SINE} + 1) * p", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
     ),
     "data changes under a view that one checkpoint hands to the next": program(
-        f"v = checkpoint(torch.mul, {SINE}, a, use_reentrant=False)", "v", TRAINED, CALL, "a.data.mul_(2)", BACKWARD
+        "h = checkpoint(lambda x: (x * x).t(), a, use_reentrant=True); "
+        "v = checkpoint(torch.mul, h, a, use_reentrant=False)",
+        "v",
+        TRAINED,
+        CALL,
+        "a.data.mul_(2)",
+        BACKWARD,
     ),
     "data changes under the saved result of a function": program(
         "h = Product.apply(p, a); v = h * h", "v", TRAINED, CALL, "a.data = noise()", BACKWARD, **PARAMETER
@@ -118,7 +124,9 @@ ONE_GRAPH = {
         "u = a * 1; with torch.no_grad(): v = u.view(3, 3); u.mul_(2)", "v", TRAINED, CALL
     ),
     "fresh view after a write": program("a.mul_(2); v = a.view(3, 3)", "v", TRAINED, WITHOUT_GRAD),
-    "fresh view of the result of a write": program("a += 1; v = a.t()", "v", TRAINED, WITHOUT_GRAD, **PARAMETER),
+    "fresh view of the result of a write": program(
+        "a += 1; v = a.t()", "v", TRAINED, WITHOUT_GRAD, members=(UNWRAPPING,), **PARAMETER
+    ),
     "rows of a written input": program(
         "a.data.sub_(1); v = torch.stack(list(a))", "v", TRAINED, CALL, members=(KEEPING,)
     ),
@@ -205,7 +213,7 @@ MAY_BREAK = {
         "v = a.t(); with torch.no_grad(): a.mul_(2)", "v", LEAF_VIEW, CALL, BACKWARD
     ),
     "value with a history is overwritten through `out=`": program(
-        "v = b * (a * 2); torch.neg(p.data, out=v.data)", "v", TRAINED, CALL, "a.data = noise()", BACKWARD
+        f"v = b * {SINE}; torch.neg(p.data, out=v.data)", "v", TRAINED, CALL, "a.data = noise()", BACKWARD
     ),
     "version is read after an untrained checkpoint": program(
         f"a.add_(1); v = {SINE}; LOG.append(a._version)", "v", FROZEN, CALL, **PARAMETER
