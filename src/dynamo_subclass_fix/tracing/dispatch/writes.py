@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import bare_name, is_reshaping, span_of
+from dynamo_subclass_fix.torch_api.memory import bare_name, is_reshaping, span_of, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
@@ -22,6 +22,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
     is_trained_leaf,
     is_view_with_fixed_history,
     storages_of,
+    tensor_property,
     tensors_of,
 )
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator
@@ -82,15 +83,14 @@ def note_write(tx: Translator, target: Node) -> None:
 
     if proved_wrong(tx, note_write, fails):
         break_graph(Cause.FAILS_IN_EAGER, "the program writes to an inference tensor, or where autograd forbids it")
-    if is_of_leaf and not has_grad and _is_a_given_view(output, base):
+    if is_of_leaf and not has_grad and has_met_a_subclass(output) and _is_in_a_given_view(output, target):
         _refuse_rebasing_views(tx, base)
 
 
-def _is_a_given_view(output: OutputGraph, base: Tensor) -> bool:
-    """Whether the fake stands for an instance that is a view of a tensor which requires no grad."""
-    inputs = state_of(output).inputs.values() if has_met_a_subclass(output) else ()
-    reals = (each.real for each in inputs if each.real is not None and fake_of(each) is base)
-    return any(not is_trained_leaf(base_of(real)) for real in reals)
+def _is_in_a_given_view(output: OutputGraph, target: Node) -> bool:
+    """Whether it lies in an input that is a view of a tensor which requires no grad."""
+    inputs = (node for node in steps_in_one_memory(target) if node.op == "placeholder")
+    return any(not tensor_property(base_of(real_input(output, node)), "requires_grad") for node in inputs)
 
 
 def _refuse_rebasing_views(tx: Translator, leaf: Tensor) -> None:
