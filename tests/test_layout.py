@@ -88,3 +88,18 @@ def test_no_two_classes_share_a_name():
 def test_each_cause_is_used():
     source = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
     assert [name for name in Cause.__members__ if not re.search(rf"\bCause\.{name}\b", source)] == []
+
+
+def newer_than_python_3_9(path):
+    """The two such forms that ruff lets pass: `table[name := value]`, and a union with None that is evaluated."""
+    nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    annotations = (getattr(node, field, None) for node in nodes for field in ("annotation", "returns"))
+    unevaluated = {part for annotation in filter(None, annotations) for part in ast.walk(annotation)}
+    for node in nodes:
+        is_union = isinstance(node, ast.BinOp) and node not in unevaluated and ast.unparse(node).endswith("| None")
+        if is_union or (isinstance(node, ast.Subscript) and isinstance(node.slice, ast.NamedExpr)):
+            yield f"{path.relative_to(PACKAGE)}:{node.lineno}"
+
+
+def test_source_runs_on_the_oldest_python():
+    assert [place for path in SOURCES for place in newer_than_python_3_9(path)] == []

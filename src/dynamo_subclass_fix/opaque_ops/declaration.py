@@ -133,7 +133,8 @@ def _enrol(declaration: Declaration) -> str:
     stem = re.sub(r"[^A-Za-z0-9]+", "_", declaration.title).strip("_0123456789") or "kernel"
     with _lock:
         _stems[stem] += 1
-        _declarations[name := f"{stem}_{_stems[stem]}"] = declaration
+        name = f"{stem}_{_stems[stem]}"
+        _declarations[name] = declaration
     return name
 
 

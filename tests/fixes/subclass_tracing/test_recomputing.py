@@ -170,7 +170,7 @@ def test_setting_that_the_compiled_code_puts_back_is_one_graph(same_as_eager):
     same_as_eager(case)
 
 
-@needs_torch(2, 8, "Dynamo traces `functional_call`")
+@needs_torch(2, 10, "Dynamo traces `functional_call` in a checkpoint")
 def test_body_may_swap_the_weights_of_a_module(same_result):
     layer = nn.Linear(3, 3, bias=False)
 

@@ -66,7 +66,7 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
 
     A hook has no context. What it has captured cannot be told apart, so only its own instructions count.
     """
-    outer, found, captured = _CURRENT.peek(tx.output), set[Source](), set[Source | None]()
+    outer, found, captured = _CURRENT.peek(tx.output), set[Source](), set[Optional[Source]]()
     held = [] if context is None else list(pending_writes(tx, context).values())
     VariableTracker.visit(lambda each: captured.add(each.source), held)
     _CURRENT.set(tx.output, None if context is None else found)

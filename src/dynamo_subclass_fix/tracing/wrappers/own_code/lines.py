@@ -98,7 +98,8 @@ def lines_of(code: types.CodeType, _file: str) -> dict[int | None, Line]:
     starts, number = dict(dis.findlinestarts(code)), None
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG" or step.offset in starts]
     for position, step in enumerate(steps):
-        line = lines[number := starts.get(step.offset, number)]
+        number = starts.get(step.offset, number)
+        line = lines[number]
         values = step.argval if isinstance(step.argval, (tuple, frozenset)) else (step.argval,)
         names, following = {value for value in values if isinstance(value, str)}, steps[position + 1 : position + 16]
         if not (step.opname.startswith("LOAD_") and _reads_one_item(following)):
