@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 pytestmark = needs_torch(2, 6, "only Llama, Qwen2 and Mistral are supported")
 
 #: Each of these needs a patch that Llama does not.
-IN_CI = ("OPT", "Qwen2-MoE", "BERT classifier", "T5")
+IN_CI = ("Mistral", "OPT", "Qwen2-MoE", "BERT classifier", "T5")
 ROUTES_IN_PYTHON = ("Mixtral", "Qwen2-MoE") if transformers.__version__.startswith("4.") else ()
 
 

@@ -18,6 +18,7 @@ from random_programs.writing import (
     program,
 )
 
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import needs_torch
 
 WITHOUT_GRAD = f"with torch.no_grad(): {CALL}"
@@ -328,7 +329,8 @@ def test_behaves_as_in_eager(case):
 @pytest.mark.parametrize("case", BREAKS.values(), ids=BREAKS)
 def test_whole_graph_is_refused(case):
     verdict = judge(case, fullgraph=True)
-    assert verdict.outcome is Outcome.NEEDS_BREAK, report(case, verdict)
+    is_traced = RELEASE == (2, 12) and case is BREAKS["hook on a returned view"]  # There a hook becomes a function.
+    assert verdict.outcome is (Outcome.UNBROKEN if is_traced else Outcome.NEEDS_BREAK), report(case, verdict)
 
 
 def test_backward_raises_where_a_reentrant_checkpoint_would_lose_its_override():

@@ -160,7 +160,8 @@ def _note_cell(tx: Translator, name: str) -> None:
 
 def receiver_of(tracker: VariableTracker) -> VariableTracker:
     """That of a bound method, under the names that releases give it. Anything else stands for itself."""
-    return unwrapped(vars(tracker).get("obj", vars(tracker).get("im_self", tracker)))
+    receiver = vars(tracker).get("obj", vars(tracker).get("im_self", tracker))
+    return unwrapped(receiver) if issubclass(type(receiver), VariableTracker) else tracker
 
 
 def _note_use(tx: Translator, holder: VariableTracker, keys: list[int | str]) -> None:
