@@ -340,3 +340,18 @@ def test_hook_of_a_weight_in_and_beside_a_reentrant_checkpoint_runs_twice(same_a
     torch._dynamo.reset()
     with pytest.raises(Exception, match="runs the hook twice"):
         case(Compiler())
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_loss_may_turn_off_an_override_whose_result_the_body_does_not_save(is_saved):
+    class Shifted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return result + 1 if func is torch.Tensor.sin else result
+
+    run = Compiler()(lambda x: checkpoint(lambda x: x.sin().cos() if is_saved else x.sin(), x, use_reentrant=False))
+    leaf = torch.randn(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="as the loss is of a subclass") if is_saved else contextlib.nullcontext():
+        run(leaf.as_subclass(Shifted)).sum().backward()
+        assert_same(leaf.grad, leaf.detach().cos())

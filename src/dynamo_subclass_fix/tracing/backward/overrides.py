@@ -15,6 +15,7 @@ import torch
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart, site_of
@@ -146,8 +147,17 @@ class RecomputedBody:
         self.guessed: set[VariableTracker] = set(detached)
         #: Those of them whose class the program has used, and the instances whose overrides have made a difference.
         self.overriding: list[Instance] = []
-        #: Whether an override has computed something else than the call that it was given.
-        self.computes_otherwise = False
+        #: Whether an override has made another call than the one that it was given.
+        self.calls_otherwise = False
+        #: The results of the calls that an override has passed on, and has then computed further with.
+        self.altered: list[Node] = []
+
+    def note_difference(self, given: Arguments, calls: list[_Call]) -> None:
+        self.overriding += instances_in(given)
+        if len(calls) == 1 and _are_alike(given, calls[0].arguments):
+            self.altered += [each.as_proxy().node for each in leaves([calls[0].result]) if is_tensor(each)]
+        else:
+            self.calls_otherwise = True
 
 
 #: The innermost one that is being traced with grad mode on.
@@ -182,8 +192,7 @@ def ask_overrides(
             and not is_passed_on
             and any(fake_of(each).requires_grad for each in leaves([result]) if is_tensor(each))
         ):
-            body.overriding += instances_in(given)
-            body.computes_otherwise = True
+            body.note_difference(given, function.calls)
     elif not is_passed_on:
         backward.depend_on_dispatch()
     return result

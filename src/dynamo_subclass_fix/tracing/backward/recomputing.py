@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
 from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
-from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saves_after
 from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
@@ -43,7 +43,7 @@ def tracing_a_body(tx: Translator) -> Iterator[None]:
         RECOMPUTED.set(tx.output, outer)
     if len(tx.output.random_calls) > draws and is_ours_by_the_end(tx, refusing_to_draw):
         break_graph(Cause.RECOMPUTED, "a checkpoint calls Python's `random`, whose numbers eager then draws anew")
-    if not (body.overriding or body.computes_otherwise):
+    if not (body.overriding or body.calls_otherwise or body.altered):
         return
 
     def may_be_the_loss() -> bool:
@@ -54,7 +54,9 @@ def tracing_a_body(tx: Translator) -> Iterator[None]:
         happened = "an override matters within a checkpoint, and fires in eager's second run only if the loss is plain"
         break_graph(Cause.RECOMPUTED, happened, "Return a plain tensor")
     reentrant.depend_on_overrides(tx, body.overriding)
-    if body.computes_otherwise:
+    if body.calls_otherwise or saves_after(
+        body.altered
+    ):  # A second run that is not reentrant gives only what is saved.
         state_of(tx.output).assumptions.expect_dispatch(True)
 
 

@@ -132,6 +132,22 @@ def saves_on_the_way_to(node: Node) -> bool:
     return any(True for _ in _saved_by(node, {None}))
 
 
+def saves_after(nodes: list[Node]) -> bool:
+    """Whether a step that depends on one of these may save a tensor."""
+    seen: set[object] = {None}
+    later: set[Node] = set()
+    for node in nodes:
+        list(_saved_by(node, seen))  # What leads up to it does not count.
+        waiting = list(node.users)
+        while waiting:
+            if (step := waiting.pop()) not in later:
+                if _maybe_saved_by(step) or list(_saved_by(step, seen)):
+                    return True
+                later.add(step)
+                waiting += step.users
+    return False
+
+
 def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:
     """Whether any of these shares its version with the fake, which one that is taken through `.data` does not."""
     others = [each for each in saved if not each.is_inference()]
