@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -27,6 +28,7 @@ _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmu
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
 _UNREACHED_VERSION = 2**31 - 1
+_COUNTING: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 storage_address = vars(torch._C)["_storage_address"]
 
@@ -96,10 +98,14 @@ def _may_write(node: Node) -> bool:
 
 
 def start_counting_writes(node: Node) -> None:
-    """Faking an input that shares its memory with an earlier one counts as a write, to either of them."""
+    """Faking an input that shares its memory with an earlier one counts as a write, to either of them.
+
+    The first call for a graph also sees to the inputs that came before any subclass.
+    """
     with torch._C.DisableTorchFunction():
-        if node.op != "placeholder" or not _with_counts(node):
+        if node.op != "placeholder" or (node.graph in _COUNTING and not _with_counts(node)):
             return
+        _COUNTING.add(node.graph)
         fakes = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder"))
         if any(map(_may_write, node.graph.nodes)):
             others = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))

@@ -29,7 +29,7 @@ from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of, value_in
+from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, step_of, value_in, without_module_slices
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, leaves_of
 from dynamo_subclass_fix.torch_api.trackers import (
     MUTATION_FIELD,
@@ -257,7 +257,7 @@ def _test_for(before: object) -> Callable[[object], bool]:
 
 def _way_to(tx: Translator, source: Source, path: Path) -> tuple[Source | None, Path]:
     """The farthest source from which attributes and items lead there. None stands for the frame's globals."""
-    for place in chain_of(source):
+    for place in chain_of(without_module_slices(source)):
         if type(place) is GlobalSource:
             return None, ((False, place.global_name), *path)
         if (step := step_of(tx, place)) is None:

@@ -19,6 +19,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import without_module_slices
 from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
@@ -145,7 +146,7 @@ def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> Non
         node for node in inputs for fake in tensors_of(node) if fake.is_floating_point() and not fake.requires_grad
     )
     weights = [
-        state.inputs.get(id(real), node.meta["grapharg"]).source
+        without_module_slices(state.inputs.get(id(real), node.meta["grapharg"]).source)
         for node in frozen
         if issubclass(type(real := real_input(tx.output, node)), torch.nn.Parameter)
     ]
