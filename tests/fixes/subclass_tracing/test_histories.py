@@ -128,6 +128,9 @@ ONE_GRAPH = {
     "fresh view of the result of a write": program(
         "a += 1; v = a.t()", "v", TRAINED, WITHOUT_GRAD, members=(UNWRAPPING,), **PARAMETER
     ),
+    "view of a view from no_grad, beside their base": program(
+        "h = a * b; with torch.no_grad(): u = h[:]; v = u.t()", "h, v", TRAINED, CALL, BACKWARD
+    ),
     "rows of a written input": program(
         "a.data.sub_(1); v = torch.stack(list(a))", "v", TRAINED, CALL, members=(KEEPING,)
     ),
@@ -229,6 +232,17 @@ MAY_BREAK = {
     ),
     "leaf that is a view is written again under a view of it": program(
         "with torch.no_grad(): a.mul_(2); v = a.t()", "v", LEAF_VIEW, CALL, "q = r", CALL, "backward(plain_loss(q))"
+    ),
+    "hook of a weight that a reentrant checkpoint is both given and finds": program(
+        "v = checkpoint(lambda x: x @ a, a, use_reentrant=True)",
+        "v",
+        TRAINED,
+        "a.register_hook(torch.sign)",
+        CALL,
+        BACKWARD,
+    ),
+    "operator is given a written inference instance": program(
+        "a.add_(1); v = times_k(a)", "v", FROZEN, INFERRED, IN_INFERENCE, **PARAMETER
     ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD

@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved
 from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import without_module_slices
-from dynamo_subclass_fix.torch_api.tensors import tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
 from dynamo_subclass_fix.tracing.boundary.journal import assume
@@ -122,7 +122,10 @@ def _refuse_running_hooks_twice(tx: Translator, call: Node, arguments: Arguments
     """Eager's checkpoint has a backward pass of its own, which gives a weight its share of the gradient apart."""
     trained = [node for node in _captured_inputs(call, arguments) if any(f.requires_grad for f in tensors_of(node))]
     hooked = [node for node in trained if _has_hooks(real_input(tx.output, node))]
-    if hooked and proved_wrong(tx, _refuse_running_hooks_twice, lambda: any(len(node.users) > 1 for node in hooked)):
+    # The graph does not show whether the body also reaches an argument by another name.
+    given = (each.real for each in arguments if is_a(each, Instance) and each.real is not None)
+    is_given = not is_fullgraph(tx) and any(is_trained_leaf(real) and _has_hooks(real) for real in given)
+    if is_given or (hooked and proved_wrong(tx, _has_hooks, lambda: any(len(node.users) > 1 for node in hooked))):
         _refuse("a weight with a hook is used in a reentrant checkpoint and elsewhere, so eager runs the hook twice")
 
 

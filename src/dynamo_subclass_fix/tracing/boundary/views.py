@@ -70,15 +70,16 @@ def _is_beyond_the_compiler(chain: list[Node], shares_its_root: bool, written: s
         chain[-1].target is with_history_of
     ):  # AOTAutograd would remake it from the assigned values, without its history.
         return True
+    is_cut_off = fakes[-1].requires_grad and not all(map(has_history, fakes[:-1]))
     if is_of_input:  # AOTAutograd remakes such a view in the caller's grad mode, and after it has detached the input.
         is_detached = base_of(fakes[0]) is not base_of(fakes[-1])  # As a view, it would keep the input alive.
         if has_history(fakes[0]) and (is_detached or not fakes[-1].requires_grad):
             return False  # A write gave it that, which no new view has.
         if storages_of(fakes[-1]) & written and any(len(tensors_of(step)) > 1 for step in chain):
             return True  # It would take the parts of `unbind` or `split` from its own copy of the input.
-        return is_detached or (fakes[-1].requires_grad and not all(map(has_history, fakes[:-1])))
+        return is_detached or is_cut_off
     # A view from `no_grad()` requires grad and passes none. AOTAutograd would remake it with a history.
-    return shares_its_root and fakes[-1].requires_grad and not has_history(fakes[0])
+    return shares_its_root and is_cut_off
 
 
 def take_views_afterwards(module: GraphModule) -> Callable[[Run], Run]:

@@ -80,7 +80,9 @@ def _is_mutating(operator: OpOverload | OpOverloadPacket) -> bool:
 def _is_written(tx: Translator, instance: Instance) -> bool:
     """Whether the graph has so far written to an input's memory."""
     node = instance.as_proxy().node
-    return is_input(instance) and (bool(times_written(node)) or is_written_through_data(tx.output, node))
+    if (count := times_written(node)) is None:  # An inference tensor counts none.
+        return _is_written_at_all(tx, instance)
+    return is_input(instance) and (bool(count) or is_written_through_data(tx.output, node))
 
 
 def _is_written_at_all(tx: Translator, instance: Instance) -> bool:
