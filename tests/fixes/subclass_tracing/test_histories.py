@@ -244,6 +244,19 @@ MAY_BREAK = {
     "operator is given a written inference instance": program(
         "a.add_(1); v = times_k(a)", "v", FROZEN, INFERRED, IN_INFERENCE, **PARAMETER
     ),
+    "plain arguments share a dictionary by way of an instance": program(
+        "p.__dict__ = a.__dict__; p.k = 6; v = p * b.k", "v", FROZEN, "b = noise()", "b.__dict__ = a.__dict__", CALL
+    ),
+    "shared weight of a reentrant checkpoint gains a hook between calls": program(
+        "v = checkpoint(lambda x: x * b, a, use_reentrant=True) + b",
+        "v",
+        TRAINED,
+        CALL,
+        "b.register_hook(torch.sign)",
+        CALL,
+        BACKWARD,
+        **PARAMETER,
+    ),
     "argument of a checkpoint is written afterwards": program(
         f"v = {SINE}; with torch.no_grad(): a.add_(1)", "v", TRAINED, CALL, BACKWARD
     ),

@@ -18,8 +18,9 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of, is_within
+from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import without_module_slices
+from dynamo_subclass_fix.torch_api.sources import is_in_frame, without_module_slices
 from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
@@ -121,11 +122,19 @@ def refuse_other_gradients(
 def _refuse_running_hooks_twice(tx: Translator, call: Node, arguments: Arguments) -> None:
     """Eager's checkpoint has a backward pass of its own, which gives a weight its share of the gradient apart."""
     trained = [node for node in _captured_inputs(call, arguments) if any(f.requires_grad for f in tensors_of(node))]
-    hooked = [node for node in trained if _has_hooks(real_input(tx.output, node))]
+
+    def is_shared_and_hooked() -> bool:
+        shared = [node for node in trained if len(node.users) > 1]
+        if any(_has_hooks(real_input(tx.output, node)) for node in shared):
+            return True
+        for source in filter(is_in_frame, (_source_of(tx, node) for node in shared)):
+            guard_with(source, lambda weight: not _has_hooks(weight), lambda place: f"{place} has no hook")
+        return False
+
     # The graph does not show whether the body also reaches an argument by another name.
     given = (each.real for each in arguments if is_a(each, Instance) and each.real is not None)
     is_given = not is_fullgraph(tx) and any(is_trained_leaf(real) and _has_hooks(real) for real in given)
-    if is_given or (hooked and proved_wrong(tx, _has_hooks, lambda: any(len(node.users) > 1 for node in hooked))):
+    if is_given or proved_wrong(tx, _refuse_running_hooks_twice, is_shared_and_hooked):
         _refuse("a weight with a hook is used in a reentrant checkpoint and elsewhere, so eager runs the hook twice")
 
 
@@ -133,6 +142,11 @@ def _captured_inputs(call: Node, arguments: Arguments) -> list[Node]:
     """The inputs of the graph that the body uses without being passed them."""
     given = {each.as_proxy().node for each in arguments}
     return [node for node in call.all_input_nodes if "grapharg" in node.meta and node not in given]
+
+
+def _source_of(tx: Translator, node: Node) -> Source:
+    holder = state_of(tx.output).inputs.get(id(real_input(tx.output, node)), node.meta["grapharg"])
+    return without_module_slices(holder.source)
 
 
 def _has_hooks(weight: torch.Tensor) -> bool:
@@ -144,14 +158,12 @@ def _has_hooks(weight: torch.Tensor) -> bool:
 
 def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> None:
     """Eager records only the second run, and so trains a weight that has come to require grad by then."""
-    inputs, state = _captured_inputs(call, arguments), state_of(tx.output)
+    inputs = _captured_inputs(call, arguments)
     frozen = (
         node for node in inputs for fake in tensors_of(node) if fake.is_floating_point() and not fake.requires_grad
     )
     weights = [
-        without_module_slices(state.inputs.get(id(real), node.meta["grapharg"]).source)
-        for node in frozen
-        if issubclass(type(real := real_input(tx.output, node)), torch.nn.Parameter)
+        _source_of(tx, node) for node in frozen if issubclass(type(real_input(tx.output, node)), torch.nn.Parameter)
     ]
     _FROZEN.of(tx.output).extend(weights if torch.is_grad_enabled() else ())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 
 import torch
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, LocalSource
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -21,7 +21,7 @@ from dynamo_subclass_fix.tracing.boundary.journal import record_write, withdraw_
 from dynamo_subclass_fix.tracing.boundary.sharing import shares_its_dictionary
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_native
 from dynamo_subclass_fix.tracing.python.class_lookup import is_descriptor, is_overridden
-from dynamo_subclass_fix.tracing.state import existing_state, state_of
+from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
 
@@ -68,17 +68,22 @@ def write_entry(tx: Translator, instance: Instance, name: str, value: VariableTr
 def refuse_write_to_shared_dict(tx: Translator, plain: VariableTracker) -> None:
     """An attribute is set on a plain tensor, which need not be an input of the graph."""
 
-    def shares(tensor: object, *instances: object) -> bool:
-        return any(real_entries(instance) is real_entries(tensor) for instance in instances)
+    def shares(tensor: object, *others: object) -> bool:
+        tensors = (other for other in others if other is not tensor and issubclass(type(other), torch.Tensor))
+        return any(real_entries(other) is real_entries(tensor) for other in tensors)
 
     def is_shared() -> bool:
         state = existing_state(tx.output)
         if state is None or plain.source is None or not is_in_frame(plain.source):
             return False
-        if shares(value_in(tx, plain.source), *(instance.real for instance in state.inputs.values())):
+        real, others = value_in(tx, plain.source), {each.source: each.real for each in state.inputs.values()}
+        # Plain arguments may have come to share one by way of an instance.
+        given = tx.output.local_scope.items() if follows_an_instance(tx.output) else ()
+        others.update({LocalSource(name): each for name, each in given if type(each) is torch.Tensor})
+        if shares(real, *others.values()):
             return True
-        if sources := [instance.source for instance in state.inputs.values()]:
-            guard_together([plain.source, *sources], lambda *given: not shares(*given), "the inputs share no __dict__")
+        if others:
+            guard_together([plain.source, *others], lambda *given: not shares(*given), "the inputs share no __dict__")
         return False
 
     if proved_wrong(tx, refuse_write_to_shared_dict, is_shared):
