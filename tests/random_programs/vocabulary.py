@@ -137,6 +137,15 @@ checkpoint(lambda x: (x * Sub.k).exp(), {x}, use_reentrant=False); {x} * {y}; {x
         changes=split("a.k += 1; Sub.k = 4; a.data.mul_(2); a.data = noise()"),
         training=1,
     ),
+    "spelled writes": Theme(
+        expressions=split("{x} * {s}; {x} + {y}; checkpoint(lambda x: (x * a + p).sin(), {x}, use_reentrant=False)"),
+        effects=split("""\
+torch.add({x}, 1, out={y}); torch.mul({x}.data, 2, out={y}.data); torch._foreach_mul_([{x}, {y}], 2)
+F.leaky_relu({x}, 0.5, True); F.leaky_relu({x}.data, 0.5, True); torch._foreach_add_([{x}.data, {s}.data], 1)
+F.batch_norm({x}, {y}.data[0], torch.ones(3), training=True); F.embedding(torch.arange(2), {x}, max_norm=0.5)"""),
+        changes=split("p = a.data; b = a.detach(); p.data.mul_(2)"),
+        training=0.5,
+    ),
     "leaves and views": Theme(
         expressions=split("{x} * b; {x}.view(3, 3); {x}.t(); torch.stack(list({x}))"),
         blocks=(

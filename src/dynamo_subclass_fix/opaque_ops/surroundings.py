@@ -24,10 +24,11 @@ from dynamo_subclass_fix.opaque_ops.declaration import Declaration
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
-from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
+from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of
-from dynamo_subclass_fix.torch_api.tensors import leaves_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.targets import memory_written_by
+from dynamo_subclass_fix.torch_api.tensors import leaves_of, memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.wrappers.own_code.footprint import Footprint
@@ -110,11 +111,7 @@ class Surroundings:
                 )
             )
             if nodes:
-                memory = {
-                    storage for fake in tensors_of(nodes[0], *nodes[0].all_input_nodes) for storage in storages_of(fake)
-                }
-                targets = [node.all_input_nodes[0] for node in nodes[1:] if is_writing(node)]
-                return any(storages_of(fake) & memory for fake in tensors_of(*targets))
+                return bool(memory_of(nodes[0], *nodes[0].all_input_nodes) & memory_written_by(nodes[1:]))
         return False
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
-from dynamo_subclass_fix.protocol import blanks, distributed, schemas
+from dynamo_subclass_fix.protocol import blanks, distributed
 from dynamo_subclass_fix.protocol.callers import calling_module
 from dynamo_subclass_fix.protocol.fallback import PassingView, fall_back, finish_view, refuse_passing_views
 from dynamo_subclass_fix.protocol.gradients import differentiable_dense, with_wrapper_gradients
 from dynamo_subclass_fix.protocol.rules import COPYING_RULES, Rule, first_answer, lookup
-from dynamo_subclass_fix.protocol.schemas import Args, Kwargs
 from dynamo_subclass_fix.protocol.wrapper import Wrapper, fields_of, values_of
+from dynamo_subclass_fix.torch_api import schemas
+from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 # `differentiable_dense` calls `alias_copy` so that autograd records the step from a wrapper to its values.

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dynamo_subclass_fix.protocol import schemas, sharding
+from dynamo_subclass_fix.protocol import sharding
 from dynamo_subclass_fix.protocol.callers import calling_module
-from dynamo_subclass_fix.protocol.schemas import OperatorCall, tensors_in
 from dynamo_subclass_fix.protocol.sharding import Extent, ShardingError
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, metadata_of, rewrap
+from dynamo_subclass_fix.torch_api import schemas
+from dynamo_subclass_fix.torch_api.schemas import OperatorCall, tensors_in
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 

@@ -12,9 +12,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
-from dynamo_subclass_fix.protocol import schemas
-from dynamo_subclass_fix.protocol.schemas import Args, OperatorCall
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, is_real, laid_out, rewrap, values_of
+from dynamo_subclass_fix.torch_api import schemas
+from dynamo_subclass_fix.torch_api.schemas import Args, OperatorCall
 from dynamo_subclass_fix.torch_api.tensors import leaves_of
 
 aten = torch.ops.aten

@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from dynamo_subclass_fix.protocol.schemas import Args, Kwargs, OperatorCall, tensors_in
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
+from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall, tensors_in
 from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storages_of
 
 

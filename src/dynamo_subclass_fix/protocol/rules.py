@@ -10,11 +10,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from dynamo_subclass_fix.protocol import schemas
 from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.metadata import as_text
-from dynamo_subclass_fix.protocol.schemas import Args, Kwargs, OperatorCall
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, build, fields_of, inner_tensors, metadata_of, rewrap
+from dynamo_subclass_fix.torch_api import schemas
+from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall
 from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 Rule = Callable[..., object]

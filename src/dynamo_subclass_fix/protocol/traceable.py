@@ -25,9 +25,9 @@ from dynamo_subclass_fix.protocol.fallback import refuse_passing_views
 from dynamo_subclass_fix.protocol.fields import FieldTable, declare
 from dynamo_subclass_fix.protocol.gradients import construct, differentiable_dense
 from dynamo_subclass_fix.protocol.metadata import as_text
-from dynamo_subclass_fix.protocol.schemas import Args, Kwargs, OperatorCall
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, fields_of, inner_tensors, metadata_of, unique_hash
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall
 
 Self = TypeVar("Self", bound="TraceableTensor")
 Function = TypeVar("Function", bound=Callable[..., object])

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_subclass_fix.protocol.metadata import own_attributes
-from dynamo_subclass_fix.protocol.schemas import tensors_in
 from dynamo_subclass_fix.testing.programs import attempt
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.schemas import tensors_in
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable, is_wrapper_class, storages_of
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.complex64: 1e-4, torch.complex128: 1e-7}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import types
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.targets import called_name, is_reshaping, is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     counters_of,
@@ -24,41 +23,18 @@ from dynamo_subclass_fix.torch_api.tensors import (
     times_written,
 )
 
-_IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
-_WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
-_WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
 _UNREACHED_VERSION = 2**31 - 1
-_COUNTING: weakref.WeakSet[Graph] = weakref.WeakSet()
 
 storage_address = vars(torch._C)["_storage_address"]
 
 
-def _name_of(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def bare_name(node: Node) -> str:
-    """That of its target, without an overload or the underscores of a special or an in-place form."""
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
-
-
-def is_writing(node: Node) -> bool:
-    """Whether it changes its first argument, as its name tells."""
-    name = _name_of(node)
-    is_named_so = name in _WRITING_METHODS or (
-        name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__")
-    )
-    is_call = node.op in ("call_function", "call_method")
-    return is_call and (is_named_so or node.target in _WRITING_OPERATORS or bool(node.kwargs.get("inplace")))
-
-
 def assigns_data(node: Node) -> bool:
     """Whether it is how Dynamo assigns the `.data` of a plain tensor."""
-    return node.target is Tensor.set_ or _name_of(node) == "shallow_copy_data_"
+    return node.target is Tensor.set_ or called_name(node) == "shallow_copy_data_"
 
 
 def cuts_history(node: Node) -> bool:
-    return _name_of(node) in ("detach", "_get_data_attr")
+    return called_name(node) in ("detach", "_get_data_attr")
 
 
 def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
@@ -66,26 +42,13 @@ def written_memory(graph: Graph, by_wrappers: Iterable[int] = ()) -> set[int]:
     targets: list[Node] = []
     for node in graph.nodes:
         targets += [node] if times_written(node) else []
-        targets += node.all_input_nodes[:1] if is_writing(node) else []
-        targets += [out] if isinstance(out := node.kwargs.get("out"), Node) else []
+        targets += targets_of(node)
     return set(by_wrappers).union(*(storages_of(fake) for fake in tensors_of(*targets) if not is_flattenable(fake)))
-
-
-def is_reshaping(write: Node) -> bool:
-    """Whether it gives its target other sizes, strides or memory, as when Dynamo assigns a plain tensor's `.data`."""
-    return has_tag(_name_of(write), torch.Tag.inplace_view)
-
-
-def has_tag(name: str, tag: torch.Tag) -> bool:
-    """Whether any overload of ATen's operator of this name has."""
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
-    return any(tag in getattr(packet, each).tags for each in overloads)
 
 
 def reshaped_in_place(graph: Graph) -> set[int]:
     """The ids of the fakes that are the targets of such a write."""
-    targets = (node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and is_reshaping(node))
+    targets = (target for node in graph.nodes for target in targets_of(node) if is_reshaping(node))
     return set(map(id, tensors_of(*targets)))
 
 
@@ -94,24 +57,26 @@ def _may_write(node: Node) -> bool:
     is_torchs = node.op != "call_module" and not isinstance(
         node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, types.FunctionType)
     )
-    return is_writing(node) or "out" in node.kwargs or not is_torchs
+    return is_writing(node) or not is_torchs
 
 
 def start_counting_writes(node: Node) -> None:
-    """Faking an input that shares its memory with an earlier one counts as a write, to either of them.
-
-    The first call for a graph also sees to the inputs that came before any subclass.
-    """
+    """Faking an input that shares its memory with an earlier one counts as a write, to either of them."""
     with torch._C.DisableTorchFunction():
-        if node.op != "placeholder" or (node.graph in _COUNTING and not _with_counts(node)):
+        if node.op != "placeholder" or not (fakes := _with_counts(node)):
             return
-        _COUNTING.add(node.graph)
-        fakes = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder"))
-        if any(map(_may_write, node.graph.nodes)):
-            others = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
-            counting = {id(base_of(other)) for other in others}
-            fakes = [fake for fake in fakes if id(base_of(fake)) not in counting]
-        for fake in fakes:
+        forget_false_writes(node.graph)
+        others = _with_counts(*(each for each in node.graph.nodes if each.op == "placeholder" and each is not node))
+        counting = {id(base_of(other)) for other in others}
+        for fake in (fake for fake in fakes if id(base_of(fake)) not in counting):
+            set_version(fake, 0)
+
+
+def forget_false_writes(graph: Graph) -> None:
+    """As long as the graph has made none, every count on an input is false."""
+    with torch._C.DisableTorchFunction():
+        fakes = _with_counts(*(node for node in graph.nodes if node.op == "placeholder"))
+        for fake in () if not fakes or any(map(_may_write, graph.nodes)) else fakes:
             set_version(fake, 0)
 
 

@@ -55,10 +55,14 @@ def _beneath_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def origin_of_view(tensor: Tensor) -> str | None:
+    """The name of its `CreationMeta`, by which autograd judges a write. None if it is no view."""
+    return torch._C._autograd._get_creation_meta(tensor).name if Tensor._is_view(tensor) else None
+
+
 def is_no_grad_view(tensor: Tensor) -> bool:
     """Whether it is a view that was made with grad mode off, or a view of such a view."""
-    modes_without_grad = ("NO_GRAD_MODE", "INFERENCE_MODE")
-    return Tensor._is_view(tensor) and torch._C._autograd._get_creation_meta(tensor).name in modes_without_grad
+    return origin_of_view(tensor) in ("NO_GRAD_MODE", "INFERENCE_MODE")
 
 
 def is_stale(tensor: Tensor) -> bool:
@@ -73,8 +77,7 @@ def is_stale(tensor: Tensor) -> bool:
 def is_view_with_fixed_history(tensor: Tensor) -> bool:
     """Whether autograd refuses to record a write to this view."""
     with torch._C.DisableTorchFunction():
-        is_trained_view = Tensor._is_view(tensor) and tensor_property(tensor, "requires_grad")
-        return is_trained_view and torch._C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+        return origin_of_view(tensor) not in (None, "DEFAULT") and tensor_property(tensor, "requires_grad")
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
@@ -90,7 +93,7 @@ def has_values_of(old: Tensor, now: Tensor) -> bool:
 
 def plain_leaf(tensor: Tensor) -> Tensor:
     """A detached alias. It requires grad as before, without which AOTAutograd would not refuse a double backward."""
-    return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor))
+    return Tensor._make_subclass(Tensor, tensor, _requires_grad(tensor) and not Tensor.is_inference(tensor))
 
 
 def tensors_of(*nodes: torch.fx.Node) -> list[Tensor]:

@@ -17,6 +17,7 @@ from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, is_fullgraph
+from dynamo_subclass_fix.torch_api.memory import forget_false_writes
 from dynamo_subclass_fix.torch_api.sources import chain_of
 from dynamo_subclass_fix.tracing.backward.assumptions import Assumptions
 
@@ -70,6 +71,8 @@ class GraphState:
         self.given_to_operators: set[int] = set()
         #: By id, the bases of the views that an `autograd.Function` has made, to which autograd records no write.
         self.viewed_by_functions: dict[int, Tensor] = {}
+        #: By id, the fakes of the instances that eager makes as views under `no_grad()`, with the same effect.
+        self.viewed_without_grad: dict[int, Tensor] = {}
         #: What must still hold when the backward pass starts.
         self.assumptions = Assumptions()
         self.guards_modes = self.has_wrappers = self.returns_trainable_wrapper = False
@@ -111,6 +114,7 @@ PASSES: ContextVar[list[Pass] | None] = ContextVar("passes", default=None)
 def state_of(output: OutputGraph) -> GraphState:
     if (state := _STATE.peek(output)) is None:
         state = _STATE.set(output, GraphState())
+        forget_false_writes(output.root_tracer.graph)
         if (passes := PASSES.get()) is not None:
             passes.append(Pass(output, state, is_fullgraph(output.root_tx)))
     return state

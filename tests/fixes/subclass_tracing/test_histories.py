@@ -143,6 +143,23 @@ ONE_GRAPH = {
     "rows assigned to other rows": program("a[:1] = a[2:]", "a", FROZEN, CALL),
 }
 MAY_BREAK = {
+    "result from no_grad is written with a trained value": program(
+        "p.mul_(a); v = a * 2", "v", TRAINED, WITHOUT_GRAD.replace(": ", ": p = noise(); "), "p = r[0]", CALL
+    ),
+    "instance from no_grad is written with a trained value": program(
+        "with torch.no_grad(): v = a * 2; v.mul_(a)", "v", TRAINED, CALL
+    ).but(seed=8),
+    "rows are kept while their tensor is written": program(
+        f"h = {SINE}; v = torch.stack(list(h)); with torch.no_grad(): h.add_(1)", "v", TRAINED, CALL, members=(KEEPING,)
+    ),
+    "plain inputs share memory before the first instance is made": program(
+        "h = b.detach().requires_grad_(); g = torch.Tensor(b); v = make(Sub, h)",
+        "v",
+        FROZEN,
+        "b = b.detach()",
+        CALL,
+        **PARAMETER,
+    ),
     "data of a saved instance assigned": program(
         "h = a * 2; v = h * b; h.data = h.data * 3", "v", TRAINED, CALL, BACKWARD
     ),
@@ -391,3 +408,9 @@ def test_backward_raises_for_an_argument_of_a_checkpoint_that_a_later_call_has_w
     steps = (TRAINED, "b, p = b.detach().clone(), noise()", "q = program(a, b, p)", CALL, "backward(plain_loss(q + r))")
     case = program("b.mul_(a); v = checkpoint(torch.mul, p, b, use_reentrant=True)", "v", *steps, **PARAMETER)
     assert judge(case).outcome in (*RIGHT, Outcome.REFUSED)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_backward_notices_new_data_of_a_plain_input_that_it_has_not_kept(trained):
+    steps = (TRAINED, f"p.requires_grad_({trained})", CALL, "p.data.add_(100)", BACKWARD)
+    assert judge(program("v = torch.maximum(a, p)", "v", *steps, **PARAMETER)).outcome in (*RIGHT, Outcome.REFUSED)

@@ -88,3 +88,23 @@ def test_autocast_keeps_its_first_cast_of_a_weight(same_as_eager):
             return first.detach(), (x @ w).detach()
 
     same_as_eager(lambda compile: compile(program)(torch.randn(3, 3), Weight(torch.randn(3, 3))), graphs=None)
+
+
+def test_result_of_a_function_keeps_the_old_data_of_an_integer_weight(same_as_eager):
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, codes):
+            return x + codes.float()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, None
+
+    def case(compile):
+        x, codes = torch.randn(3, requires_grad=True), Weight(torch.arange(3, dtype=torch.int8), requires_grad=False)
+        loss = compile(lambda x: Shift.apply(x, codes).sin() * x)(x).sum()
+        codes.data.add_(1)
+        loss.backward()
+        return x.grad
+
+    same_as_eager(case)

@@ -312,9 +312,7 @@ def test_backward_raises_where_the_class_of_the_labels_turns_an_override_off(ree
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    "name", ["weight", pytest.param("bias", marks=needs_torch(2, 5, "a plain weight is a graph's input"))]
-)
+@pytest.mark.parametrize("name", ["weight", "bias"])
 def test_backward_raises_for_a_weight_of_a_reentrant_checkpoint_that_is_thawed(name):
     layer, x = nn.Linear(3, 3), torch.randn(3, 3, requires_grad=True)
     layer.weight = Weight(layer.weight.data)
@@ -355,3 +353,14 @@ def test_loss_may_turn_off_an_override_whose_result_the_body_does_not_save(is_sa
     with pytest.raises(RuntimeError, match="as the loss is of a subclass") if is_saved else contextlib.nullcontext():
         run(leaf.as_subclass(Shifted)).sum().backward()
         assert_same(leaf.grad, leaf.detach().cos())
+
+
+@pytest.mark.parametrize("shape", [(1,), ()])
+def test_backward_raises_for_a_table_that_has_shrunk(shape):
+    holder, w = nn.Module(), Weight(torch.randn(3))
+    holder.table = torch.randn(3)
+    run = Compiler()(lambda x: checkpoint(lambda x: (x * w + holder.table).sin(), x, use_reentrant=False))
+    loss = run(torch.randn(3)).sum()
+    holder.table = torch.randn(shape)
+    with pytest.raises(RuntimeError, match="`table`, which a backward reads, changed"):
+        loss.backward()

@@ -10,9 +10,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.protocol.schemas import tensors_in
 from dynamo_subclass_fix.protocol.wrapper import Wrapper, values_of
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
+from dynamo_subclass_fix.torch_api.schemas import tensors_in
 from dynamo_subclass_fix.torch_api.tensors import is_flattenable
 
 #: For each method of a process group, which of its first two arguments is a list of lists. The first is written.

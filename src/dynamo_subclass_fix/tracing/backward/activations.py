@@ -16,8 +16,9 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, is_writing, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.targets import memory_written_by
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, const, known_value
 from dynamo_subclass_fix.tracing.backward.lookahead import values_of_keyword
@@ -74,8 +75,7 @@ def is_rewritten_view(tx: Translator, tensor: VariableTracker) -> bool:
     def is_written() -> bool:
         if not tx.output.root_tx.current_instruction.opname.startswith("RETURN_"):
             return True  # The graph ends at a break, which the write may follow.
-        targets = (node.all_input_nodes[0] for node in graph.nodes if node not in earlier and is_writing(node))
-        return any(storages_of(each) & memory for each in tensors_of(*targets))
+        return bool(memory & memory_written_by(node for node in graph.nodes if node not in earlier))
 
     return proved_wrong(tx, is_rewritten_view, is_written)
 

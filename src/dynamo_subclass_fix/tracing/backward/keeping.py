@@ -128,8 +128,7 @@ class Keeping:
             is_plain = place not in self._uses and type(fake) is FakeTensor
             is_plain_leaf = is_plain and (not has_history(fake) or storages_of(fake) & written)  # or was, until a write
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
-                is_read = id(fake) in used or (id(fake) in read and bool(storages_of(fake) & written))
-                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=is_read)
+                self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in read)
         self._read_through_views = [place for place, use in self._uses.items() if use.is_memory_read]
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
         self._leaves = {
@@ -208,7 +207,8 @@ class Keeping:
         watched = [(each, is_saved) for each, is_saved in watched if not Tensor.is_inference(each)]
         if is_hooked:  # Only the hooks know whether eager's backward pass would see a later write.
             watched = [(each, is_saved) for each, is_saved in watched if not is_saved]
-            saved += [each for each, _ in watched]
+            only_viewed = {id(inputs[place]) for place in unkept if not self._uses[place].keeps_object}
+            saved += [plain_leaf(each) if id(each) in only_viewed else each for each, _ in watched]
         call.unkept.append((ctx, watched))
         ctx._is_hooked, ctx._count = is_hooked, len(saved) - is_hooked * len(watched)
 

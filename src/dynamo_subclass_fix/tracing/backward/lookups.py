@@ -79,7 +79,7 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
 
 
 @contextlib.contextmanager
-def watching(owner: type, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
+def watching(owner: object, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
     watch = Seams()  # It would slow down all other tracing if it stayed.
     watch.wrap(owner, name, wrapper)
     watch.commit()

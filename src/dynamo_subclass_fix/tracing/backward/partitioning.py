@@ -8,12 +8,17 @@ from collections.abc import Collection
 import torch
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node
 from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.targets import bare_name
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
+
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm")
 
 
 def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
@@ -26,7 +31,7 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
         memory = memory_of(node)
         for user in node.users:
             # Forbidding it for a whole function would also save what its backward takes care to compute again.
-            if is_checkpoint_node(user) or (_is_function(user) and _is_floating(node)):
+            if is_checkpoint_node(user) or (_is_function(user) and _may_be_computed_again(user, memory)):
                 is_saved_anyway = is_checkpoint_node(user) and _is_passed_whole(node)
                 if not is_saved_anyway and user not in passed:
                     waiting += _results_of(user)
@@ -54,17 +59,28 @@ def _is_function(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and "autograd_function" in node.target.__name__
 
 
-def _is_floating(node: Node) -> bool:
-    """Quantised weights are not, and the products that they enter are never computed again."""
-    return any(fake.is_floating_point() for fake in tensors_of(node))
+def _body_of(call: Node) -> Graph:
+    return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
+
+
+def _may_be_computed_again(function: Node, memory: set[int]) -> bool:
+    """Whether a result depends on this memory by a way without a product or a custom operator, which never are."""
+    reached, nodes = set[Node](), list(_body_of(function).nodes)
+    for node in nodes:
+        is_start = node.op == "placeholder" and memory_of(node) & memory
+        is_costly = bare_name(node) in _PRODUCTS or is_custom_operator(node.target)
+        if is_start or (not is_costly and not reached.isdisjoint(node.all_input_nodes) and tensors_of(node)):
+            reached.add(node)
+    results, _saved = nodes[-1].args[0]
+    return not reached.isdisjoint(tree_leaves(results))
 
 
 def _is_passed_whole(argument: Node) -> bool:
     """The compiler saves what goes straight from one checkpoint to the next, unless it is a view."""
     if argument.target is not operator.getitem or not is_checkpoint_node(call := argument.all_input_nodes[0]):
         return False
-    body = getattr(argument.graph.owning_module, str(call.all_input_nodes[0].target)).graph
-    return not any(fake._is_view() for fake in tensors_of(list(body.nodes)[-1].args[0][argument.args[1]]))
+    result = list(_body_of(call).nodes)[-1].args[0][argument.args[1]]
+    return not any(fake._is_view() for fake in tensors_of(result))
 
 
 def _results_of(call: Node) -> list[Node]:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
-from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall
+from dynamo_subclass_fix.torch_api.targets import memory_written_by, targets_of
+from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
 from dynamo_subclass_fix.tracing.backward.lookups import watching
@@ -54,9 +57,8 @@ def tracing_a_body(tx: Translator) -> Iterator[None]:
         happened = "an override matters within a checkpoint, and fires in eager's second run only if the loss is plain"
         break_graph(Cause.RECOMPUTED, happened, "Return a plain tensor")
     reentrant.depend_on_overrides(tx, body.overriding)
-    if body.calls_otherwise or saves_after(
-        body.altered
-    ):  # A second run that is not reentrant gives only what is saved.
+    # A second run that is not reentrant gives only what is saved.
+    if body.calls_otherwise or saves_after(body.altered):
         state_of(tx.output).assumptions.expect_dispatch(True)
 
 
@@ -78,18 +80,17 @@ def refuse_what_recomputing_shows(tx: Translator, given: list[Instance]) -> None
 
 def refuse_repeated_writes(tx: Translator, body: Graph) -> None:
     """Eager makes them twice, as to the running statistics of a batch norm."""
-    writes = [node for node in body.nodes if is_writing(node) and node.all_input_nodes]
+    writes = [(node, target) for node in body.nodes for target in targets_of(node)]
     if not (writes and torch.is_grad_enabled() and any(fake.requires_grad for fake in tensors_of(*body.nodes))):
         return
     outer = tensors_of(*(node for node in body.nodes if node.op in ("placeholder", "get_attr")))
     memory = set().union(*map(storages_of, outer))
 
-    def is_repeated(write: Node) -> bool:
-        target = write.all_input_nodes[0]
+    def is_repeated(write: Node, target: Node) -> bool:
         is_harmless = write.target in _OVERWRITES and len(target.users) == 1 and target.op == "placeholder"
         return any(storages_of(fake) & memory for fake in tensors_of(target)) and not (is_harmless and is_fullgraph(tx))
 
-    if any(map(is_repeated, writes)) and is_ours_by_the_end(tx, refuse_repeated_writes):
+    if any(itertools.starmap(is_repeated, writes)) and is_ours_by_the_end(tx, refuse_repeated_writes):
         break_graph(Cause.RECOMPUTED, "a tensor from outside is written within `checkpoint`, which eager does twice")
 
 
@@ -109,28 +110,21 @@ def refusing_to_draw(tx: Translator) -> Iterator[None]:
         break_graph(Cause.RECOMPUTED, happened, "Leave `preserve_rng_state` on")
 
 
-def _draws(
-    operator: Any, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
-) -> bool:
-    """Attention and the like have the tag whether or not their arguments let them draw."""
-    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
-        return False
-    defaults = {each.name: each.default_value for each in operator._schema.arguments}
-    given = {**defaults, **dict(zip(defaults, args)), **(kwargs or {})}
-    return not any(given.get(name) in (0, False) for name in ("dropout_p", "train", "training"))
+def _draws(operator: object, types: object, args: Args = (), kwargs: Kwargs | None = None) -> bool:
+    return isinstance(operator, OpOverload) and OperatorCall(operator, args, kwargs or {}).draws_random_numbers()
 
 
 def refuse_later_write(tx: Translator, call: Node) -> None:
     """Eager would recompute with the new values, or refuse to. The compiler keeps the old ones."""
-    memory = memory_of(*call.all_input_nodes)
+    memory, counts = memory_of(*call.all_input_nodes), list(map(times_written, call.all_input_nodes))
 
     def is_written() -> bool:
         positions = SavedTensors.of(tx.output).positions
         if (last_writes := _LAST_WRITES.peek(tx.output)) is None:
-            writes = (node for node in positions if is_writing(node) and node.all_input_nodes)
-            targets = ((positions[node], fake) for node in writes for fake in tensors_of(node.all_input_nodes[0]))
-            last_writes = _LAST_WRITES.set(tx.output, {each: at for at, fake in targets for each in storages_of(fake)})
-        return call in positions and any(last_writes.get(each, 0) > positions[call] for each in memory)
+            last_writes = {each: at for node, at in positions.items() for each in memory_written_by([node])}
+            _LAST_WRITES.set(tx.output, last_writes)
+        is_named = call in positions and any(last_writes.get(each, 0) > positions[call] for each in memory)
+        return is_named or list(map(times_written, call.all_input_nodes)) != counts
 
     if (
         torch.is_grad_enabled()

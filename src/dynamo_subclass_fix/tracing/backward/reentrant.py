@@ -22,7 +22,7 @@ from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, without_module_slices
 from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, tensor_property, tensors_of
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
@@ -165,7 +165,18 @@ def note_frozen_weights(tx: Translator, call: Node, arguments: Arguments) -> Non
     weights = [
         _source_of(tx, node) for node in frozen if issubclass(type(real_input(tx.output, node)), torch.nn.Parameter)
     ]
+    weights += [
+        pin(tx, each) for each in _built_in_weights(tx, call) if each.is_floating_point() and not each.requires_grad
+    ]
     _FROZEN.of(tx.output).extend(weights if torch.is_grad_enabled() else ())
+
+
+def _built_in_weights(tx: Translator, call: Node) -> Iterator[torch.nn.Parameter]:
+    """Those of the modules that Dynamo specialises on, as it does on 2.4. They are no inputs of the graph."""
+    parts = tx.output.nn_modules
+    for part in (parts.get(str(node.target)) for node in call.all_input_nodes if node.op == "get_attr"):
+        weights = part.parameters() if isinstance(part, torch.fx.GraphModule) else [part]
+        yield from (each for each in weights if type(each) is torch.nn.Parameter)
 
 
 def assume_weights_stay_frozen(tx: Translator) -> None:

@@ -17,7 +17,7 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import is_writing
+from dynamo_subclass_fix.torch_api.targets import targets_of
 from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
@@ -159,8 +159,8 @@ def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:
 
 def _maybe_saved_by(node: Node) -> list[Tensor]:
     """The fake results of a module or a higher-order operator have no true history, so any argument may be saved."""
-    if is_writing(node) and any(map(_hides_its_last_step, tensors_of(*node.all_input_nodes[:1]))):
-        return tensors_of(*node.all_input_nodes[1:])
+    if (targets := targets_of(node)) and any(map(_hides_its_last_step, tensors_of(*targets))):
+        return tensors_of(*(each for each in node.all_input_nodes if each not in targets))
     is_opaque = node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
     may_record = is_opaque and (torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors_of(node)))
     return tensors_of(*node.all_input_nodes) if may_record else []

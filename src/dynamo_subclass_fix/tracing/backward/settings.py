@@ -106,23 +106,30 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
         _refuse_rebinding(tx, name, tx.stack[-1])
     if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
         return outcome
-    found = tx.stack[-1]
+    found, comparison = tx.stack[-1], _comparison_of_top(tx)
+    question = None if comparison is None else _question_in(comparison)
+
+    def note_place(source: Source, path: Path) -> None:
+        # The length of a cache is compared with a size, which is not known before backward.
+        if not (comparison and is_a(comparison.other, SymNodeVariable)):
+            _PLACES.of(tx.output)[source, path if question is None else (*path, (False, question))] = found
+
     if opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
         if found.source is not None and (
             opname == "LOAD_GLOBAL" or vars(found.source).get("member") == "cell_contents"
         ):
-            _note_place(tx, found.source, ())
+            note_place(found.source, ())
     elif opname == "LOAD_ATTR":
         if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
-            _refuse_later_change(tx, holder, name, found, name, _question_about_top(tx))
-            _note_place(tx, holder.source, ((True, name),))
+            _refuse_later_change(tx, holder, name, found, name, question)
+            note_place(holder.source, ((True, name),))
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
         operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
         for holder, key in zip(operands, map(_value_of, operands[1:])):
             if type(key) in (int, str) and _is_from_outside(holder):
                 is_item = is_a(holder, (ConstDictVariable, ListVariable))
                 if is_item or (isinstance(key, str) and is_stored(holder, key)):
-                    _note_place(tx, holder.source, ((not is_item, key),))
+                    note_place(holder.source, ((not is_item, key),))
     return outcome
 
 
@@ -130,28 +137,28 @@ def _is_from_outside(holder: VariableTracker) -> bool:
     return holder.source is not None and not is_unrealised(holder)
 
 
-def _comparison_of_top(tx: Translator) -> tuple[str, VariableTracker, bool] | None:
-    """The sign and the other operand, if the number that was just loaded is only compared, and if it is on the left."""
+class _Comparison(NamedTuple):
+    sign: str
+    other: VariableTracker
+    is_on_the_left: bool
+
+
+def _comparison_of_top(tx: Translator) -> _Comparison | None:
+    """None unless the number that was just loaded is only compared."""
     following = tx.instructions[tx.instruction_pointer : (tx.instruction_pointer or 0) + 2]
     is_on_the_left = following[0].opname == "LOAD_CONST"
     step = following[-1 if is_on_the_left else 0]
     if not (_is_number(tx.stack[-1]) and step.opname == "COMPARE_OP" and step.argval in _COMPARISONS):
         return None
-    return step.argval, const(following[0].argval) if is_on_the_left else unwrapped(tx.stack[-2]), is_on_the_left
+    other = const(following[0].argval) if is_on_the_left else unwrapped(tx.stack[-2])
+    return _Comparison(step.argval, other, is_on_the_left)
 
 
-def _question_about_top(tx: Translator) -> Question | None:
+def _question_in(comparison: _Comparison) -> Question | None:
     """A counter may move while the comparison that it is loaded for stays true."""
-    if (comparison := _comparison_of_top(tx)) is None or type(constant := _value_of(comparison[1])) not in (int, float):
+    if type(constant := _value_of(comparison.other)) not in (int, float):
         return None
-    return Question(_COMPARISONS[comparison[0]], constant, comparison[2])
-
-
-def _note_place(tx: Translator, source: Source, path: Path) -> None:
-    if (comparison := _comparison_of_top(tx)) and is_a(comparison[1], SymNodeVariable):
-        return  # The length of a cache is compared with a size, which is not known before backward.
-    question = _question_about_top(tx)
-    _PLACES.of(tx.output)[source, path if question is None else (*path, (False, question))] = tx.stack[-1]
+    return Question(_COMPARISONS[comparison.sign], constant, comparison.is_on_the_left)
 
 
 def _refuse_later_change(
@@ -207,17 +214,19 @@ def _test_for(before: Any) -> Callable[[object], bool]:
         if now is before or not isinstance(now, Tensor):
             return now is before
         with torch._C.DisableTorchFunction():
+            if isinstance(now, torch.nn.Parameter) and now.shape != before.shape:
+                return True  # FSDP shows a weight as a plain tensor in the forward pass, and as its shard afterwards.
             return not (_holds_values(before) and _holds_values(now)) or _agree(plain_leaf(before), plain_leaf(now))
 
     return stays
 
 
 def _agree(before: Tensor, now: Tensor) -> bool:
-    """A cache may have grown at either end, with other rounding. Any other new size is taken for that of a shard."""
+    """A cache may have grown at either end, with other rounding."""
     if before.shape == now.shape:
         return has_values_of(before, now)
     if before.dim() != now.dim() or any(old > new for old, new in zip(before.shape, now.shape)):
-        return True
+        return False
     start, end = tuple(slice(size) for size in before.shape), tuple(slice(-size, None) for size in before.shape)
     return any(torch.allclose(before, now[part].to(before), atol=1e-6, equal_nan=True) for part in (start, end))
 

@@ -12,7 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import with_history_of
-from dynamo_subclass_fix.torch_api.memory import bare_name
+from dynamo_subclass_fix.torch_api.targets import bare_name
 from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_inert_parameter
 

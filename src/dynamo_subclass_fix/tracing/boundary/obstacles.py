@@ -9,7 +9,8 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph, GraphModule
 
-from dynamo_subclass_fix.torch_api.memory import assigns_data, bare_name, is_in_an_input, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_writing, memory_written_by
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -27,7 +28,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mo
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
-from dynamo_subclass_fix.tracing.boundary.written_views import peculiarity_of, real_input
+from dynamo_subclass_fix.tracing.boundary.written_views import has_untrained_base, peculiarity_of, real_input
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.dispatch.failures import may_raise_when_run
@@ -84,7 +85,7 @@ def _outdates_a_cached_cast(output: OutputGraph, graph: Graph) -> bool:
     leaves = {node for node in written_inputs(output) if any(map(is_trained_leaf, tensors_of(node)))}
     for node in graph.nodes if leaves else ():
         if is_writing(node):
-            outdated |= cast & memory_of(*node.all_input_nodes[:1])
+            outdated |= cast & memory_written_by([node])
         elif any(fake.dtype in (torch.float16, torch.bfloat16) for fake in tensors_of(node)):
             given = (each for each in leaves.intersection(node.all_input_nodes))
             memory = memory_of(*(each for each in given if tensors_of(each)[0].dtype is torch.float32))
@@ -98,7 +99,7 @@ def _views_a_leaf_that_is_a_view(output: OutputGraph, graph: Graph) -> bool:
     """Such a view from `no_grad()` requires grad only if the leaf's base does, which its stand-in does not have."""
     bases = {id(base_of(fake)) for fake in tensors_of(*graph.nodes) if is_no_grad_view(fake) and fake.requires_grad}
     inputs = (node for node in graph.nodes if node.op == "placeholder" and id(node.meta.get("example_value")) in bases)
-    return any(not tensor_property(base_of(real_input(output, node)), "requires_grad") for node in inputs)
+    return any(has_untrained_base(output, node) for node in inputs)
 
 
 def _gives_operators_both_forms(output: OutputGraph, graph: Graph) -> bool:

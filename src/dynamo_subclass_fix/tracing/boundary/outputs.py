@@ -16,8 +16,10 @@ from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recorded_writes
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
+from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_no_grad_view
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_no_grad_view, is_stale, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const, is_a, new_tuple, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.attributes import assume_reads_stay
 from dynamo_subclass_fix.tracing.backward.gradients import is_result_of_a_function, refuse_instances
@@ -32,8 +34,9 @@ from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
 from dynamo_subclass_fix.tracing.boundary.untrained_views import as_untrained_view
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes, state_of
-from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, leaves
+from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, leaves
 
 _FRAMES_PER_INSTANCE, _MOST_EXTRA_FRAMES = 8, 8000
 
@@ -58,10 +61,11 @@ def _rebuild(values: Tensor, cls: type, is_detached: bool, keeps_history: bool, 
             torch._C._set_grad_enabled(was_enabled)
 
 
-def _keeps_history(instance: Instance) -> bool:
+def _keeps_history(output: OutputGraph, instance: Instance) -> bool:
     """A view that was made under `no_grad()` has none, although it may require grad. Any other view may gain one."""
     fake = fake_of(instance)
-    return not (fake.requires_grad and is_no_grad_view(fake)) or has_history(fake)
+    is_fixed = is_no_grad_view(fake) if fake.requires_grad else id(fake) in state_of(output).viewed_without_grad
+    return not is_fixed or has_history(fake)
 
 
 def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *args: object, **kwargs: object) -> None:
@@ -108,9 +112,8 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
         if not is_a(tracker, Instance):
             waiting += items_of(tracker)
         elif tracker.real is None and codegen.tempvars.get(tracker) is None:
-            facts = map(
-                const, (tracker.is_detached, _keeps_history(tracker), is_result_of_a_function(tracker.as_proxy().node))
-            )
+            keeps_history, node = _keeps_history(codegen.tx.output, tracker), tracker.as_proxy().node
+            facts = map(const, (tracker.is_detached, keeps_history, is_result_of_a_function(node)))
             emit_call(codegen, _rebuild, tracker.plain(), pin(codegen.tx, tracker.class_type), *facts)
             codegen.add_cache(tracker)
             if id(base_of(fake_of(tracker))) in state_of(codegen.tx.output).viewed_by_functions:
@@ -119,6 +122,15 @@ def _make_all(codegen: PyCodegen, first: Instance) -> list[Instance]:
             made.append(tracker)
             waiting += [*tracker.entries.values(), *tracker.fields.values(), tracker.namespace]
     return made
+
+
+def _refuse_stale_results(output: OutputGraph) -> None:
+    """After a write, autograd refuses any use of the parts from `unbind` or `split`, and so to make them objects."""
+    if not any(len(tensors_of(node)) > 1 for node in output.root_tracer.graph.nodes):
+        return
+    made = (fake_of(each) for each in instances_in(held_tensors(output)) if each.real is None)
+    if any(is_stale(fake) and has_history(fake) for fake in made):
+        break_graph(Cause.TENSOR_PROPERTY, "a tensor is written while its parts from `unbind` or `split` are kept")
 
 
 def _writes_to(instance: Instance) -> list[VariableTracker]:
@@ -147,6 +159,8 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     limit, needed = sys.getrecursionlimit(), _FRAMES_PER_INSTANCE * state.instances_made
     sys.setrecursionlimit(limit + (needed if sys.version_info >= (3, 11) else min(needed, _MOST_EXTRA_FRAMES)))
     try:
+        if state.instances_made:
+            _refuse_stale_results(output)
         return original(output, *args, **kwargs)
     finally:
         sys.setrecursionlimit(limit)

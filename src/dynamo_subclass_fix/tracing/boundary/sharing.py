@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.guards import guard_together
 from dynamo_subclass_fix.torch_api.introspection import DYNAMO_MARKS
 from dynamo_subclass_fix.torch_api.memory import is_any_shared, is_in_an_input, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, is_in_module
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensor_property, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensor_property, tensors_of, times_written
 from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance
 
@@ -92,7 +92,8 @@ def _returns_a_view_of_an_input(graph: Graph) -> bool:
 
 def _is_easy_to_merge(group: list[Tensor]) -> bool:
     with torch._C.DisableTorchFunction():
-        return all(Tensor.is_contiguous(each) and not tensor_property(each, "requires_grad") for each in group)
+        are_simple = all(Tensor.is_contiguous(each) and not tensor_property(each, "requires_grad") for each in group)
+        return are_simple and (len({id(base_of(each)) for each in group}) == 1 or not any(map(Tensor._is_view, group)))
 
 
 def guard_overlap(output: OutputGraph) -> None:

@@ -17,9 +17,9 @@ from dynamo_subclass_fix.torch_api.autograd import is_checkpoint_node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
-from dynamo_subclass_fix.torch_api.memory import is_writing
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.targets import memory_written_by
+from dynamo_subclass_fix.torch_api.tensors import base_of, memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -32,6 +32,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward import recomputing, reentrant
+from dynamo_subclass_fix.tracing.backward.autocast import tracing_without_autocast
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
@@ -122,7 +123,8 @@ def _trace_body(
 ) -> object:
     bodies = _BODIES.of(tx.output)[-1]
     if _is_backward(tx, description) or description == _HOOK:
-        with _collecting(tx, None), noting_lookups(tx, sub_args[0] if description != _HOOK else None):
+        context = sub_args[0] if description != _HOOK else None
+        with _collecting(tx, None), noting_lookups(tx, context), tracing_without_autocast(tx):
             traced = trace_backward(
                 tx,
                 sub_args,
@@ -164,10 +166,9 @@ def _trace_body(
 
 def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
     """The compiled pass saves the tensor, so its own write would spoil the pass of an earlier call."""
-    targets = tensors_of(*(node.all_input_nodes[0] for node in backward.nodes if is_writing(node)))
-    nodes = tx.output.root_tracer.graph.nodes if targets else ()
-    given = tensors_of(*(node for node in nodes if node.op in ("placeholder", "get_attr")))
-    is_writing_input = any(storages_of(target) & storages_of(fake) for target in targets for fake in given)
+    written = memory_written_by(backward.nodes)
+    nodes = tx.output.root_tracer.graph.nodes if written else ()
+    is_writing_input = written & memory_of(*(node for node in nodes if node.op in ("placeholder", "get_attr")))
     if is_writing_input and not is_fullgraph(tx) and is_ours_by_the_end(tx, _refuse_writing_backward):
         break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor from outside")
 
@@ -296,7 +297,7 @@ def _refuse_second_run(
     call = next(filter(is_checkpoint_node, reversed(tx.output.current_tracer.graph.nodes)))
     if not is_fullgraph(tx):
         recomputing.refuse_what_recomputing_shows(tx, instances_in(args, kwargs))
-        recomputing.refuse_later_write(tx, call)
+    recomputing.refuse_later_write(tx, call)
     given = _tensors_in(new_tuple(args[1:]))
     saved = (fake for fake in map(fake_of, given) if fake.requires_grad and torch.is_grad_enabled())
     USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in saved})

@@ -17,12 +17,11 @@ from torch.fx import GraphModule, Node
 from dynamo_subclass_fix.torch_api.memory import (
     cuts_history,
     is_in_an_input,
-    is_reshaping,
-    is_writing,
     making_stale_views,
     steps_in_one_memory,
     written_memory,
 )
+from dynamo_subclass_fix.torch_api.targets import is_reshaping, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     is_no_grad_view,
     is_stale,
@@ -43,8 +42,7 @@ def _is_untrained_view(result: object) -> bool:
 def _is_overwritten_by_another_input(view: Node) -> bool:
     """The fakes of an instance and of its plain view count their writes apart. One through `.data` counts for none."""
     later = itertools.dropwhile(lambda node: node is not view, view.graph.nodes)
-    writes = (node for node in later if is_writing(node) and node.all_input_nodes and not is_reshaping(node))
-    counted = filter(times_written, (node.all_input_nodes[0] for node in writes))
+    counted = filter(times_written, (each for node in later for each in targets_of(node) if not is_reshaping(node)))
     targets = tensors_of(*(node for node in counted if not any(map(cuts_history, steps_in_one_memory(node)))))
     fake = view.meta["example_value"]
     return any(each.requires_grad and storages_of(each) & storages_of(fake) for each in targets)

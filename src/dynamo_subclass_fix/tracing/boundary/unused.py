@@ -14,7 +14,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.memory import cuts_history, is_writing, reshaped_in_place, written_memory
+from dynamo_subclass_fix.torch_api.memory import cuts_history, reshaped_in_place, written_memory
+from dynamo_subclass_fix.torch_api.targets import is_writing
 from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_torch_code, is_users_wrapper
 

@@ -18,7 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_writing, set_version
+from dynamo_subclass_fix.torch_api.memory import assigns_data, set_version
+from dynamo_subclass_fix.torch_api.targets import is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     counters_of,
     has_history,
@@ -62,9 +63,7 @@ def _is_only_replaced(node: Node, graph: Graph) -> bool:
 
 
 def _is_written_as_a_wrapper(fake: Tensor, graph: Graph) -> bool:
-    targets = tensors_of(
-        *(node.all_input_nodes[0] for node in graph.nodes if is_writing(node) and node.all_input_nodes)
-    )
+    targets = tensors_of(*(target for node in graph.nodes for target in targets_of(node)))
     return any(is_flattenable(target) and storages_of(target) & storages_of(fake) for target in targets)
 
 

@@ -15,7 +15,8 @@ from torch.autograd.grad_mode import _enter_inference_mode, _exit_inference_mode
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.autograd import with_history_of
-from dynamo_subclass_fix.torch_api.memory import is_writing, written_memory
+from dynamo_subclass_fix.torch_api.memory import written_memory
+from dynamo_subclass_fix.torch_api.targets import is_writing
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -35,8 +36,7 @@ _NATIVE = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpO
 def _is_viewing(node: Node) -> bool:
     is_torchs = node.op == "call_method" or node.target is torch.Tensor or isinstance(node.target, _NATIVE)
     is_torchs = is_torchs or (isinstance(node.target, types.FunctionType) and is_torch_code(node.target))
-    is_write = is_writing(node) or node.kwargs.get("out") is not None
-    if not is_torchs or is_write or not (results := tensors_of(node)) or not node.all_input_nodes:
+    if not is_torchs or is_writing(node) or not (results := tensors_of(node)) or not node.all_input_nodes:
         return False
     is_reshaped = any(is_writing(user) and _layouts(user) != _layouts(node) for user in node.users if tensors_of(user))
     memory = memory_of(node.all_input_nodes[0])

@@ -19,6 +19,11 @@ def real_input(output: OutputGraph, node: Node) -> Tensor:
     return state_of(output).stand_ins.get(id(example), (example, example))[1]
 
 
+def has_untrained_base(output: OutputGraph, node: Node) -> bool:
+    """For an input. It may require grad all the same, as a leaf that is a view."""
+    return not tensor_property(base_of(real_input(output, node)), "requires_grad")
+
+
 def peculiarity_of(tensor: Tensor) -> str | None:
     if is_view_with_fixed_history(tensor):
         return "a view that an `autograd.Function` or `no_grad()` has made"

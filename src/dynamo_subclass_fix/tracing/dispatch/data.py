@@ -6,6 +6,8 @@ reads whatever data a saved tensor has by then. Where that could differ, the gra
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
@@ -18,9 +20,10 @@ from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, is_writing, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
+from dynamo_subclass_fix.torch_api.targets import is_in_place, memory_written_by, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -239,10 +242,8 @@ def refuse_sharing_new_data(tx: Translator, tensor: VariableTracker, value: Vari
     def is_shared() -> bool:
         if not follows_an_instance(tx.output):
             return False
-        writes = (node for node in graph.nodes if node not in earlier and is_writing(node))
-        targets = (node.all_input_nodes[0] for node in writes if not assigns_data(node))
-        is_written = any(storages_of(fake) & memory for fake in tensors_of(*targets))
-        return is_written or (not is_given and _is_held(tx.output, memory, beside=tensor))
+        written = memory_written_by(node for node in graph.nodes if node not in earlier and not assigns_data(node))
+        return bool(memory & written) or (not is_given and _is_held(tx.output, memory, beside=tensor))
 
     if memory and proved_wrong(tx, refuse_sharing_new_data, is_shared):
         break_graph(
@@ -279,14 +280,15 @@ def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: 
     node = instance.as_proxy().node
 
     def overwrites_saved() -> bool:
-        if not times_written(alias):
+        if not _is_written(alias):
             return False
-        targets = (out for step in alias.graph.nodes if isinstance(out := step.kwargs.get("out"), Node))
-        if has_history(node.meta["example_value"]) and memory_of(*targets) & memory_of(alias):
+        steps = (step for step in alias.graph.nodes if not is_in_place(step))
+        if has_history(node.meta["example_value"]) and memory_written_by(steps) & memory_of(alias):
             return True  # No result needs the steps that made it, so the compiler would put them off until backward.
         saved = SavedTensors.of(tx.output)
         first = saved.first_to_save(node.meta["example_value"])
-        return first is not None and (not is_fullgraph(tx) or first <= _last_use(alias, saved.positions))
+        later = (saved.positions.get(user, 0) for _, user in _uses_of(alias))  # Any of these may be what writes.
+        return first is not None and (not is_fullgraph(tx) or first <= max(later, default=0))
 
     if proved_wrong(tx, _refuse_overwriting_saved, overwrites_saved):
         happened = f"a {instance.python_type().__name__} is written through `.data`, and the backward pass needs it"
@@ -330,8 +332,12 @@ _DATA_NODES: Note[set[Node]] = Note("results of data", set)
 
 def is_written_through_data(output: OutputGraph, tensor: Node) -> bool:
     memory = memory_of(tensor)
-    written = (node for node in _DATA_NODES.of(output) if times_written(node))
-    return any(storages_of(fake) & memory for fake in tensors_of(*written))
+    return any(memory & memory_of(node) and _is_written(node) for node in _DATA_NODES.of(output))
+
+
+def _is_written(alias: Node) -> bool:
+    """By way of this alias. Some writes count on no fake, such as that to the statistics of a batch norm."""
+    return bool(times_written(alias)) or any(each in targets_of(user) for each, user in _uses_of(alias))
 
 
 def is_view_of_data(output: OutputGraph, tensor: VariableTracker) -> bool:
@@ -342,15 +348,16 @@ def is_view_of_data(output: OutputGraph, tensor: VariableTracker) -> bool:
     return not reads.isdisjoint(steps_in_one_memory(node))
 
 
-def _last_use(alias: Node, positions: dict[Node, int]) -> int:
-    """The position of the last node that takes the alias or a view of it, and so may be the one that writes."""
-    memory, last, waiting = storages_of(alias.meta["example_value"]), 0, [alias]
+def _uses_of(alias: Node) -> Iterator[tuple[Node, Node]]:
+    """The alias and each view of it, with each node that takes that."""
+    memory, views = memory_of(alias), {alias}
+    waiting = [alias]
     while waiting:
-        for user in waiting.pop().users:
-            last = max(last, positions.get(user, 0))
-            if any(storages_of(tensor) & memory for tensor in tensors_of(user)):
+        for user in (view := waiting.pop()).users:
+            yield view, user
+            if user not in views and memory & memory_of(user):
+                views.add(user)
                 waiting.append(user)
-    return last
 
 
 def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:

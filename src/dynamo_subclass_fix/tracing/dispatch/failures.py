@@ -16,10 +16,12 @@ from torch.fx import Node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
-from dynamo_subclass_fix.torch_api.memory import assigns_data, bare_name, is_writing
+from dynamo_subclass_fix.torch_api.memory import assigns_data
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import counting_the_write, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.backward.autocast import is_autocast_turned_off, trace_again_with_autocast
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
@@ -46,10 +48,13 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
         _refuse_under_except(node)
     if not has_met_a_subclass(tx.output) or tx.output.export:
         return original(node, tx, *args, **kwargs)
+    if is_autocast_turned_off(tx) and _mixes_dtypes(node):
+        trace_again_with_autocast(tx)
     with contextlib.ExitStack() as counting:
         note_step(tx, node)
         if _is_torchs_write(node):
-            note_write(tx, node.all_input_nodes[0])
+            for target in targets_of(node):
+                note_write(tx, target)
             refuse_writing_over_itself(tx, node)
             # The `_foreach_` functions count no write to a fake.
             listed: Any = node.args[0] if node.args and isinstance(node.args[0], (list, tuple)) else ()
@@ -61,17 +66,17 @@ def fake_result(original: Callable[..., object], node: Node, tx: Translator, *ar
 def _result_or_break(
     original: Callable[..., object], node: Node, tx: Translator, *args: object, **kwargs: object
 ) -> object:
-    if is_fullgraph(tx):
-        return original(node, tx, *args, **kwargs)
     name = getattr(node.target, "__name__", node.target)
     if str(name).strip("_") in _SUBTRACTIONS and _is_native(node) and _has_a_boolean(node):  # Fakes accept it.
         break_graph(Cause.FAILS_IN_EAGER, "a subtraction has a boolean operand")
-    if (_checks_indices(node) or _mixes_dtypes(node)) and expects_an_error(tx):
+    if not is_fullgraph(tx) and (_checks_indices(node) or _mixes_dtypes(node)) and expects_an_error(tx):
         _refuse_under_except(node)
     try:
         return original(node, tx, *args, **kwargs)
     except TorchRuntimeError as error:
-        if wrapper_class_of(node) is not None:  # It may well work in eager.
+        if is_autocast_turned_off(tx):
+            trace_again_with_autocast(tx)
+        if is_fullgraph(tx) or wrapper_class_of(node) is not None:  # A wrapper may well work in eager.
             raise
         break_graph(Cause.FAILS_IN_EAGER, f"`{name}` fails: {error.__cause__ or error.__context__ or error}")
 
@@ -82,10 +87,10 @@ def _refuse_under_except(node: Node) -> None:
 
 
 def _is_torchs_write(node: Node) -> bool:
-    """A Python function or a custom operator may turn autograd off, or write to another argument than its first."""
-    if not (is_writing(node) and node.all_input_nodes) or node.target in _NO_WRITES_TO_VALUES or assigns_data(node):
+    """A Python function or a custom operator may turn autograd off, and a batch norm writes past it."""
+    if not is_writing(node) or node.target in _NO_WRITES_TO_VALUES or assigns_data(node):
         return False
-    return _is_native(node)
+    return _is_native(node) and (is_in_place(node) or "out" in node.kwargs)
 
 
 def _is_native(node: Node) -> bool:

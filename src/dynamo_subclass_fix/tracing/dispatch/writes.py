@@ -14,15 +14,16 @@ from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import bare_name, is_reshaping, span_of, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import span_of, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_reshaping, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
+    is_no_grad_view,
     is_trained_leaf,
     is_view_with_fixed_history,
     storages_of,
-    tensor_property,
     tensors_of,
 )
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator
@@ -32,11 +33,14 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     made_in_inference_mode,
     switches_inference_mode,
 )
-from dynamo_subclass_fix.tracing.boundary.written_views import real_input
+from dynamo_subclass_fix.tracing.boundary.written_views import has_untrained_base, real_input
 from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
+
+#: Eager lets these write to an expanded tensor, some with a warning.
+_MAY_WRITE_TO_EXPANDED = ("fill", "zero", "masked_fill", "index_fill", "index_put", "setitem", "triu", "tril")
 
 
 class _Protected(NamedTuple):
@@ -78,6 +82,8 @@ def note_write(tx: Translator, target: Node) -> None:
             return False
         if has_grad and id(base) in state_of(output).viewed_by_functions:
             return True
+        if has_grad and fake.requires_grad and _is_viewed_without_grad(output, target):
+            return True
         from_autograd, outside_inference = _protected(output)
         return (is_recorded and (is_of_leaf or id(base) in from_autograd)) or bool(memory & outside_inference)
 
@@ -87,10 +93,17 @@ def note_write(tx: Translator, target: Node) -> None:
         _refuse_rebasing_views(tx, base)
 
 
+def _is_viewed_without_grad(output: OutputGraph, target: Node) -> bool:
+    if target.op != "placeholder":
+        return id(target.meta["example_value"]) in state_of(output).viewed_without_grad
+    with torch._C.DisableTorchFunction():
+        return is_no_grad_view(real_input(output, target))
+
+
 def _is_in_a_given_view(output: OutputGraph, target: Node) -> bool:
     """Whether it lies in an input that is a view of a tensor which requires no grad."""
     inputs = (node for node in steps_in_one_memory(target) if node.op == "placeholder")
-    return any(not tensor_property(base_of(real_input(output, node)), "requires_grad") for node in inputs)
+    return any(has_untrained_base(output, node) for node in inputs)
 
 
 def _refuse_rebasing_views(tx: Translator, leaf: Tensor) -> None:
@@ -125,10 +138,9 @@ def _refuse_if_saved(tx: Translator, saved_memory: Callable[[], set[int]]) -> No
 
 def refuse_writing_over_itself(tx: Translator, write: Node) -> None:
     """The target may be expanded, or partly overlap an operand. Eager looks for this only where it is plain."""
-    fakes = tensors_of(*write.all_input_nodes)
-    if not (fakes and write.args and isinstance(write.args[0], Node)) or is_reshaping(write):
+    if len(written := tensors_of(*(targets := targets_of(write)))) != 1 or is_reshaping(write):
         return
-    target, *operands = fakes
+    target, operands = written[0], tensors_of(*(each for each in write.all_input_nodes if each not in targets))
     sharers = [each for each in operands if storages_of(each) & storages_of(target)]
     if write.target is operator.setitem:
         if not (sharers and type(target) is FakeTensor and _selects_a_view(write.args[1])):
@@ -139,8 +151,8 @@ def refuse_writing_over_itself(tx: Translator, write: Node) -> None:
         return
     is_expanded = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride()))
     others = (other for other in map(_static_place, sharers) if other and other != place)
-    # Eager lets some operations, such as `fill_`, write to an expanded tensor.
-    if (is_expanded and not is_fullgraph(tx)) or any(other[0] < place[1] and place[0] < other[1] for other in others):
+    is_refused = is_expanded and not (is_fullgraph(tx) and bare_name(write) in _MAY_WRITE_TO_EXPANDED)
+    if is_refused or any(other[0] < place[1] and place[0] < other[1] for other in others):
         break_graph(Cause.FAILS_IN_EAGER, f"the target of `{bare_name(write)}` overlaps itself or an operand")
 
 

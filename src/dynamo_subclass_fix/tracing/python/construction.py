@@ -15,6 +15,7 @@ from dynamo_subclass_fix.tracing.backward.packing import note_new
 from dynamo_subclass_fix.tracing.classes import MISSING, find_in_mro, is_traced_class
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, refuse_change_of_input, run_plain
 from dynamo_subclass_fix.tracing.python.storage import note_write
+from dynamo_subclass_fix.tracing.state import state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input, is_tensor
 
 
@@ -36,6 +37,8 @@ def adopt(tx: Translator, tensor: VariableTracker, cls: type, is_detached: bool 
         return tensor
     instance = Instance.over(tx, tensor, cls)
     instance.is_detached, instance.is_view = is_detached, not is_detached
+    if instance.is_view and not torch.is_grad_enabled():
+        state_of(tx.output).viewed_without_grad[id(fake_of(tensor))] = fake_of(tensor)
     note_new(tx, instance)
     return instance
 

@@ -38,7 +38,7 @@ def is_collective(operator: OpOverload) -> bool:
 
 
 @functools.cache
-def _written_names(operator: OpOverload) -> tuple[str, ...]:
+def written_names(operator: OpOverload) -> tuple[str, ...]:
     arguments, name = operator._schema.arguments, operator.overloadpacket.__name__
     declared = tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
     # These write without saying so in their schemas.
@@ -67,7 +67,7 @@ class OperatorCall(NamedTuple):
         return {**{a.name: value for a, value in zip(self.operator._schema.arguments, self.args)}, **self.kwargs}
 
     def written_tensors(self) -> list[torch.Tensor]:
-        names = _written_names(self.operator)
+        names = written_names(self.operator)
         if not names:
             return []
         given = self._by_name()
