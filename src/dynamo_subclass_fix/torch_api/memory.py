@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
@@ -119,6 +120,23 @@ def is_in_an_input(graph: Graph, fake: Tensor) -> bool:
 def span_of(tensor: Tensor) -> int:
     """How many elements of its storage lie from its first to its last."""
     return 1 + sum(stride * (size - 1) for size, stride in zip(Tensor.size(tensor), Tensor.stride(tensor)))
+
+
+def static_place(fake: Tensor) -> tuple[int, int, tuple[int, ...]] | None:
+    """Where its elements start and end, and its strides. None if it has gaps, or a size that may change."""
+    if type(fake) is not FakeTensor or fake.layout is not torch.strided or fake.is_nested:
+        return None
+    if not all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset())):
+        return None
+    start, span = int(fake.storage_offset()), span_of(fake)
+    return (start, start + span, fake.stride()) if span <= fake.numel() else None
+
+
+def may_overlap(fake: Tensor, other: Tensor) -> bool:
+    if not storages_of(fake) & storages_of(other):
+        return False
+    first, second = static_place(fake), static_place(other)
+    return not (first and second and fake.dtype == other.dtype) or (first[0] < second[1] and second[0] < first[1])
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:

@@ -143,6 +143,8 @@ ONE_GRAPH = {
     "rows assigned to other rows": program("a[:1] = a[2:]", "a", FROZEN, CALL),
 }
 MAY_BREAK = {
+    "list of targets holds one twice": program("torch._foreach_add_([a.data, a.data], 1)", "a", FROZEN, CALL),
+    "list of operands holds an earlier target": program("torch._foreach_add_([a, b], [p, a])", "b", FROZEN, CALL),
     "result from no_grad is written with a trained value": program(
         "p.mul_(a); v = a * 2", "v", TRAINED, WITHOUT_GRAD.replace(": ", ": p = noise(); "), "p = r[0]", CALL
     ),

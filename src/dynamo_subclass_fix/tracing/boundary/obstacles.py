@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._dynamo.output_graph import OutputGraph
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input
-from dynamo_subclass_fix.torch_api.targets import bare_name, is_writing, memory_written_by
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, may_overlap
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_writing, memory_written_by
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -118,16 +120,31 @@ def _returns_a_trained_alias(output: OutputGraph, graph: Graph) -> bool:
     return False
 
 
+def _writes_to_lists(graph: Graph) -> list[Any]:
+    return [node for node in graph.nodes if node.args and isinstance(node.args[0], (list, tuple)) and is_in_place(node)]
+
+
 def _records_a_write_to_viewed_list(output: OutputGraph, graph: Graph) -> bool:
     """AOTAutograd would leave the views without that history."""
-    lists = (
-        node.args[0]
-        for node in graph.nodes
-        if node.args and isinstance(node.args[0], (list, tuple)) and is_writing(node)
-    )
+    lists = (node.args[0] for node in _writes_to_lists(graph))
     bases = {id(base_of(fake)) for targets in lists for fake in tensors_of(*targets) if has_history(fake)}
     fakes = tensors_of(*graph.nodes) if bases else ()
     return any(base_of(fake) is not fake and id(base_of(fake)) in bases for fake in fakes)
+
+
+def _writes_to_a_list_that_overlaps(output: OutputGraph, graph: Graph) -> bool:
+    """Eager writes the items in turn, and AOTAutograd computes them all from the old values."""
+    for node in _writes_to_lists(graph):
+        earlier: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+        for at, target in enumerate(node.args[0]):
+            items = (each[at] if isinstance(each, (list, tuple)) and each[at:] else each for each in node.args)
+            fakes = tensors_of(*(item for item in items if isinstance(item, Node)))
+            if any(may_overlap(fake, other) for fake in fakes for each in storages_of(fake) for other in earlier[each]):
+                return True
+            for fake in tensors_of(target):
+                for storage in storages_of(fake):
+                    earlier[storage].append(fake)
+    return False
 
 
 def _loses_a_version(output: OutputGraph, graph: Graph) -> bool:
@@ -167,6 +184,7 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
         "the graph writes a value that requires grad to a detached alias of an input, and returns it"
     ),
     _records_a_write_to_viewed_list: "a `_foreach_` function gives a history to a tensor that has views",
+    _writes_to_a_list_that_overlaps: "a `_foreach_` function writes to memory that a later item of its lists shares",
     _loses_a_version: "the code goes on to read `_version`, and the graph writes to a tensor that it has made",
     lambda _, graph: loses_a_requires_grad(graph): "the graph computes with a view that `no_grad()` has made",
     _has_false_view: "a result claims the storage of an input, and holds other tensors",

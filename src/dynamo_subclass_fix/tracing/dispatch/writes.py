@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import span_of, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import static_place, steps_in_one_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_reshaping, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
@@ -147,10 +147,10 @@ def refuse_writing_over_itself(tx: Translator, write: Node) -> None:
             return
         with target.fake_mode, torch.no_grad():
             target = target[write.args[1]]
-    if (place := _static_place(target)) is None:
+    if (place := static_place(target)) is None:
         return
     is_expanded = any(size > 1 and not stride for size, stride in zip(target.shape, target.stride()))
-    others = (other for other in map(_static_place, sharers) if other and other != place)
+    others = (other for other in map(static_place, sharers) if other and other != place)
     is_refused = is_expanded and not (is_fullgraph(tx) and bare_name(write) in _MAY_WRITE_TO_EXPANDED)
     if is_refused or any(other[0] < place[1] and place[0] < other[1] for other in others):
         break_graph(Cause.FAILS_IN_EAGER, f"the target of `{bare_name(write)}` overlaps itself or an operand")
@@ -160,13 +160,3 @@ def _selects_a_view(index: object) -> bool:
     if isinstance(index, (tuple, slice)):
         return all(map(_selects_a_view, index if isinstance(index, tuple) else (index.start, index.stop, index.step)))
     return index is None or index is Ellipsis or type(index) is int
-
-
-def _static_place(fake: Tensor) -> tuple[int, int, tuple[int, ...]] | None:
-    """Where its elements start and end, and its strides. None if it has gaps, or a size that may change."""
-    if type(fake) is not FakeTensor or fake.layout is not torch.strided or fake.is_nested:
-        return None
-    if not all(type(number) is int for number in (*fake.shape, *fake.stride(), fake.storage_offset())):
-        return None
-    start, span = int(fake.storage_offset()), span_of(fake)
-    return (start, start + span, fake.stride()) if span <= fake.numel() else None
