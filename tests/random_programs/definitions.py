@@ -181,6 +181,23 @@ class Pack(torch.autograd.Function):
         packed.k = 8
         return packed
 
+class Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        weight.data.clamp_(-0.5, 0.5)
+        return x * weight
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, grad * 3
+
 class Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

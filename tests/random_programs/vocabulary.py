@@ -122,7 +122,9 @@ a.register_post_accumulate_grad_hook(note_gradient); r[0].register_hook(lambda g
     "autograd functions": Theme(
         expressions=split("""\
 Square.apply({x}); Product.apply({x}, {y}); Product.apply({x}, {s}); Scale.apply({x}, {s}); Mask.apply({x}, {s})
-Tally.apply({x}, {s}); Wrap.apply({x}); Pack.apply({x}); Unpack.apply({x}); Pack.apply(Unpack.apply({x}))"""),
+Tally.apply({x}, {s}); Wrap.apply({x}); Pack.apply({x}); Unpack.apply({x}); Pack.apply(Unpack.apply({x}))
+Through.apply({x}); Through.apply({s}); Clip.apply({x}, {s})"""),
+        blocks=("with torch.no_grad():\n    {v} = {e}",),
         effects=split("{s}.k += 1; {s}.w = {x}.detach()"),
         changes=split("a.k += 1; a.w = noise(); a.w.mul_(2); a.data = noise(); Sub.count += 1"),
         torch_functions=(members.HALVES_PRODUCTS,),

@@ -101,6 +101,10 @@ def is_checkpoint_node(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) and "checkpoint" in node.target.__name__
 
 
+def is_function_node(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and "autograd_function" in node.target.__name__
+
+
 def forbid_recomputing(node: torch.fx.Node) -> None:
     """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from torch._dynamo import symbolic_convert
 from torch._dynamo.bytecode_transformation import Instruction, create_call_function, create_instruction
@@ -40,3 +41,9 @@ def precede_instruction(seams: Seams, opname: str, handle: Callable[[Translator,
     for name in ("InstructionTranslator", "InliningInstructionTranslator", "InliningGeneratorInstructionTranslator"):
         table = seams.require(seams.require(symbolic_convert, name), "dispatch_table")
         seams.wrap_site(Site(table, dis.opmap[opname]), handler)
+
+
+def variable_loaded_by(step: Any) -> str:
+    """The local one that the instruction leaves on top of the stack. Empty if it leaves something else."""
+    names = step.argval if step.opname.startswith("LOAD_FAST") else ""
+    return names if isinstance(names, str) else names[-1]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from dynamo_subclass_fix.torch_api.schemas import written_names
 from dynamo_subclass_fix.torch_api.tensors import memory_of
@@ -18,6 +20,7 @@ from dynamo_subclass_fix.torch_api.tensors import memory_of
 _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
+_WRITTEN_WITHIN = "dynamo_subclass_fix: memory written within"
 _STATISTICS = ("running_mean", "running_var")
 #: The parameters by which torch's functions are told to write, each with those that they then write to.
 _SWITCHES = {"inplace": ("input",), "max_norm": ("weight",), "training": _STATISTICS, "use_input_stats": _STATISTICS}
@@ -37,9 +40,11 @@ def is_writing(node: Node) -> bool:
 
 
 def targets_of(node: Node) -> list[Node]:
-    """What a layer or a subgraph writes within itself shows only in the versions of the fakes."""
+    """What one of torch's layers writes within itself shows only in the versions of the fakes."""
     if node.op not in ("call_function", "call_method"):
         return []
+    if memory := node.meta.get(_WRITTEN_WITHIN):
+        return [each for each in node.all_input_nodes if memory & memory_of(each)]
     written: list[Any] = []
     if not _is_declared(node.target):
         written += [node.kwargs["out"]] if "out" in node.kwargs else []
@@ -56,6 +61,12 @@ def targets_of(node: Node) -> list[Node]:
     if written:
         map_arg(written, found.setdefault)
     return list(found)
+
+
+def note_writes_of_body(call: Node, body: Graph) -> None:
+    """A node does not lead to its subgraph while the graph is traced."""
+    if memory := memory_written_by(body.nodes):
+        call.meta[_WRITTEN_WITHIN] = memory
 
 
 def memory_written_by(nodes: Iterable[Node]) -> set[int]:
@@ -104,3 +115,11 @@ def _signatures(callee: Any) -> list[tuple[tuple[str, ...], list[str]]]:
 
 def _switched_on(given: Mapping[str, object]) -> list[object]:
     return [given.get(name) for switch, names in _SWITCHES.items() if given.get(switch) for name in names]
+
+
+@contextlib.contextmanager
+def new_nodes(graph: Graph) -> Iterator[list[Node]]:
+    """A list that has those which were added in here, the last first, once this ends."""
+    last, added = next(iter(reversed(graph.nodes)), None), list[Node]()
+    yield added
+    added += itertools.takewhile(lambda node: node is not last, reversed(graph.nodes))

@@ -143,6 +143,9 @@ ONE_GRAPH = {
     "rows assigned to other rows": program("a[:1] = a[2:]", "a", FROZEN, CALL),
 }
 MAY_BREAK = {
+    "alias of new data is returned after a write": program(
+        "a.data = p.data; a.data.mul_(2); v = a.detach()", "v", TRAINED, CALL, **PARAMETER
+    ),
     "list of targets holds one twice": program("torch._foreach_add_([a.data, a.data], 1)", "a", FROZEN, CALL),
     "list of operands holds an earlier target": program("torch._foreach_add_([a, b], [p, a])", "b", FROZEN, CALL),
     "result from no_grad is written with a trained value": program(

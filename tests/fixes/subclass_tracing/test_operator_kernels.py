@@ -108,3 +108,35 @@ def test_system_is_solved_under_autocast(same_as_eager):
             return torch.linalg.solve(a @ a, a @ a.t())
 
     same_as_eager(lambda compile: compile(program)((torch.eye(2) * 2).as_subclass(Marked)))
+
+
+LIBRARY = torch.library.Library("operator_kernels_composite", "DEF")
+LIBRARY.define("scaled(Tensor x, Tensor w) -> Tensor")
+LIBRARY.impl("scaled", lambda x, w: x * w * getattr(w, "scale", 1.0), "CompositeImplicitAutograd")
+
+
+def test_composite_kernel_sees_the_attributes(same_as_eager):
+    def case(compile):
+        w = Scaled(torch.randn(3))
+        w.scale = 2.0
+        return compile(lambda x: torch.ops.operator_kernels_composite.scaled(x, w))(torch.randn(3))
+
+    same_as_eager(case, graphs=None)
+
+
+@torch.library.custom_op("operator_kernels::count_calls", mutates_args=())
+def count_calls(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    w.calls = getattr(w, "calls", 0) + 1
+    return x * w.calls
+
+
+count_calls.register_fake(lambda x, w: torch.empty_like(x))
+
+
+def test_kernel_gives_a_written_weight_a_new_attribute(same_as_eager):
+    def case(compile):
+        w = Scaled(torch.randn(3), requires_grad=False)
+        run = compile(lambda x: count_calls(x, w.mul_(2)))
+        return run(torch.randn(3)), run(torch.randn(3)), w
+
+    same_as_eager(case, graphs=None)

@@ -37,6 +37,7 @@ from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, sub
 from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep_closure_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
 from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain, stale_facts
+from dynamo_subclass_fix.tracing.dispatch.unrecorded import apply_unrecorded
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
@@ -76,7 +77,8 @@ def install(seams: Seams) -> None:
     seams.wrap(TensorVariable, "call_method", calls.call_plain_method, _METHOD_CALL)
     for read in (data.read_plain_view, stale_facts.read_attribute):
         seams.wrap(TensorVariable, GETATTR_HOOK, read, ("self", "tx", "name"))
-    seams.wrap(AutogradFunctionVariable, "call_apply", stale_facts.apply_function, _CALL)
+    for apply in (apply_unrecorded, stale_facts.apply_function):
+        seams.wrap(AutogradFunctionVariable, "call_apply", apply, _CALL)
     seams.wrap(TensorVariable, "method_attr_data", data.read_plain_data, ("self", "tx"))
     seams.wrap(TensorVariable, "method_attr__version", data.read_plain_version, ("self", "tx"))
     if hasattr(TensorVariable, "method_attr_retain_grad"):

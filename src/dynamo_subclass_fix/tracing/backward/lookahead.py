@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.variables import VariableTracker
 
+from dynamo_subclass_fix.torch_api.bytecode import variable_loaded_by
 from dynamo_subclass_fix.torch_api.trackers import Translator, const
 
 _COPIES = ("COPY", "DUP_TOP", "DUP_TOP_TWO")
@@ -55,8 +56,7 @@ def owners_of_changed_data(steps: list[Instruction]) -> Iterator[str]:
             is_augmented = steps[at - 1].opname in _COPIES
             owner = steps[at - 1 - is_augmented]
             if is_augmented or step.opname == "STORE_ATTR" or _writes_to_top(steps[at + 1 :]):
-                names = owner.argval if owner.opname.startswith("LOAD_FAST") else ""
-                yield names if isinstance(names, str) else names[-1]
+                yield variable_loaded_by(owner)
 
 
 def _writes_to_top(steps: list[Instruction]) -> bool:

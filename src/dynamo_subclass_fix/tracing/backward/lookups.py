@@ -204,12 +204,12 @@ def _refuse_if_written(tx: Translator, holder: VariableTracker | None, last_writ
 def refuse_if(
     tx: Translator, holder: VariableTracker | None, is_written: Callable[[], bool], setting: str = ""
 ) -> None:
-    """`setting` is the name that the body of a checkpoint has looked up, if it is no backward that has."""
+    """`setting` says what the body of a checkpoint has looked up, if it is no backward that has."""
     if holder is not None and is_under_an_instance(tx.output, holder.source):
         return
     if proved_wrong(tx, refuse_if, lambda: follows_an_instance(tx.output) and is_written()):
         if setting:
-            happened = f"`{setting}` changes after a checkpoint has read it, and eager recomputes with the new value"
+            happened = f"{setting} changes after a checkpoint has read it, and eager recomputes with the new value"
             break_graph(Cause.RECOMPUTED, happened, "Pass it to `checkpoint` as an argument")
         break_graph(Cause.BACKWARD_READS_CHANGE, "a backward looks up something that the compiled code also changes")
 
@@ -269,6 +269,10 @@ def _way_to(tx: Translator, source: Source, path: Path) -> tuple[Source | None, 
 def assume_lookups_stay(tx: Translator) -> None:
     """Call this when the graph ends."""
     assume_places_stay(tx, _ALL.peek(tx.output) or {}, _test_for)
+
+
+def assume_paths_stay(tx: Translator, holder: VariableTracker, paths: list[Path]) -> None:
+    assume(tx, _PathsStay(Paths(paths), _test_for), holder)
 
 
 def assume_places_stay(tx: Translator, places: Places, make_test: TestMaker) -> None:

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node
+from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node, is_function_node
 from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.targets import bare_name
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
@@ -31,7 +31,7 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
         memory = memory_of(node)
         for user in node.users:
             # Forbidding it for a whole function would also save what its backward takes care to compute again.
-            if is_checkpoint_node(user) or (_is_function(user) and _may_be_computed_again(user, memory)):
+            if is_checkpoint_node(user) or (is_function_node(user) and _may_be_computed_again(user, memory)):
                 is_saved_anyway = is_checkpoint_node(user) and _is_passed_whole(node)
                 if not is_saved_anyway and user not in passed:
                     waiting += _results_of(user)
@@ -53,10 +53,6 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
                 if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
         module.recompile()
-
-
-def _is_function(node: Node) -> bool:
-    return isinstance(node.target, HigherOrderOperator) and "autograd_function" in node.target.__name__
 
 
 def _body_of(call: Node) -> Graph:

@@ -19,8 +19,9 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, targets_of
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
+from dynamo_subclass_fix.tracing.backward.local_state import noting_local_state
 from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saves_after
@@ -36,11 +37,12 @@ _LAST_WRITES: Note[dict[int, int]] = Note("position of the last write to each st
 
 
 @contextlib.contextmanager
-def tracing_a_body(tx: Translator) -> Iterator[None]:
+def tracing_a_body(tx: Translator, given: Arguments) -> Iterator[None]:
+    """`given` has the function and its arguments."""
     outer, draws = RECOMPUTED.peek(tx.output), len(tx.output.random_calls)
     RECOMPUTED.set(tx.output, body := RecomputedBody(reentrant.detached_arguments(tx)))
     try:
-        with noting_settings(tx):
+        with noting_settings(), noting_local_state(tx, given, is_checkpoint=True):
             yield
     finally:
         RECOMPUTED.set(tx.output, outer)

@@ -24,6 +24,7 @@ from dynamo_subclass_fix.torch_api.sources import is_in_frame, without_module_sl
 from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
@@ -48,6 +49,13 @@ def in_reentrant(tx: Translator, arguments: Arguments) -> Iterator[None]:
 
 def note_question_about_autograd(tx: Translator, tensor: VariableTracker | None = None) -> None:
     """For the grad mode, or a tensor's history. Eager first runs a reentrant body under `no_grad()`, and Dynamo not."""
+    if (
+        tensor is None
+        and current_backward(tx.output)
+        and torch.is_grad_enabled()
+        and is_ours_by_the_end(tx, note_question_about_autograd)
+    ):
+        break_graph(Cause.BACKWARD_READS_CHANGE, "a hook asks for the grad mode, which is another in backward")
     if not ((around := _AROUND_REENTRANT.peek(tx.output)) and torch.is_grad_enabled()):
         return
     if tensor is not None:

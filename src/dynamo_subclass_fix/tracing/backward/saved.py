@@ -159,9 +159,9 @@ def counted_writes_reach(fake: Tensor, saved: Iterable[Tensor]) -> bool:
 
 def _maybe_saved_by(node: Node) -> list[Tensor]:
     """The fake results of a module or a higher-order operator have no true history, so any argument may be saved."""
-    if (targets := targets_of(node)) and any(map(_hides_its_last_step, tensors_of(*targets))):
-        return tensors_of(*(each for each in node.all_input_nodes if each not in targets))
     is_opaque = node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator)
+    if not is_opaque and (targets := targets_of(node)) and any(map(_hides_its_last_step, tensors_of(*targets))):
+        return tensors_of(*(each for each in node.all_input_nodes if each not in targets))
     may_record = is_opaque and (torch.is_grad_enabled() or any(tensor.requires_grad for tensor in tensors_of(node)))
     return tensors_of(*node.all_input_nodes) if may_record else []
 

@@ -8,39 +8,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._dynamo.source import Source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import (
-    ConstantVariable,
-    ConstDictVariable,
-    ListVariable,
-    SymNodeVariable,
-    TensorVariable,
-    VariableTracker,
-)
+from torch._dynamo.variables import ConstDictVariable, ListVariable, SymNodeVariable, TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, is_wrapper_class, plain_leaf
-from dynamo_subclass_fix.torch_api.trackers import (
-    TRACKS_EVERY_CELL,
-    Translator,
-    const,
-    is_a,
-    is_unrealised,
-    pending_writes,
-    unrealised_value,
-    unwrapped,
-)
+from dynamo_subclass_fix.torch_api.trackers import Translator, const, is_a, is_unrealised, pending_writes, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import Path, Question, likeness_test
+from dynamo_subclass_fix.tracing.backward.local_state import SCALARS, constant_of, differs
 from dynamo_subclass_fix.tracing.backward.lookups import (
     Places,
     assume_places_stay,
-    cell_of,
     is_stored,
     receiver_of,
     refuse_if,
@@ -48,7 +32,6 @@ from dynamo_subclass_fix.tracing.backward.lookups import (
 )
 
 _PLACES: Note[Places] = Note("settings of checkpoints", dict)
-_SCALARS = (int, float, bool, str, torch.dtype, type(None))
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _LOOKUPS = (
     "LOAD_ATTR",
@@ -60,50 +43,25 @@ _LOOKUPS = (
     "CALL_METHOD",
     "CALL_FUNCTION",
 )
-_UNKNOWN = object()
 
 
-class _Body(NamedTuple):
-    #: The attributes that it has set, as its second run will too.
-    stored: set[str]
-    #: By id, each cell of a closure that it has read, with its name and what it found there last.
-    cells: dict[int, tuple[VariableTracker, str, VariableTracker]]
-
-
-@contextlib.contextmanager
-def noting_settings(tx: Translator) -> Iterator[None]:
-    body = _Body(set(), {})
-    with watching(InstructionTranslatorBase, "step", functools.partial(_note_step, body)):
-        yield
-    for cell, name, found in body.cells.values():  # The variable of a loop has moved on by the second run.
-        _refuse_later_change(tx, cell, "cell_contents", found, name)
-
-
-def _value_of(tracker: VariableTracker | None) -> object:
-    """That of a constant, without a guard on it."""
-    if tracker is None:
-        return _UNKNOWN
-    if is_unrealised(tracker := unwrapped(tracker)):
-        return unrealised_value(tracker)
-    return tracker.value if is_a(tracker, ConstantVariable) else _UNKNOWN
+def noting_settings() -> contextlib.AbstractContextManager[None]:
+    return watching(InstructionTranslatorBase, "step", functools.partial(_note_step, set()))
 
 
 def _is_a_setting(found: VariableTracker) -> bool:
     """Weights are left out, since sharding and offloading exchange them."""
-    kind = found.class_type if is_a(found, TensorVariable) else type(_value_of(found))
+    kind = found.class_type if is_a(found, TensorVariable) else type(constant_of(found))
     is_no_weight = issubclass(kind, Tensor) and not issubclass(kind, torch.nn.Parameter)
-    return is_no_weight or kind in _SCALARS or is_a(found, SymNodeVariable)
+    return is_no_weight or kind in SCALARS or is_a(found, SymNodeVariable)
 
 
-def _note_step(body: _Body, original: Callable[[Translator], object], tx: Translator) -> object:
+def _note_step(stored: set[str], original: Callable[[Translator], object], tx: Translator) -> object:
+    """`stored` has the attributes that the body has set, as its second run will too."""
     before, outcome = list(tx.stack), original(tx)
     opname, name = tx.current_instruction.opname, tx.current_instruction.argval
     if opname == "STORE_ATTR":
-        body.stored.add(name)
-    elif opname == "LOAD_DEREF" and (cell := cell_of(tx, name)) is not None:
-        body.cells[id(cell)] = (cell, name, tx.stack[-1])
-    elif opname == "LOAD_DEREF" and not TRACKS_EVERY_CELL:
-        _refuse_rebinding(tx, name, tx.stack[-1])
+        stored.add(name)
     if opname not in _LOOKUPS or not tx.stack or tx.stack[-1] is None or not _is_a_setting(unwrapped(tx.stack[-1])):
         return outcome
     found, comparison = tx.stack[-1], _comparison_of_top(tx)
@@ -120,12 +78,12 @@ def _note_step(body: _Body, original: Callable[[Translator], object], tx: Transl
         ):
             note_place(found.source, ())
     elif opname == "LOAD_ATTR":
-        if _is_from_outside(holder := unwrapped(before[-1])) and name not in body.stored and is_stored(holder, name):
-            _refuse_later_change(tx, holder, name, found, name, question)
+        if _is_from_outside(holder := unwrapped(before[-1])) and name not in stored and is_stored(holder, name):
+            _refuse_later_change(tx, holder, name, found, question)
             note_place(holder.source, ((True, name),))
     elif not str(tx.f_globals.get("__name__")).startswith("torch."):  # `functional_call` swaps what it looks up.
         operands = [receiver_of(unwrapped(each)) for each in before[len(tx.stack) - 1 :] if each is not None]
-        for holder, key in zip(operands, map(_value_of, operands[1:])):
+        for holder, key in zip(operands, map(constant_of, operands[1:])):
             if type(key) in (int, str) and _is_from_outside(holder):
                 is_item = is_a(holder, (ConstDictVariable, ListVariable))
                 if is_item or (isinstance(key, str) and is_stored(holder, key)):
@@ -156,7 +114,7 @@ def _comparison_of_top(tx: Translator) -> _Comparison | None:
 
 def _question_in(comparison: _Comparison) -> Question | None:
     """A counter may move while the comparison that it is loaded for stays true."""
-    if type(constant := _value_of(comparison.other)) not in (int, float):
+    if type(constant := constant_of(comparison.other)) not in (int, float):
         return None
     return Question(_COMPARISONS[comparison.sign], constant, comparison.is_on_the_left)
 
@@ -164,44 +122,30 @@ def _question_in(comparison: _Comparison) -> Question | None:
 def _refuse_later_change(
     tx: Translator,
     holder: VariableTracker,
-    key: str,
-    found: VariableTracker,
     name: str,
-    question: Question | None = None,
+    found: VariableTracker,
+    question: Question | None,
 ) -> None:
     """The check before backward compares with what the whole call has left."""
-    earlier = pending_writes(tx, holder).get(key)
+    earlier = pending_writes(tx, holder).get(name)
 
     def is_changed() -> bool:
-        if (last := pending_writes(tx, holder).get(key)) is earlier or not _differs(last, found):
+        if (last := pending_writes(tx, holder).get(name)) is earlier or last is None or not differs(last, found):
             return False
-        if question is None or last is None or not _is_number(last):
+        if question is None or not _is_number(last):
             return True
         return _answer(question, last) != _answer(question, found)
 
-    refuse_if(tx, holder, is_changed, name)
+    refuse_if(tx, holder, is_changed, f"`{name}`")
 
 
 def _is_number(tracker: VariableTracker) -> bool:
-    return is_a(unwrapped(tracker), SymNodeVariable) or type(_value_of(tracker)) in (int, float)
+    return is_a(unwrapped(tracker), SymNodeVariable) or type(constant_of(tracker)) in (int, float)
 
 
 def _answer(question: Question, number: VariableTracker) -> bool:
     """Asking it of a symbol guards on the answer."""
-    return bool(question.ask(each.sym_num if is_a(each := number.realize(), SymNodeVariable) else _value_of(each)))
-
-
-def _refuse_rebinding(tx: Translator, name: str, found: VariableTracker) -> None:
-    """Old releases keep a cell of the outermost frame among its local variables."""
-    root = tx.output.root_tx
-    if name in root.f_code.co_cellvars and not _differs(root.symbolic_locals.get(name), found):
-        refuse_if(tx, None, lambda: _differs(root.symbolic_locals.get(name), found), name)
-
-
-def _differs(now: VariableTracker | None, found: VariableTracker) -> bool:
-    if now is None or unwrapped(now) is unwrapped(found):
-        return False
-    return type(old := _value_of(found)) not in _SCALARS or not likeness_test(old)(_value_of(now))
+    return bool(question.ask(each.sym_num if is_a(each := number.realize(), SymNodeVariable) else constant_of(each)))
 
 
 def _test_for(before: Any) -> Callable[[object], bool]:

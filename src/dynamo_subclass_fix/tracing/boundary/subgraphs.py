@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.targets import memory_written_by
+from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes, note_writes_of_body
 from dynamo_subclass_fix.torch_api.tensors import base_of, memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
@@ -34,6 +34,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 from dynamo_subclass_fix.tracing.backward import recomputing, reentrant
 from dynamo_subclass_fix.tracing.backward.autocast import tracing_without_autocast
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
+from dynamo_subclass_fix.tracing.backward.local_state import noting_local_state
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
@@ -116,15 +117,16 @@ def _trace_body(
     tx: Translator,
     f: VariableTracker,
     sub_args: Arguments,
-    sub_kwargs: object,
+    sub_kwargs: Keywords | None,
     description: str,
     *args: object,
     **kwargs: object,
 ) -> object:
-    bodies = _BODIES.of(tx.output)[-1]
+    bodies, given = _BODIES.of(tx.output)[-1], [f, *sub_args, *(sub_kwargs or {}).values()]
     if _is_backward(tx, description) or description == _HOOK:
         context = sub_args[0] if description != _HOOK else None
-        with _collecting(tx, None), noting_lookups(tx, context), tracing_without_autocast(tx):
+        local_state = noting_local_state(tx, given, is_checkpoint=False)
+        with _collecting(tx, None), noting_lookups(tx, context), local_state, tracing_without_autocast(tx):
             traced = trace_backward(
                 tx,
                 sub_args,
@@ -141,7 +143,7 @@ def _trace_body(
         return traced
     is_checkpoint = "checkpoint" in description
     is_recomputed = is_checkpoint and torch.is_grad_enabled()
-    with _collecting(tx, None), recomputing.tracing_a_body(tx) if is_recomputed else contextlib.nullcontext():
+    with _collecting(tx, None), recomputing.tracing_a_body(tx, given) if is_recomputed else contextlib.nullcontext():
         traced = original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs)
     if is_checkpoint:
         recomputing.refuse_repeated_writes(tx, traced[1])
@@ -267,7 +269,7 @@ def _call_keeping_instances(
     draws = recomputing.refusing_to_draw(tx) if is_checkpoint and not preserves else contextlib.nullcontext()
     try:
         with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext(), draws:
-            result = new_tuple([original(operator, tx, args, kwargs)])
+            result = new_tuple([_noting_writes(original, operator, tx, args, kwargs)])
     except RuntimeError as error:
         if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):
             raise
@@ -288,6 +290,17 @@ def _call_keeping_instances(
             container, key, outside = places[index]
             container[key] = _bring_out(tx, operator, instance, outside, is_function=not is_hooked)
     return result.items[0]
+
+
+def _noting_writes(
+    original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    with new_nodes(tx.output.current_tracer.graph) as added:
+        result = original(operator, tx, args, kwargs)
+    for call in (node for node in added if isinstance(node.target, torch._ops.HigherOrderOperator)):
+        if isinstance(body := tx.output.nn_modules.get(str(call.all_input_nodes[0].target)), torch.fx.GraphModule):
+            note_writes_of_body(call, body.graph)
+    return result
 
 
 def _refuse_second_run(

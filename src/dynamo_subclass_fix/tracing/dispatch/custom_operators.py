@@ -14,6 +14,7 @@ from torch._dynamo.variables import TensorVariable
 from torch._ops import OpOverload, OpOverloadPacket
 
 from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS
+from dynamo_subclass_fix.torch_api.bytecode import variable_loaded_by
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -44,7 +45,9 @@ def note_operands(tx: Translator, operator: OpOverload | OpOverloadPacket, insta
     names = None if kernels is None else mentions_of(tx.output, kernels)
     for instance in instances:
         # AOTAutograd turns a write into a new tensor, so from then on an operator is given a copy.
-        is_copied = IS_FOR_EXPORT.get() or _is_mutating(operator) or _is_written(tx, instance)
+        is_copied = (
+            IS_FOR_EXPORT.get() or _is_mutating(operator) or _is_written(tx, instance) or _is_traced_through(name)
+        )
         # It also copies an input that requires grad and is written later, before anything else.
         is_copied = is_copied or (
             fake_of(instance).requires_grad
@@ -123,19 +126,23 @@ def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[st
             (*held, *names_of_class(instance.class_type))
         ):
             return True
-        steps = (
-            step
-            for kernel in kernels_of(operator) or ()
-            if kernel not in traced
-            for step in dis.get_instructions(kernel)
-        )
-        if any(step.opname == "STORE_ATTR" and step.argval in held for step in steps):
+        if any(_sets_an_attribute(kernel, held) for kernel in kernels_of(operator) or () if kernel not in traced):
             return True
     read = held if names is None else held & names
     if not read or (names is None and _is_written_in_cpp(operator)):
         return False
     places = {AttrSource(instance.source, name) for name in read if name.isidentifier()}
     return proved_wrong(tx, (_runs_apart, instance.source), lambda: _is_any_changed(tx, places))
+
+
+def _sets_an_attribute(kernel: types.FunctionType, held: set[str]) -> bool:
+    """Any of an argument, or one of these on whatever object."""
+    code, steps = kernel.__code__, list(dis.get_instructions(kernel))
+    stores = ((owner, step) for owner, step in zip(steps, steps[1:]) if step.opname == "STORE_ATTR")
+    return any(
+        step.argval in held or variable_loaded_by(owner) in code.co_varnames[: code.co_argcount]
+        for owner, step in stores
+    )
 
 
 def _is_any_changed(tx: Translator, places: set[AttrSource]) -> bool:
@@ -158,6 +165,11 @@ def kernels_of(name: str) -> list[types.FunctionType] | None:
         cell.cell_contents for kernel in definition._backend_fns.values() for cell in kernel.__closure__ or ()
     ]
     return functions_among(functions)
+
+
+def _is_traced_through(name: str) -> bool:
+    """The compiler runs a composite kernel while it compiles, on fakes."""
+    return "CompositeImplicitAutograd" in torch._C._dispatch_dump(name)
 
 
 def _is_written_in_cpp(name: str) -> bool:

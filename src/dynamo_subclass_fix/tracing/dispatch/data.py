@@ -20,7 +20,7 @@ from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, steps_in_one_memory, written_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.targets import is_in_place, memory_written_by, targets_of
@@ -87,6 +87,8 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
             return True
         if instance.real is not None and tensor_property(assigned, "grad_fn") is not history:
             return True  # A later write is recorded, and the object would not gain that history.
+        if old.requires_grad and _is_held_apart(tx.output, instance) and storages_of(new) & written_memory(graph):
+            return True
         if is_written_input and saved.holds_a_view_of(assigned):
             return True  # The next call writes it again, and eager's view would show that.
         if not is_fullgraph(tx):
@@ -113,6 +115,12 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     if is_trained_leaf(old) or any(old is leaf for leaf in leaves_with_new_data(tx.output)):
         leaves_with_new_data(tx.output).append(assigned)
     rehash_key(tx, instance)
+
+
+def _is_held_apart(output: OutputGraph, instance: Instance) -> bool:
+    """Whether an alias of it is kept, which the compiler would cut off from the assigned data once that is written."""
+    aliases = (each.as_proxy().node for each in held_tensors(output) if each is not instance)
+    return any(instance.as_proxy().node in steps_in_one_memory(alias) for alias in aliases)
 
 
 _NEW_DATA: Note[dict[Instance, list[VariableTracker]]] = Note("new data", dict)

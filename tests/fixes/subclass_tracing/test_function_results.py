@@ -1,0 +1,85 @@
+"""What autograd makes of the results of an `autograd.Function`, and of its writes."""
+
+import pytest
+import torch
+from torch import nn
+
+
+class Weight(nn.Parameter):
+    pass
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+each_class = pytest.mark.parametrize(
+    "make",
+    [lambda: Weight(torch.randn(3)), lambda: torch.randn(3).as_subclass(Tagged).requires_grad_()],
+    ids=["Parameter", "Tensor"],
+)
+
+
+class Through(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w):
+        return w
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def gradient_of(program, make, x_is_trained=True):
+    def case(compile):
+        x, w = torch.randn(3, requires_grad=x_is_trained), make()
+        compile(program)(x, w).sum().backward()
+        return w, w.grad
+
+    return case
+
+
+@each_class
+def test_argument_comes_back_detached_under_no_grad(same_as_eager, make):
+    def program(x, w):
+        with torch.no_grad():
+            same = Through.apply(w)
+        return x * w + same
+
+    same_as_eager(gradient_of(program, make))
+
+
+@each_class
+def test_frozen_argument_comes_back_as_a_view(same_as_eager, make):
+    def case(compile):
+        w = make().requires_grad_(False)
+        w.scale = 2
+        return compile(lambda w: Through.apply(w))(w), w
+
+    same_as_eager(case)
+
+
+@each_class
+def test_weight_that_is_no_argument_gets_no_gradient(same_as_eager, make):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weights):
+            return x * weights[0]
+
+    program = gradient_of(lambda x, w: Product.apply(x, [w]) * w, make, x_is_trained=False)
+    same_as_eager(program, graphs=None)
+
+
+@each_class
+def test_weight_that_the_forward_clips_keeps_its_gradient(same_as_eager, make):
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            w.data.clamp_(-0.5, 0.5)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2, gradient * 3
+
+    same_as_eager(gradient_of(lambda x, w: Clip.apply(x, w), make))
