@@ -14,6 +14,7 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph
 from dynamo_subclass_fix.torch_api.tensors import has_history
@@ -156,7 +157,8 @@ def _made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTr
         fresh = [each for each in found if id(each) not in made and not is_unrealised(each)]
         made.update({id(each): each for each in fresh})
         waiting = [value for each in fresh for value in pending_writes(tx, each).values()]
-    return {key: each for key, each in made.items() if each.source is None}
+    # Nothing can change a context once its forward has ended, and older releases then forget its attributes.
+    return {key: each for key, each in made.items() if not (each.source or is_a(each, AutogradFunctionContextVariable))}
 
 
 def _attribute(tx: Translator, holder: VariableTracker, name: str) -> list[VariableTracker | None]:
