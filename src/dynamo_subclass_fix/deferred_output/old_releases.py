@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch._dynamo
-from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
@@ -29,17 +28,6 @@ def object_of(tx: Translator, variable: VariableTracker) -> Any:
     if RELEASE < (2, 6) and isinstance(variable, torch._dynamo.variables.misc.LoggingLoggerVariable):
         return value_in(tx, variable.source)
     return vars(type(variable)).get("_fn")  # Some builtins have a class of their own.
-
-
-def cache_around(tx: Translator, variable: VariableTracker) -> Any:
-    """The `functools.lru_cache` wrapper that Dynamo bypasses in calling this variable, or None."""
-    fields = vars(variable)
-    if isinstance(fields.get("fn"), VariableTracker):
-        fields = vars(fields["fn"].realize())
-    wrapper, source = fields.get("wrapper_obj"), variable.source
-    if RELEASE < (2, 5) and isinstance(source, AttrSource) and source.member == "__wrapped__":
-        wrapper = value_in(tx, source.base)
-    return wrapper if hasattr(wrapper, "cache_info") else None
 
 
 def is_ignored(function: object) -> bool:

@@ -25,6 +25,7 @@ from dynamo_subclass_fix.deferred_output.script import Script, defer
 from dynamo_subclass_fix.deferred_output.switch import is_deferring
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.sources import cache_around
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, build, pending_writes
 
 
@@ -62,7 +63,7 @@ def call_function(
     if result is not None:
         return tx.push(result)
 
-    if cache := old_releases.cache_around(tx, target):
+    if cache := cache_around(tx, target):
         return _call_cached(lambda: original(tx, fn, args, kwargs), cache, callee, site)
     original(tx, fn, args, kwargs)
     if deferring and any(callee.function is lazy for lazy in (enumerate, zip, map, filter, reversed)):

@@ -208,6 +208,16 @@ class Cause(enum.Enum):
         "a method of Tensor's or `object`'s that is called with unusual arguments",
         "Call it as a method, or outside the compiled code",
     )
+    CACHED_CALL = (
+        Topic.SUBCLASS,
+        "a function under `lru_cache` that draws or has effects; changing its result, or a tensor that it has used",
+        "Call it before the compiled code, and pass its result in",
+    )
+    PYTHON_STATE = (
+        Topic.SUBCLASS,
+        "drawing from a `random.Random` that was made outside, up to torch 2.15; changing such a deque, up to 2.5",
+        "Do that outside the compiled code",
+    )
     FAILS_IN_EAGER = (
         Topic.SUBCLASS,
         "a call that raises in eager too",

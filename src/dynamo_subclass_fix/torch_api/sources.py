@@ -8,7 +8,16 @@ from typing import Any
 
 from torch._dynamo import guards
 from torch._dynamo import source as sources
-from torch._dynamo.source import ChainedSource, GetItemSource, GlobalSource, LocalSource, NNModuleSource, Source
+from torch._dynamo.source import (
+    AttrSource,
+    ChainedSource,
+    GetItemSource,
+    GlobalSource,
+    LocalSource,
+    NNModuleSource,
+    Source,
+)
+from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -97,3 +106,14 @@ def without_module_slices(source: Source) -> Source:
             if min(start, step, source.index) >= 0:  # Otherwise the position depends on the length.
                 return GetItemSource(sliced.base, start + source.index * step)
     return source if base is source.base else dataclasses.replace(source, base=base)
+
+
+def cache_around(tx: Translator, variable: VariableTracker) -> Any:
+    """The `functools.lru_cache` wrapper that Dynamo bypasses in calling this variable, or None."""
+    fields = vars(variable)
+    if isinstance(fields.get("fn"), VariableTracker):
+        fields = vars(fields["fn"].realize())
+    wrapper, source = fields.get("wrapper_obj"), variable.source
+    if RELEASE < (2, 5) and isinstance(source, AttrSource) and source.member == "__wrapped__":
+        wrapper = value_in(tx, source.base)
+    return wrapper if hasattr(wrapper, "cache_info") else None

@@ -48,12 +48,7 @@ from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.backward.saved import PACKED
 from dynamo_subclass_fix.tracing.classes import holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
-from dynamo_subclass_fix.tracing.state import (
-    existing_state,
-    follows_an_instance,
-    has_met_a_subclass,
-    is_under_an_instance,
-)
+from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, is_ours, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import Class, fake_of, is_class, works_on_an_instance
 
 
@@ -138,7 +133,7 @@ def _find_manager(original: Callable[..., object], builder: Any, source: Source)
 
 def _break_at_store(original: Callable[..., None], tx: Translator, instruction: object) -> None:
     """Unlike at other breaks, Dynamo would resume inside a loop, and then read past the end of the loop's iterator."""
-    if (has_met_a_subclass(tx.output) or follows_an_instance(tx.output)) and tx.maybe_has_backedge():
+    if is_ours(tx.output) and tx.maybe_has_backedge():
         raise SkipFrame("the graph breaks at an assignment within a loop")
     original(tx, instruction)
 
@@ -248,7 +243,7 @@ def _pass_instances_by(
 
 def _remove_device_marks(original: Callable[..., object], output: OutputGraph, gm: object, inputs: Any) -> object:
     """After an assignment to `.data`, Dynamo writes an attribute that is meant for a fake on the real tensor."""
-    if has_met_a_subclass(output) or follows_an_instance(output):
+    if is_ours(output):
         for each in inputs:
             if type(each) in (torch.Tensor, torch.nn.Parameter):
                 vars(each).pop("fake_device", None)

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
+from torch._dynamo.code_context import code_context
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.source import Source
@@ -16,9 +17,11 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.memory import forget_false_writes
 from dynamo_subclass_fix.torch_api.sources import chain_of
+from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward.assumptions import Assumptions
 
 if TYPE_CHECKING:
@@ -126,6 +129,7 @@ def has_met_a_subclass(output: OutputGraph) -> bool:
 
 #: The functions, as they are written, in which a graph has met an instance, each with weak references to the classes.
 _WITH_INSTANCES = ExactWeakKeyDictionary()
+_ADOPTED = "dynamo_subclass_fix: adopted"
 
 
 def _as_written(code: CodeType) -> CodeType:
@@ -149,6 +153,28 @@ def follows_an_instance(output: OutputGraph) -> bool:
     if HAS_ENDED.peek(output) and any(each.state.inputs or each.state.instances_made for each in PASSES.get() or ()):
         return True
     return (code := _as_written(output.root_tx.f_code)) is not output.root_tx.f_code and code in _WITH_INSTANCES
+
+
+def is_ours(output: OutputGraph) -> bool:
+    """Whether this graph is beside a subclass. Any other is left as torch alone would compile it."""
+    if has_met_a_subclass(output) or follows_an_instance(output):
+        return True
+    code = _as_written(output.root_tx.f_code)
+    return code_context.has_context(code) and _ADOPTED in code_context.get_context(code)
+
+
+def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
+    """The same, for a subclass that the graph may meet only later."""
+    return is_ours(tx.output) or proved_wrong(tx, topic, lambda: is_ours(tx.output))
+
+
+def is_ours_to_mend(tx: Translator, topic: object) -> bool:
+    """For a fault of Dynamo's. After a break it compiles the functions that it was inlining, which need that too."""
+    if not is_ours_by_the_end(tx, topic):
+        return False
+    for frame in frames_of(tx):
+        code_context.get_context(_as_written(frame.f_code))[_ADOPTED] = True
+    return True
 
 
 def recall_earlier_passes(output: OutputGraph) -> None:

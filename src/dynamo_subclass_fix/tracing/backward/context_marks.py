@@ -11,9 +11,8 @@ from dynamo_subclass_fix.torch_api.memory import is_in_an_input
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, known_value, pending_writes, sequence_items
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
-from dynamo_subclass_fix.tracing.state import follows_an_instance
+from dynamo_subclass_fix.tracing.state import follows_an_instance, is_ours_by_the_end
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 

@@ -53,7 +53,7 @@ class _Read(NamedTuple):
 
 class _Reader:
     def __init__(self, tx: Translator, roots: Arguments) -> None:
-        self._made = _made_within_reach(tx, roots)
+        self._made = made_within_reach(tx, roots)
         self.reads: dict[tuple[int, object], _Read] = {}
         self._steps = 0
 
@@ -81,7 +81,7 @@ class _Reader:
         """Old releases keep a cell of the outermost frame among its local variables."""
         root, found = tx.output.root_tx, tx.stack[-1]
         if name in root.f_code.co_cellvars and not differs(root.symbolic_locals.get(name), found):
-            self._made.update(_made_within_reach(tx, [found]))
+            self._made.update(made_within_reach(tx, [found]))
             self._note(found, name, lambda: [root.symbolic_locals.get(name, found)])
 
     def _note_operands(self, tx: Translator, stack: Arguments, is_subscript: bool = False) -> None:
@@ -123,7 +123,7 @@ def _may_change(root: Translator, read: _Read, found: list[VariableTracker | Non
     if (held := _HELD.peek(root.output)) is None:
         outer = (each for each in stored_values(root)[0] if each.source is not None)
         variables = [*root.symbolic_globals.values(), *(() if is_returning else root.symbolic_locals.values())]
-        held = _HELD.set(root.output, set(_made_within_reach(root, [*root.stack, *variables, *outer])))
+        held = _HELD.set(root.output, set(made_within_reach(root, [*root.stack, *variables, *outer])))
     if id(holder) not in held:
         return False
     parts: Arguments = []
@@ -147,7 +147,7 @@ def _is_container(tracker: VariableTracker) -> bool:
     return is_a(tracker, (BaseListVariable, ConstDictVariable)) and not is_a(tracker, TupleVariable)
 
 
-def _made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
+def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
     """By id. What the code makes for itself is new in each run, and so is left out."""
     made: dict[int, VariableTracker] = {}
     waiting: list[object] = list(roots)

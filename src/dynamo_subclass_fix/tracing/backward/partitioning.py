@@ -19,6 +19,9 @@ from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm")
+_INDICES = (torch.int64, torch.int32, torch.bool)
+_COPYING = ("clone", "to", "repeat", "pad", "cat", "stack")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "pow": 1}
 
 
 def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
@@ -55,6 +58,26 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
         module.recompile()
 
 
+def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
+    """Inductor would drop such a step as `queue.clone()`, and save the input, which the program may then change."""
+    nodes = list(module.graph.nodes)
+    given, kept = memory_of(*(node for node in nodes if node.op == "placeholder")), saved.memory_saved_by(nodes)
+    for node in filter(_changes_nothing, nodes):
+        if memory_of(*node.all_input_nodes) & given and (memory := memory_of(node) - given):
+            given |= memory
+            if memory & kept:
+                _save_result(node)
+                module.recompile()
+
+
+def _changes_nothing(node: Node) -> bool:
+    name = bare_name(node)
+    if name not in _COPYING and not (name in _NEUTRAL and _NEUTRAL[name] in node.args):
+        return False
+    fakes = tensors_of(node, *node.all_input_nodes)
+    return len(fakes) == 2 and len({(fake.dtype, fake.device, str(fake.numel())) for fake in fakes}) == 1
+
+
 def _body_of(call: Node) -> Graph:
     return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
 
@@ -86,16 +109,19 @@ def _results_of(call: Node) -> list[Node]:
 
 
 def _save_result(result: Node) -> None:
-    """Such a call may be computed again, so a step after it must be saved. Inductor would drop a `clone`."""
+    """It may be computed again or dropped, so a step after it must be saved. Inductor would drop a `clone`."""
     fake, graph = result.meta.get("example_value"), result.graph
-    if type(fake) is not FakeTensor or not fake.is_floating_point() or fake.element_size() == 1:
+    if type(fake) is not FakeTensor or (
+        fake.element_size() == 1 if fake.is_floating_point() else fake.dtype not in _INDICES
+    ):
         return
+    negate = torch.logical_not if fake.dtype is torch.bool else torch.neg
     with torch.no_grad():
-        if str(torch.neg(fake).stride()) != str(fake.stride()):  # Comparing symbols would add guards.
+        if str(negate(fake).stride()) != str(fake.stride()):  # Comparing symbols would add guards.
             return
     with graph.inserting_before(result.next):
-        negated = graph.call_function(torch.neg, (result,))
-        same = graph.call_function(torch.neg, (negated,))
+        negated = graph.call_function(negate, (result,))
+        same = graph.call_function(negate, (negated,))
     result.replace_all_uses_with(same, lambda user: user is not negated)
     for node in (negated, same):
         node.meta["example_value"] = fake

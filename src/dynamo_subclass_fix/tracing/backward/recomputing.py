@@ -27,9 +27,8 @@ from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, Recompute
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saves_after
 from dynamo_subclass_fix.tracing.backward.settings import noting_settings
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
@@ -99,6 +98,16 @@ def refuse_repeated_writes(tx: Translator, body: Graph) -> None:
 @contextlib.contextmanager
 def refusing_to_draw(tx: Translator) -> Iterator[None]:
     """With `preserve_rng_state=False`, eager's second run draws other numbers than its first."""
+    with noting_draws(tx) as draws:
+        yield
+    if torch.is_grad_enabled() and any(draws) and is_ours_by_the_end(tx, refusing_to_draw):
+        happened = "a checkpoint that does not preserve the state of the generator draws random numbers"
+        break_graph(Cause.RECOMPUTED, happened, "Leave `preserve_rng_state` on")
+
+
+@contextlib.contextmanager
+def noting_draws(tx: Translator) -> Iterator[list[bool]]:
+    """For each operator that is traced in here, whether it draws random numbers."""
     draws: list[bool] = []
 
     def note(original: Callable[..., object], mode: object, *call: Any, **keywords: Any) -> object:
@@ -106,10 +115,7 @@ def refusing_to_draw(tx: Translator) -> Iterator[None]:
         return original(mode, *call, **keywords)
 
     with watching(FakeTensorMode, "dispatch", note):
-        yield
-    if torch.is_grad_enabled() and any(draws) and is_ours_by_the_end(tx, refusing_to_draw):
-        happened = "a checkpoint that does not preserve the state of the generator draws random numbers"
-        break_graph(Cause.RECOMPUTED, happened, "Leave `preserve_rng_state` on")
+        yield draws
 
 
 def _draws(operator: object, types: object, args: Args = (), kwargs: Kwargs | None = None) -> bool:

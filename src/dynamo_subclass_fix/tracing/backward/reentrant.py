@@ -28,9 +28,8 @@ from dynamo_subclass_fix.tracing.backward.overrides import current_backward
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
-from dynamo_subclass_fix.tracing.state import state_of
+from dynamo_subclass_fix.tracing.state import is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 
 #: For each reentrant checkpoint that is being traced, the tracer of the graph around it, and its arguments.

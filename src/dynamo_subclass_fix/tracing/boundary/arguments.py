@@ -24,7 +24,7 @@ from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.autocast import compiling_without_autocast
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
-from dynamo_subclass_fix.tracing.backward.partitioning import save_what_is_computed_from
+from dynamo_subclass_fix.tracing.backward.partitioning import save_copies_of_inputs, save_what_is_computed_from
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, inputs_behind_operands, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
@@ -156,6 +156,7 @@ def _compile_for(
     gradientless = inputs_without_a_gradient(graph.graph) if has_backward else []
     if has_backward:
         save_what_is_computed_from(graph, reals, SavedTensors.of(output))
+        save_copies_of_inputs(graph, SavedTensors.of(output))
         compile = _within(functools.partial(compiling_without_autocast, output), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph

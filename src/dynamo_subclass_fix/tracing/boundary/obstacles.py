@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, may_overlap
-from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_writing, memory_written_by
+from dynamo_subclass_fix.torch_api.targets import bare_name, called_name, is_in_place, is_writing, memory_written_by
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -147,6 +147,11 @@ def _writes_to_a_list_that_overlaps(output: OutputGraph, graph: Graph) -> bool:
     return False
 
 
+def _resizes_a_storage(output: OutputGraph, graph: Graph) -> bool:
+    """AOTAutograd moves that to the end of the graph, so the steps before may use memory that is not there."""
+    return any(called_name(node).startswith("resize_storage_bytes_") for node in graph.nodes)
+
+
 def _loses_a_version(output: OutputGraph, graph: Graph) -> bool:
     """AOTAutograd turns a write into a new tensor, whose count starts at zero."""
     if "_version" not in output.root_tx.f_code.co_names or not output.compile_subgraph_reason.graph_break:
@@ -185,6 +190,7 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     ),
     _records_a_write_to_viewed_list: "a `_foreach_` function gives a history to a tensor that has views",
     _writes_to_a_list_that_overlaps: "a `_foreach_` function writes to memory that a later item of its lists shares",
+    _resizes_a_storage: "the graph resizes a tensor's storage",
     _loses_a_version: "the code goes on to read `_version`, and the graph writes to a tensor that it has made",
     lambda _, graph: loses_a_requires_grad(graph): "the graph computes with a view that `no_grad()` has made",
     _has_false_view: "a result claims the storage of an input, and holds other tensors",

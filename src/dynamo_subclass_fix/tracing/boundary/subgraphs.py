@@ -49,12 +49,17 @@ from dynamo_subclass_fix.tracing.boundary.old_releases import (
 )
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.dispatch.writes import refuse_saving_inference_tensors
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
-from dynamo_subclass_fix.tracing.state import Scope, follows_an_instance, has_met_a_subclass, state_of
+from dynamo_subclass_fix.tracing.state import (
+    Scope,
+    follows_an_instance,
+    has_met_a_subclass,
+    is_ours_by_the_end,
+    state_of,
+)
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
 
 _AUTOGRAD_FUNCTION, _HOOK = "autograd.Function", "register_hook"

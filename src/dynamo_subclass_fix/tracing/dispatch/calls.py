@@ -38,7 +38,7 @@ from dynamo_subclass_fix.tracing.backward.reentrant import note_question_about_a
 from dynamo_subclass_fix.tracing.classes import find_in_mro, holds_subclass, is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch import torch_function
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import note_plain_operands
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end, is_own_data, note_plain_assignment
+from dynamo_subclass_fix.tracing.dispatch.data import is_own_data, note_plain_assignment
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute, same_objects
 from dynamo_subclass_fix.tracing.dispatch.inlining import call_torchs_helper
 from dynamo_subclass_fix.tracing.dispatch.models import call_modelled
@@ -56,7 +56,13 @@ from dynamo_subclass_fix.tracing.python import attributes, construction
 from dynamo_subclass_fix.tracing.python.builtin_calls import call_builtin_on
 from dynamo_subclass_fix.tracing.python.class_lookup import is_overridden
 from dynamo_subclass_fix.tracing.python.storage import note_gradient_use, refuse_write_to_shared_dict
-from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
+from dynamo_subclass_fix.tracing.state import (
+    follows_an_instance,
+    has_met_a_subclass,
+    is_ours,
+    is_ours_by_the_end,
+    state_of,
+)
 from dynamo_subclass_fix.tracing.trackers import Class, Instance, instances_in, is_class, is_tensor, look_at
 from dynamo_subclass_fix.tracing.wrappers.attributes import is_wrapper_lazily
 
@@ -210,7 +216,7 @@ def call_plain_method(
         return construction.as_subclass(tx, tensor, *given)
     if instances_in(args, kwargs) and is_tensors_own(method := find_in_mro(tensor.python_type(), name)):
         return call_native(tx, method, [tensor, *args], kwargs)
-    if name in WATCHING_METHODS and (has_met_a_subclass(tx.output) or follows_an_instance(tx.output)):
+    if name in WATCHING_METHODS and is_ours(tx.output):
         return watch_gradient(tx, tensor, name, lambda: original(tensor, tx, name, args, kwargs))
     if name == "backward" and has_met_a_subclass(tx.output):
         note_gradient_use(tx, name)

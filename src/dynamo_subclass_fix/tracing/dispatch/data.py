@@ -45,7 +45,7 @@ from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, layout_of, to_plain
 from dynamo_subclass_fix.tracing.python import storage
 from dynamo_subclass_fix.tracing.python.objects import held_tensors, rehash_key
-from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
+from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
 _VIEWS = frozenset(("T", "mT", "H", "mH", "real", "imag", "data"))
@@ -191,15 +191,6 @@ def _is_held(output: OutputGraph, memory: set[int], beside: VariableTracker) -> 
     """Whether the program can still reach another tensor that the graph has made in this memory."""
     others = (each for each in held_tensors(output) if fake_of(each) is not fake_of(beside) and not is_input(each))
     return any(storages_of(fake_of(each)) & memory for each in others)
-
-
-def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
-    """Whether this graph is beside a subclass, which it may meet only later."""
-
-    def is_ours() -> bool:
-        return has_met_a_subclass(tx.output) or follows_an_instance(tx.output)
-
-    return is_ours() or proved_wrong(tx, topic, is_ours)
 
 
 def data_holder(tx: Translator, tensor: VariableTracker) -> VariableTracker:

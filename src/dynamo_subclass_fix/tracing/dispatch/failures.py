@@ -25,9 +25,8 @@ from dynamo_subclass_fix.tracing.backward.autocast import is_autocast_turned_off
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 from dynamo_subclass_fix.tracing.classes import wrapper_class_of
 from dynamo_subclass_fix.tracing.dispatch.custom_operators import kernels_of, name_of
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.writes import note_step, note_write, refuse_writing_over_itself
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_ours_by_the_end
 
 # Programs try these and fall back, as they raise for a matrix that is singular, or for bad probabilities.
 _FAIL_FOR_SOME_VALUES = {"cholesky", "inv", "inverse", "pinv", "solve", "lu_factor", "multinomial"}

@@ -19,9 +19,8 @@ from dynamo_subclass_fix.torch_api.trackers import (
     run_assigned_item,
 )
 from dynamo_subclass_fix.tracing.backward.reentrant import note_question_about_autograd
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.failures import expects_an_error
-from dynamo_subclass_fix.tracing.state import has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_ours_by_the_end
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 _CHANGING_FACTS = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "detach_"}

@@ -10,9 +10,9 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import new_nodes
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a, unwrapped
-from dynamo_subclass_fix.tracing.dispatch.data import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, map_result, to_plain
 from dynamo_subclass_fix.tracing.mentions import names_used
+from dynamo_subclass_fix.tracing.state import is_ours_by_the_end
 from dynamo_subclass_fix.tracing.trackers import fake_of
 
 

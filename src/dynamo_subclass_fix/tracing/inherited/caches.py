@@ -1,0 +1,88 @@
+"""Dynamo traces through `functools.lru_cache`, so each call runs the body that eager runs once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, VariableTracker
+
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.torch_api.sources import cache_around
+from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
+from dynamo_subclass_fix.torch_api.tensors import memory_of, times_written
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, pending_writes, unwrapped
+from dynamo_subclass_fix.tracing.backward.local_state import made_within_reach
+from dynamo_subclass_fix.tracing.backward.lookups import watching
+from dynamo_subclass_fix.tracing.backward.recomputing import noting_draws
+from dynamo_subclass_fix.tracing.boundary.carried import items_of
+from dynamo_subclass_fix.tracing.classes import is_from_torch
+from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
+
+
+def _call_cached(
+    original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
+) -> None:
+    """The graph breaks where running the body again would show."""
+    if (cache := cache_around(tx, callee.realize())) is None or is_from_torch(cache):
+        return original(tx, callee, args, kwargs)
+    changed: Arguments = []
+
+    def note_change(check: Callable[..., object], effects: SideEffects, item: VariableTracker) -> object:
+        changed.append(item)
+        return check(effects, item)
+
+    python_draws, graph = len(tx.output.random_calls), tx.output.current_tracer.graph
+    noting_changes = watching(SideEffects, "check_allowed_side_effect", note_change)
+    with new_nodes(graph) as nodes, noting_draws(tx) as draws, noting_changes:
+        original(tx, callee, args, kwargs)
+    own = {node for node in nodes if node.op.startswith("call_")}
+    operands = [each for node in own for each in node.all_input_nodes if each not in own]
+    results = list(made_within_reach(tx, [tx.stack[-1]]).values())
+    fault = "draws random numbers" if any(draws) or len(tx.output.random_calls) > python_draws else None
+    if any(each.source is not None for each in changed) or memory_written_by(own) & memory_of(*operands):
+        fault = "changes something outside it"
+
+    def picture() -> object:
+        return _contents_of(tx, results), list(map(times_written, operands))
+
+    earlier = picture()
+
+    def is_wrong() -> bool:
+        return is_ours(tx.output) and (fault is not None or picture() != earlier)
+
+    if proved_wrong(tx, _call_cached, is_wrong) and is_ours_to_mend(tx, _call_cached):
+        break_graph(
+            Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {fault or 'what it has used or made is changed'}"
+        )
+    return None
+
+
+def _contents_of(tx: Translator, trackers: Arguments) -> list[object]:
+    """What differs once one of these tensors, containers or objects has been changed."""
+    contents: list[object] = []
+    for tracker in trackers:
+        parts = [*pending_writes(tx, tracker).values(), *items_of(tracker)]
+        contents += [[id(unwrapped(part)) for part in parts]]
+        if is_a(tracker, TensorVariable):
+            contents.append(times_written(tracker.as_proxy().node))
+    return contents
+
+
+def _generate(original: Callable[..., None], codegen: PyCodegen, value: Any, *args: object, **kwargs: object) -> None:
+    """After a graph break, torch 2.4 would call the function within the cache."""
+    is_cached = is_a(value, VariableTracker) and is_ours(codegen.tx.output) and cache_around(codegen.tx, value)
+    original(codegen, value.source.base if is_cached else value, *args, **kwargs)
+
+
+def mend_caches(seams: Seams) -> None:
+    seams.wrap(InstructionTranslatorBase, "call_function", _call_cached, ("self", "fn", "args", "kwargs"))
+    if RELEASE < (2, 5):
+        seams.wrap(PyCodegen, "__call__", _generate, ("self", "value"))

@@ -1,0 +1,251 @@
+"""Plain Python that Dynamo gets wrong, in programs that torch alone would have left to eager at their subclass."""
+
+import collections
+import functools
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from harness import Compiler, assert_same
+
+
+class Weight(nn.Parameter):
+    scale = 2
+
+
+def run(make, compile):
+    """`make` gives a step and the state that it changes. The step comes before the first use of the subclass."""
+    torch.manual_seed(0)
+    step, state = make()
+    program, w = compile(lambda x, w: step(x) * w * w.scale), Weight(torch.arange(1.0, 4))
+    return [program(torch.full((3,), float(index)), w) for index in range(1, 5)], state()
+
+
+def check(make, fullgraph):
+    compile = Compiler(fullgraph=fullgraph)
+    assert_same(run(make, compile), run(make, lambda program: program))
+    assert compile.graphs
+
+
+class Doubling:
+    def __set__(self, owner, value):
+        owner.stored = 2 * value
+
+
+class Options:
+    stored, by_descriptor = 1, Doubling()
+
+    @property
+    def by_property(self):
+        return self.stored
+
+    @by_property.setter
+    def by_property(self, value):
+        self.stored = 2 * value
+
+
+def setter(name):
+    options = Options()
+
+    def step(x):
+        setattr(options, name, 3)
+        return x * options.stored
+
+    return step, lambda: vars(options)
+
+
+def operators_in_place():
+    table, members, items = {"a": 1}, {1}, [1]
+
+    def step(x):
+        same_table, same_members, same_items = table, members, items
+        same_table |= {"b": 2}
+        same_members |= {2}
+        same_items *= 2
+        return x * len(table) * len(members) * len(items)
+
+    return step, lambda: (table, sorted(members), items)
+
+
+def equal_lists():
+    first, second = [1], [1]
+    same = first
+    return lambda x: x * (2 if first is second else 3) * (5 if first is same else 7), list
+
+
+def history(method):
+    recent = collections.deque(maxlen=2)
+
+    def step(x):
+        getattr(recent, method)(x)
+        return sum(recent) * recent[0] * (recent.maxlen or 0)
+
+    return step, lambda: list(recent)
+
+
+@pytest.mark.parametrize("name", ["by_property", "by_descriptor"])
+def test_setter_runs_where_the_program_assigns(name):
+    check(functools.partial(setter, name), fullgraph=True)
+
+
+def test_operator_in_place_changes_the_container_under_all_its_names():
+    check(operators_in_place, fullgraph=False)
+
+
+def test_equal_lists_are_not_the_same_list():
+    check(equal_lists, fullgraph=True)
+
+
+@pytest.mark.parametrize("method", ["append", "appendleft"])
+def test_deque_from_outside_keeps_its_bound(method):
+    check(functools.partial(history, method), fullgraph=(2, 6) <= RELEASE < (2, 16))
+
+
+def test_containers_that_compiled_code_makes_keep_their_classes():
+    def program(w):
+        groups = collections.defaultdict(list)
+        groups["a"].append(w * w.scale)
+        return groups, collections.deque([w + 1, w + 2])
+
+    w = Weight(torch.ones(2))
+    groups, queue = Compiler()(program)(w)
+    assert (type(groups), groups.default_factory, type(queue)) == (collections.defaultdict, list, collections.deque)
+    assert_same([dict(groups), list(queue)], [{"a": [w * 2]}, [w + 1, w + 2]])
+
+
+def test_two_lists_that_become_one_are_compiled_again():
+    def program(w, written, read):
+        written.append(1)
+        return w * w.scale * len(read)
+
+    compiled, w, both = Compiler()(program), Weight(torch.ones(2)), []
+    assert compiled(w, [], []).tolist() == [0, 0]
+    assert compiled(w, both, both).tolist() == [2, 2]
+
+
+class Single(type):
+    def __call__(cls):
+        cls.only = cls.only or super().__call__()
+        return cls.only
+
+
+def singleton():
+    class Counter(metaclass=Single):
+        only, count = None, 0
+
+    def step(x):
+        Counter().count += 1
+        return x * Counter().count
+
+    Counter().count = 5
+    return step, lambda: Counter().count
+
+
+def own_generator():
+    generator = random.Random(1)
+    return lambda x: x * generator.random(), generator.random
+
+
+def cached_noise():
+    noise = functools.cache(lambda size: torch.randn(size))
+    return lambda x: x + noise(3), list
+
+
+def cached_effect():
+    calls = []
+    size = functools.cache(lambda: calls.append(1) or 3)
+    return lambda x: x * size(), lambda: calls
+
+
+def cached_buffer():
+    buffer = functools.cache(lambda: torch.zeros(3))
+    return lambda x: buffer().add_(x) + 0, buffer
+
+
+def cached_list():
+    items = functools.cache(lambda: [0])
+    return lambda x: items().append(1) or x * 2, items
+
+
+def cached_from_a_tensor():
+    table = torch.ones(3)
+    doubled = functools.cache(lambda: table * 2)
+    return lambda x: doubled() + table.add_(x), doubled
+
+
+CACHED = [cached_noise, cached_effect, cached_buffer, cached_list, cached_from_a_tensor]
+
+
+@pytest.mark.parametrize("make", [singleton, own_generator, *CACHED])
+def test_state_that_dynamo_would_make_anew_lasts_between_calls(make):
+    check(make, fullgraph=False)
+
+
+@pytest.mark.parametrize("make", CACHED)
+def test_cache_that_matters_is_refused_with_its_reason(make):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="cached-call"):
+        run(make, Compiler())
+
+
+def test_cache_that_only_saves_time_stays_in_the_graph():
+    def make():
+        table = functools.cache(lambda size: torch.arange(size) * 2)
+        return lambda x: x * table(3), list
+
+    check(make, fullgraph=True)
+
+
+def test_cache_in_a_program_without_a_subclass_is_traced_through():
+    step, _ = cached_noise()
+    compile = Compiler()
+    compile(step)(torch.ones(3))
+    assert len(compile.graphs) == 1
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_hook_that_is_registered_after_the_first_call_runs(register):
+    layer, x = nn.Linear(3, 3), torch.ones(3)
+    layer.weight = Weight(layer.weight.data)
+
+    def program(x):
+        return layer(x) * layer.weight.scale
+
+    compiled = Compiler()(program)
+    before = compiled(x)
+    with getattr(layer, register)(lambda _, given, *results: (*results, *given)[0] * 3):
+        assert_same(compiled(x), program(x))
+    assert_same(compiled(x), before)
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+def test_storage_that_is_filled_and_freed_is_there_in_between():
+    gathered, w = torch.ones(1000), Weight(torch.ones(1000), requires_grad=False)
+    gathered.untyped_storage().resize_(0)
+
+    def program(w):
+        gathered.untyped_storage().resize_(4000)
+        gathered.copy_(w * w.scale)
+        total = gathered.sum()
+        gathered.untyped_storage().resize_(0)
+        return total
+
+    assert Compiler(fullgraph=False)(program)(w) == 2000
+    assert gathered.untyped_storage().size() == 0
+
+
+@pytest.mark.parametrize("is_instance", [False, True])
+def test_copy_that_eager_saves_outlasts_a_write_to_its_original(is_instance):
+    def gradient(compile):
+        w, queue, order = Weight(torch.ones(3)), torch.arange(9.0).view(3, 3), torch.tensor([0, 2])
+        if is_instance:
+            queue, order = (Weight(each, requires_grad=False) for each in (queue, order))
+        loss = compile(lambda w: ((w * w.scale) @ queue.clone().detach() + w * (queue[0] * 1))[order.clone()].sum())(w)
+        queue.add_(1)
+        order.fill_(1)
+        loss.backward()
+        return w.grad
+
+    assert_same(gradient(Compiler("inductor")), gradient(lambda program: program))
