@@ -43,7 +43,7 @@ class Cause(enum.Enum):
     )
     METACLASS = (
         Topic.SUBCLASS,
-        "a metaclass with `__call__` or `__instancecheck__`",
+        "a metaclass with `__call__`, or a subclass's with `__instancecheck__`",
         "Use `as_subclass` to make an instance, and test `type(x)` or an attribute",
     )
     DESCRIPTOR = (
@@ -168,7 +168,8 @@ class Cause(enum.Enum):
     )
     CONTEXT_MARK = (
         Topic.SUBCLASS,
-        "`ctx.mark_dirty`, or `ctx.set_materialize_grads(False)` with several results",
+        "`ctx.mark_dirty`; `ctx.set_materialize_grads(False)` with several results; a trained tensor that `forward`"
+        " uses and is not given",
         "Return a new tensor from the function, or allow graph breaks",
     )
     SUBGRAPH_BOUNDARY = (

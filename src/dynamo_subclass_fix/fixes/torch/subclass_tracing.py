@@ -1,6 +1,6 @@
 """Trace Tensor and Parameter subclasses as eager runs them.
 
-This is every place where the package `tracing` steps into Dynamo, but for the faults of Dynamo's that it mends.
+This leads to every place where the package `tracing` steps into Dynamo.
 """
 
 from __future__ import annotations

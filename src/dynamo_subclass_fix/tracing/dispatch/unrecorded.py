@@ -35,7 +35,8 @@ def apply_unrecorded(
         if not ((is_given or is_trained) and is_ours_by_the_end(tx, apply_unrecorded)):
             return item
         if not is_given:
-            break_graph(Cause.CONTEXT_MARK, "an `autograd.Function` with no trained argument uses a trained tensor")
+            happened = "an `autograd.Function` with no trained argument uses a trained tensor"
+            break_graph(Cause.CONTEXT_MARK, happened, "Pass that tensor to `apply`, or detach it")
         if fake.requires_grad:
             return graph_call(tx, torch.detach, to_plain(item))
         return (
