@@ -42,6 +42,8 @@ TRACES_NEW_LEAVES = RELEASE >= (2, 12)
 DATA_HAS_OWN_VERSION = RELEASE >= (2, 5)
 #: Before this, Dynamo treats most variables of a closure as local ones.
 TRACKS_EVERY_CELL = RELEASE >= (2, 6)
+#: Before this, Dynamo forgets the changes to a deque from outside.
+TRACKS_DEQUES = RELEASE >= (2, 6)
 NEXT_TAKES_A_DEFAULT = RELEASE >= (2, 9)
 
 _PIN_PREFIX = "__subclass_fix"

@@ -38,9 +38,7 @@ from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
 from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain, stale_facts
 from dynamo_subclass_fix.tracing.dispatch.unrecorded import apply_unrecorded
-from dynamo_subclass_fix.tracing.inherited.caches import mend_caches
-from dynamo_subclass_fix.tracing.inherited.containers import mend_containers
-from dynamo_subclass_fix.tracing.inherited.objects import mend_objects
+from dynamo_subclass_fix.tracing.inherited.old_releases import mend_inherited_faults
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
@@ -63,9 +61,7 @@ def install(seams: Seams) -> None:
         seams.wrap(VariableBuilder, "mark_static_input", inputs.mark_static, ("self", "value", "guard"))
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
     mend_old_releases(seams)
-    mend_containers(seams)
-    mend_objects(seams)
-    mend_caches(seams)
+    mend_inherited_faults(seams)
 
     for special, slots in _SUBSCRIPT_SLOTS.items():
         for slot in filter(vars(TensorVariable).__contains__, slots):

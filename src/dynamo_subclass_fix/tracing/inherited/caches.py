@@ -7,14 +7,11 @@ from typing import Any
 
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, VariableTracker
 
-from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import cache_around
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
 from dynamo_subclass_fix.torch_api.tensors import memory_of, times_written
@@ -27,7 +24,7 @@ from dynamo_subclass_fix.tracing.classes import is_from_torch
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
 
-def _call_cached(
+def call_cached(
     original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
 ) -> None:
     """The graph breaks where running the body again would show."""
@@ -58,7 +55,7 @@ def _call_cached(
     def is_wrong() -> bool:
         return is_ours(tx.output) and (fault is not None or picture() != earlier)
 
-    if proved_wrong(tx, _call_cached, is_wrong) and is_ours_to_mend(tx, _call_cached):
+    if proved_wrong(tx, call_cached, is_wrong) and is_ours_to_mend(tx, call_cached):
         break_graph(
             Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {fault or 'what it has used or made is changed'}"
         )
@@ -76,13 +73,7 @@ def _contents_of(tx: Translator, trackers: Arguments) -> list[object]:
     return contents
 
 
-def _generate(original: Callable[..., None], codegen: PyCodegen, value: Any, *args: object, **kwargs: object) -> None:
+def load_cache(original: Callable[..., None], codegen: PyCodegen, value: Any, *args: object, **kwargs: object) -> None:
     """After a graph break, torch 2.4 would call the function within the cache."""
     is_cached = is_a(value, VariableTracker) and is_ours(codegen.tx.output) and cache_around(codegen.tx, value)
     original(codegen, value.source.base if is_cached else value, *args, **kwargs)
-
-
-def mend_caches(seams: Seams) -> None:
-    seams.wrap(InstructionTranslatorBase, "call_function", _call_cached, ("self", "fn", "args", "kwargs"))
-    if RELEASE < (2, 5):
-        seams.wrap(PyCodegen, "__call__", _generate, ("self", "value"))

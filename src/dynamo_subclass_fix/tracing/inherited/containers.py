@@ -8,22 +8,20 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import is_from_local_source
-from torch._dynamo.variables import BaseListVariable, BuiltinVariable, ConstDictVariable, VariableTracker
+from torch._dynamo.variables import BaseListVariable, ConstDictVariable, VariableTracker
 from torch._dynamo.variables.lists import DequeVariable
 
-from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.bytecode import emit_call, precede_instruction
+from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.guards import guard_together, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import is_in_module, value_in
 from dynamo_subclass_fix.torch_api.trackers import (
+    TRACKS_DEQUES,
     Arguments,
     Keywords,
     Original,
@@ -52,16 +50,16 @@ def _kind_of(tracker: VariableTracker) -> type | None:
     return kind if kind in _MUTABLE else None
 
 
-def _operate(original: Original, callee: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Older releases compare lists by their items for `is`, and answer `|=` or `*=` with a new container."""
     result, function = original(callee, tx, args, kwargs), callee.fn
-    if function in (operator.is_, operator.is_not) and all(map(_kind_of, args)) and is_ours_to_mend(tx, _operate):
+    if function in (operator.is_, operator.is_not) and all(map(_kind_of, args)) and is_ours_to_mend(tx, operate):
         first, second = (each.realize() for each in args)
         is_same = first is second or (first.source is not None and first.source == second.source)
         return const(is_same is (function is operator.is_))
     if function in _IN_PLACE and (kind := _kind_of(args[0])):
         target = args[0].realize()
-        if unwrapped(result) is not target and is_ours_to_mend(tx, _operate):
+        if unwrapped(result) is not target and is_ours_to_mend(tx, operate):
             target.call_method(tx, "clear", [], {})
             target.call_method(tx, "update" if hasattr(kind, "update") else "extend", [result], {})
             return target
@@ -74,36 +72,36 @@ def _bound_of(tx: Translator, deque: DequeVariable) -> int | None:
     return bound
 
 
-def _call_deque(original: Original, deque: DequeVariable, tx: Translator, name: str, *rest: object) -> VariableTracker:
-    """Dynamo takes a deque from outside to have no `maxlen`, and before 2.6 it forgets the changes to one."""
+def call_deque(original: Original, deque: DequeVariable, tx: Translator, name: str, *rest: object) -> VariableTracker:
+    """Dynamo takes a deque from outside to have no `maxlen`."""
     before, result = list(deque.items), original(deque, tx, name, *rest)
     is_same = len(before) == len(deque.items) and all(map(operator.is_, before, deque.items))
-    if deque.source is None or is_same or not is_ours_to_mend(tx, _call_deque):
+    if deque.source is None or is_same or not is_ours_to_mend(tx, call_deque):
         return result
     bound = _bound_of(tx, deque)
     excess = 0 if bound is None else max(len(deque.items) - bound, 0)
-    if RELEASE < (2, 6) or (excess and name == "insert"):
+    if not TRACKS_DEQUES or (excess and name == "insert"):
         break_graph(Cause.PYTHON_STATE, f"`{name}` is called on a deque from outside")
     deque.items[:] = deque.items[:bound] if name.endswith("left") else deque.items[excess:]
     return result
 
 
-def _read_bound(tx: Translator, instruction: Instruction) -> bool:
+def read_bound(tx: Translator, instruction: Instruction) -> bool:
     deque = tx.stack[-1].realize() if instruction.argval == "maxlen" else None
-    if not is_a(deque, DequeVariable) or deque.source is None or not is_ours_to_mend(tx, _read_bound):
+    if not is_a(deque, DequeVariable) or deque.source is None or not is_ours_to_mend(tx, read_bound):
         return False
     tx.stack[-1] = const(_bound_of(tx, deque))
     return True
 
 
-def _rebuild_deque(original: Callable[..., None], deque: DequeVariable, codegen: PyCodegen) -> None:
+def rebuild_deque(original: Callable[..., None], deque: DequeVariable, codegen: PyCodegen) -> None:
     """Dynamo would pass the items as so many arguments."""
     if not is_ours(codegen.tx.output):
         return original(deque, codegen)
     return emit_call(codegen, collections.deque, new_tuple(deque.items))
 
 
-def _rebuild_defaultdict(original: Callable[..., None], table: Any, codegen: PyCodegen) -> None:
+def rebuild_defaultdict(original: Callable[..., None], table: Any, codegen: PyCodegen) -> None:
     """Dynamo would make a plain dictionary."""
     if table.source is not None or not is_ours(codegen.tx.output):
         return original(table, codegen)
@@ -127,15 +125,3 @@ def guard_changed_apart(output: OutputGraph) -> None:
 def _are_apart(changed: list[int], *containers: object) -> bool:
     counts = collections.Counter(map(id, containers))
     return all(counts[id(containers[at])] == 1 for at in changed)
-
-
-def mend_containers(seams: Seams) -> None:
-    if RELEASE < (2, 14):
-        seams.wrap(BuiltinVariable, "call_function", _operate, ("self", "tx", "args", "kwargs"))
-    if RELEASE < (2, 16):
-        seams.wrap(DequeVariable, "call_method", _call_deque, ("self", "tx", "name"))
-        precede_instruction(seams, "LOAD_ATTR", _read_bound)
-    if RELEASE < (2, 7):
-        seams.wrap(variables.dicts.DefaultDictVariable, "reconstruct", _rebuild_defaultdict, ("self", "codegen"))
-    if RELEASE < (2, 6):
-        seams.wrap(DequeVariable, "reconstruct", _rebuild_deque, ("self", "codegen"))

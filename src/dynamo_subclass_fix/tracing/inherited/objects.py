@@ -7,21 +7,16 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import (
     DeletedVariable,
     UserDefinedClassVariable,
     UserDefinedObjectVariable,
     VariableTracker,
-    misc,
 )
 from torch._guards import Guard
 
-from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -34,10 +29,10 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
 )
 from dynamo_subclass_fix.tracing.classes import find_in_mro, is_from_torch
-from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
+from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_ours_to_mend
 
 
-def _assign(
+def assign(
     original: Original,
     owner: UserDefinedObjectVariable,
     tx: Translator,
@@ -54,46 +49,35 @@ def _assign(
         function = getattr(member, "fdel" if is_deletion else "fset")
     else:
         function = find_in_mro(type(member), "__delete__" if is_deletion else "__set__")
-    if type(function) is not types.FunctionType or not is_ours_to_mend(tx, _assign):
+    if type(function) is not types.FunctionType or not is_ours_to_mend(tx, assign):
         return original(owner, tx, name, value, *args, **kwargs)
     given = [owner] if is_deletion else [owner, value]
     call_pinned(tx, function, *(given if is_property else [pinned(tx, member), *given]))
     return const(None)
 
 
-def _construct(
+def construct(
     original: Original, cls: UserDefinedClassVariable, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Dynamo would make an object without asking the metaclass, which may have answered with an earlier one."""
     call = find_in_mro(type(cls.value), "__call__")
     is_skipped = type(call) is types.FunctionType and not is_from_torch(call) and call.__module__ != enum.__name__
-    if is_skipped and is_ours_to_mend(tx, _construct):
+    if is_skipped and is_ours_to_mend(tx, construct):
         happened = f"the metaclass of {cls.value.__name__} defines __call__"
         break_graph(Cause.METACLASS, happened, "Make the object before the call")
     return original(cls, tx, args, kwargs)
 
 
-def _draw(original: Original, generator: VariableTracker, tx: Translator, name: str, *rest: object) -> VariableTracker:
+def draw(original: Original, generator: VariableTracker, tx: Translator, name: str, *rest: object) -> VariableTracker:
     """Dynamo would start each call from the state that the generator had when the graph was traced."""
-    if generator.source is not None and is_ours_to_mend(tx, _draw):
+    if generator.source is not None and is_ours_to_mend(tx, draw):
         break_graph(Cause.PYTHON_STATE, f"`{name}` is called on a `random.Random` from outside")
     return original(generator, tx, name, *rest)
 
 
-def _guard_hooks(original: Callable[..., None], builder: Any, guard: Guard) -> None:
+def guard_hooks(original: Callable[..., None], builder: Any, guard: Guard) -> None:
     """By default Dynamo goes on without a module's first hook, if that is registered after the first call."""
-    output = builder.check_fn_manager.output_graph
-    if isinstance(output, OutputGraph) and is_ours(output):
+    if has_met_a_subclass(builder.check_fn_manager.output_graph):
         builder.SEQUENCE_LENGTH(guard)
     else:
         original(builder, guard)
-
-
-def mend_objects(seams: Seams) -> None:
-    seams.wrap(UserDefinedClassVariable, "call_function", _construct, ("self", "tx", "args", "kwargs"))
-    if RELEASE < (2, 12):
-        seams.wrap(UserDefinedObjectVariable, "method_setattr_standard", _assign, ("self", "tx", "name", "value"))
-    if (2, 5) <= RELEASE < (2, 16):
-        seams.wrap(misc.RandomVariable, "call_method", _draw, ("self", "tx", "name"))
-    if RELEASE >= (2, 5):
-        seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks, ("self", "guard"))

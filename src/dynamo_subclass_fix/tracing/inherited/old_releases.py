@@ -1,0 +1,39 @@
+"""Which releases have which of these faults."""
+
+from __future__ import annotations
+
+from torch._dynamo import variables
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables.lists import DequeVariable
+
+from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from dynamo_subclass_fix.tracing.inherited import caches, containers, objects
+
+_CALL = ("self", "tx", "args", "kwargs")
+_METHOD_CALL = ("self", "tx", "name")
+
+
+def mend_inherited_faults(seams: Seams) -> None:
+    seams.wrap(InstructionTranslatorBase, "call_function", caches.call_cached, ("self", "fn", "args", "kwargs"))
+    seams.wrap(variables.UserDefinedClassVariable, "call_function", objects.construct, _CALL)
+    if RELEASE >= (2, 5):
+        seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", objects.guard_hooks, ("self", "guard"))
+    if (2, 5) <= RELEASE < (2, 16):
+        seams.wrap(variables.misc.RandomVariable, "call_method", objects.draw, _METHOD_CALL)
+    if RELEASE < (2, 16):
+        seams.wrap(DequeVariable, "call_method", containers.call_deque, _METHOD_CALL)
+        precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
+    if RELEASE < (2, 14):
+        seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)
+    if RELEASE < (2, 12):
+        seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
+    if RELEASE < (2, 7):
+        seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
+    if RELEASE < (2, 6):
+        seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))
+    if RELEASE < (2, 5):
+        seams.wrap(PyCodegen, "__call__", caches.load_cache, ("self", "value"))
