@@ -108,7 +108,9 @@ def is_function_node(node: torch.fx.Node) -> bool:
 def forbid_recomputing(node: torch.fx.Node) -> None:
     """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
-    node.meta.setdefault("recompute", 0 if RELEASE < (2, 5) else checkpoint.CheckpointPolicy.MUST_SAVE)
+    if "recompute" not in node.meta:
+        node.meta["recompute"] = 0 if RELEASE < (2, 5) else checkpoint.CheckpointPolicy.MUST_SAVE
+        node._rename(f"saved_{node.name}")  # The key of AOTAutograd's cache has the code, and not the mark.
 
 
 class _KeepGradient(torch.autograd.Function):

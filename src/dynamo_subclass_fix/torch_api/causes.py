@@ -43,7 +43,7 @@ class Cause(enum.Enum):
     )
     METACLASS = (
         Topic.SUBCLASS,
-        "a metaclass with `__call__`, or a subclass's with `__instancecheck__`",
+        "a metaclass with `__call__` or `__instancecheck__`",
         "Use `as_subclass` to make an instance, and test `type(x)` or an attribute",
     )
     DESCRIPTOR = (
@@ -168,8 +168,8 @@ class Cause(enum.Enum):
     )
     CONTEXT_MARK = (
         Topic.SUBCLASS,
-        "`ctx.mark_dirty`; `ctx.set_materialize_grads(False)` with several results; a trained tensor that `forward`"
-        " uses and is not given",
+        "`ctx.mark_dirty`; `ctx.set_materialize_grads(False)` with several results; with no trained argument, a"
+        " `forward` that uses a trained tensor or the grad mode",
         "Return a new tensor from the function, or allow graph breaks",
     )
     SUBGRAPH_BOUNDARY = (
@@ -211,7 +211,7 @@ class Cause(enum.Enum):
     )
     CACHED_CALL = (
         Topic.SUBCLASS,
-        "a function under `lru_cache` that draws or has effects; changing its result, or a tensor that it has used",
+        "a function under `lru_cache` that draws, has effects or takes a tensor, or whose result may be changed",
         "Call it before the compiled code, and pass its result in",
     )
     PYTHON_STATE = (

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from harness import needs_torch
+
 
 class Weight(nn.Parameter):
     pass
@@ -83,3 +85,28 @@ def test_weight_that_the_forward_clips_keeps_its_gradient(same_as_eager, make):
             return gradient * 2, gradient * 3
 
     same_as_eager(gradient_of(lambda x, w: Clip.apply(x, w), make))
+
+
+def test_forward_runs_without_grad_mode_although_nothing_is_trained(same_as_eager):
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w):
+            return w * (2 if torch.is_grad_enabled() else 3)
+
+    same_as_eager(lambda compile: compile(lambda w: Asking.apply(w) + w)(Weight(torch.ones(3), False)), graphs=None)
+
+
+@needs_torch(2, 5, "Dynamo does not trace it")
+def test_context_is_set_up_although_nothing_is_trained(same_as_eager):
+    class Tagging(torch.autograd.Function):
+        @staticmethod
+        def forward(x, factor):
+            return x * factor
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            x, ctx.factor = inputs
+            ctx.save_for_backward(x)
+            output.tag = ctx.factor
+
+    same_as_eager(lambda compile: compile(lambda x: Tagging.apply(x, 3))(torch.ones(3).as_subclass(Tagged)))

@@ -212,3 +212,40 @@ def test_branch_on_an_attribute_that_becomes_a_float_is_compiled():
     for w.gate in (2, 0.5):
         torch.testing.assert_close(run(w, x), x.sin())
     assert len(compiler.graphs) >= 2
+
+
+@pytest.mark.parametrize("route", ["test for None", "object", "context"])
+def test_name_that_is_only_handed_on_may_differ(route):
+    class Named(torch.Tensor):
+        pass
+
+    class Holder:
+        pass
+
+    class Keep(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.name = x.name_of_file
+            return x * 2
+
+    def program(x):
+        result, name = x + 1, x.name_of_file
+        if route == "object":
+            holder = Holder()
+            holder.name = name
+            name = holder.name
+        elif route == "context":
+            result = Keep.apply(x)
+        elif name is None:
+            name = "unnamed"
+        result.label = name
+        return result
+
+    compile, x = Compiler(), torch.ones(2).as_subclass(Named)
+    compiled = compile(program)
+    for name in ("a", "b", "c"):
+        x.name_of_file = name
+        assert compiled(x).label == name
+    assert len(compile.graphs) == 1
+    x.name_of_file = None
+    assert compiled(x).label == program(x).label

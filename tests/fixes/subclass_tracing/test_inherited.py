@@ -126,6 +126,12 @@ def test_two_lists_that_become_one_are_compiled_again():
     assert compiled(w, both, both).tolist() == [2, 2]
 
 
+def test_answer_of_is_holds_for_the_lists_of_each_call():
+    compiled = Compiler()(lambda w, first, second: w * w.scale * (3 if first is second else 1))
+    w, both = Weight(torch.ones(1)), [1]
+    assert [compiled(w, *lists).item() for lists in ([[1], [1]], [both, both], [[1], [1]])] == [2, 6, 2]
+
+
 class Single(type):
     def __call__(cls):
         cls.only = cls.only or super().__call__()
@@ -142,6 +148,37 @@ def singleton():
 
     Counter().count = 5
     return step, lambda: Counter().count
+
+
+class Finishing(type):
+    def __call__(cls, value):
+        made = super().__call__(value + 1)
+        made.value = made.value * 2
+        return made
+
+
+class Finished(metaclass=Finishing):
+    def __init__(self, value):
+        self.value = value
+
+
+def test_metaclass_that_passes_the_call_on_is_traced():
+    check(lambda: (lambda x: Finished(x).value, list), fullgraph=True)
+
+
+def test_property_without_a_setter_raises_where_the_program_assigns():
+    class Fixed:
+        value = property(lambda _: 1)
+
+    def program(w, fixed):
+        result = w * w.scale
+        try:
+            fixed.value = 3
+        except AttributeError:
+            return result + 1
+        return result
+
+    assert Compiler(fullgraph=False)(program)(Weight(torch.ones(1)), Fixed()) == 3
 
 
 def own_generator():
@@ -176,7 +213,17 @@ def cached_from_a_tensor():
     return lambda x: doubled() + table.add_(x), doubled
 
 
-CACHED = [cached_noise, cached_effect, cached_buffer, cached_list, cached_from_a_tensor]
+def cached_nested_list():
+    state = functools.cache(lambda: {"seen": []})
+    return lambda x: state()["seen"].append(1) or x * len(state()["seen"]), state
+
+
+def cached_set():
+    members = functools.cache(lambda: {0})
+    return lambda x: members().add(1) or x * 2, lambda: sorted(members())
+
+
+CACHED = [cached_noise, cached_effect, cached_buffer, cached_list, cached_from_a_tensor, cached_nested_list, cached_set]
 
 
 @pytest.mark.parametrize("make", [singleton, own_generator, *CACHED])
@@ -188,6 +235,20 @@ def test_state_that_dynamo_would_make_anew_lasts_between_calls(make):
 def test_cache_that_matters_is_refused_with_its_reason(make):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="cached-call"):
         run(make, Compiler())
+
+
+def test_cached_result_that_leaves_the_graph_is_the_one_in_the_cache():
+    buffer = functools.cache(lambda: torch.zeros(3))
+    compiled = Compiler(fullgraph=False)(lambda w: (w * w.scale, buffer()))
+    assert compiled(Weight(torch.ones(3)))[1] is buffer()
+
+
+def test_cached_function_of_a_weight_keeps_its_first_result():
+    doubled, w = functools.cache(lambda w: w.detach() * w.scale), Weight(torch.ones(1))
+    compiled = Compiler(fullgraph=False)(lambda w: doubled(w) + w)
+    assert compiled(w) == 3
+    w.data.add_(1)
+    assert compiled(w) == 4
 
 
 def test_cache_that_only_saves_time_stays_in_the_graph():
@@ -205,7 +266,16 @@ def test_cache_in_a_program_without_a_subclass_is_traced_through():
     assert len(compile.graphs) == 1
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+@pytest.mark.filterwarnings("ignore:.*global hooks")
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+    ],
+    ids=["forward", "before forward", "for all modules"],
+)
 def test_hook_that_is_registered_after_the_first_call_runs(register):
     layer, x = nn.Linear(3, 3), torch.ones(3)
     layer.weight = Weight(layer.weight.data)
@@ -215,7 +285,7 @@ def test_hook_that_is_registered_after_the_first_call_runs(register):
 
     compiled = Compiler()(program)
     before = compiled(x)
-    with getattr(layer, register)(lambda _, given, *results: (*results, *given)[0] * 3):
+    with register(layer, lambda _, given, *results: (*results, *given)[0] * 3):
         assert_same(compiled(x), program(x))
     assert_same(compiled(x), before)
 
@@ -234,18 +304,3 @@ def test_storage_that_is_filled_and_freed_is_there_in_between():
 
     assert Compiler(fullgraph=False)(program)(w) == 2000
     assert gathered.untyped_storage().size() == 0
-
-
-@pytest.mark.parametrize("is_instance", [False, True])
-def test_copy_that_eager_saves_outlasts_a_write_to_its_original(is_instance):
-    def gradient(compile):
-        w, queue, order = Weight(torch.ones(3)), torch.arange(9.0).view(3, 3), torch.tensor([0, 2])
-        if is_instance:
-            queue, order = (Weight(each, requires_grad=False) for each in (queue, order))
-        loss = compile(lambda w: ((w * w.scale) @ queue.clone().detach() + w * (queue[0] * 1))[order.clone()].sum())(w)
-        queue.add_(1)
-        order.fill_(1)
-        loss.backward()
-        return w.grad
-
-    assert_same(gradient(Compiler("inductor")), gradient(lambda program: program))

@@ -100,6 +100,16 @@ def over_a_growing_list(read):
     return program
 
 
+def read_and_changed(make, read, change):
+    def program(x, w):
+        state, y = make(), x * w
+        y.register_hook(lambda gradient: gradient * read(state))
+        change(state)
+        return y.sin()
+
+    return program
+
+
 CHANGING = {
     **{
         program.__name__: program
@@ -114,6 +124,9 @@ CHANGING = {
             checkpoint_reads_a_new_instance,
         )
     },
+    "member of a set": read_and_changed(set, lambda state: 2 if 1 in state else 3, lambda state: state.add(1)),
+    "equal lists": read_and_changed(list, lambda state: 2 if state == [] else 3, lambda state: state.append(1)),
+    "vars": read_and_changed(Box, lambda box: len(vars(box)), lambda box: setattr(box, "scale", 2)),
     "last item": over_a_growing_list(lambda states: states[-1]),
     "sum of the items": over_a_growing_list(sum),
     "stack of the items": over_a_growing_list(lambda states: torch.stack(states).sum(0)),

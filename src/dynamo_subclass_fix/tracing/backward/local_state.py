@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables.builder import SetVariable
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
@@ -39,7 +40,18 @@ from dynamo_subclass_fix.tracing.trackers import Instance, fake_of
 SCALARS = (int, float, bool, str, torch.dtype, type(None))
 _UNKNOWN = object()
 _HELD: Note[set[int]] = Note("ids of what outlives the graph", set)
-_READING = ("BINARY_", "CONTAINS", "GET_ITER", "UNPACK", "LIST_EXTEND", "DICT_", "CALL", "TO_BOOL", "UNARY_NOT")
+_READING = (
+    "BINARY_",
+    "CONTAINS",
+    "COMPARE",
+    "GET_ITER",
+    "UNPACK",
+    "LIST_EXTEND",
+    "DICT_",
+    "CALL",
+    "TO_BOOL",
+    "UNARY_NOT",
+)
 _ONLY_STORING = ("append", "extend", "add", "update")
 
 
@@ -91,11 +103,13 @@ class _Reader:
             if id(holder) not in self._made or (holder is not operand and method in _ONLY_STORING):
                 continue
             keys = [key for key in map(constant_of, given[at + 1 : at + 2]) if type(key) in (int, str)]
-            if _is_container(holder):
+            if is_container(holder):
                 key = keys[0] if keys and (is_subscript or method == "get") else None
-                self._note(holder, key, functools.partial(_items, holder, key))
+                self._note(holder, key, functools.partial(items_in, holder, key))
             elif keys and isinstance(name := keys[0], str):  # as by `getattr`
                 self._note(holder, name, functools.partial(_attribute, tx, holder, name))
+            elif any(vars(each).get("fn") is vars for each in given[:at]):
+                self._note(holder, "__dict__", functools.partial(_attribute, tx, holder, "__dict__"))
 
 
 @contextlib.contextmanager
@@ -106,7 +120,7 @@ def noting_local_state(tx: Translator, roots: Arguments, is_checkpoint: bool) ->
         yield
     for read in reader.reads.values():
         is_changed = functools.partial(_may_change, tx.output.root_tx, read, read.repeat())
-        what = f"a {read.holder.python_type().__name__}" if _is_container(read.holder) else f"`{read.key}`"
+        what = f"a {read.holder.python_type().__name__}" if is_container(read.holder) else f"`{read.key}`"
         refuse_if(tx, read.holder, is_changed, what if is_checkpoint else "")
 
 
@@ -117,14 +131,10 @@ def _may_change(root: Translator, read: _Read, found: list[VariableTracker | Non
     holder, is_returning = read.holder, root.current_instruction.opname.startswith("RETURN_")
     if holder.source is not None or not follows_an_instance(root.output):
         return False
-    if not (_is_container(holder) or is_new_object(holder)):
+    if not (is_container(holder) or is_new_object(holder)):
         stores = (step.argval for step in steps_ahead(root) if step.opname in ("STORE_DEREF", "STORE_ATTR"))
         return not is_returning and read.key in stores
-    if (held := _HELD.peek(root.output)) is None:
-        outer = (each for each in stored_values(root)[0] if each.source is not None)
-        variables = [*root.symbolic_globals.values(), *(() if is_returning else root.symbolic_locals.values())]
-        held = _HELD.set(root.output, set(made_within_reach(root, [*root.stack, *variables, *outer])))
-    if id(holder) not in held:
+    if id(holder) not in outliving(root):
         return False
     parts: Arguments = []
     VariableTracker.visit(parts.append, holder)
@@ -135,16 +145,26 @@ def _may_change(root: Translator, read: _Read, found: list[VariableTracker | Non
     return False
 
 
+def outliving(root: Translator) -> set[int]:
+    """Ask this when the graph ends. The ids of what the traced code has made and the program can still reach."""
+    if (held := _HELD.peek(root.output)) is None:
+        is_returning = root.current_instruction.opname.startswith("RETURN_")
+        outer = (each for each in stored_values(root)[0] if each.source is not None)
+        variables = [*root.symbolic_globals.values(), *(() if is_returning else root.symbolic_locals.values())]
+        held = _HELD.set(root.output, set(made_within_reach(root, [*root.stack, *variables, *outer])))
+    return held
+
+
 def _paths_of(read: _Read) -> list[Path]:
     if read.key is not None:
-        return [((not _is_container(read.holder), read.key),)]
+        return [((not is_container(read.holder), read.key),)]
     is_dictionary, items = is_a(read.holder, ConstDictVariable), vars(read.holder)["items"]
     keys = (constant_of(key) for key, _ in dict_items(read.holder)) if is_dictionary else range(len(items))
     return [(), *(((False, key),) for key in keys)]
 
 
-def _is_container(tracker: VariableTracker) -> bool:
-    return is_a(tracker, (BaseListVariable, ConstDictVariable)) and not is_a(tracker, TupleVariable)
+def is_container(tracker: VariableTracker) -> bool:
+    return is_a(tracker, (BaseListVariable, ConstDictVariable, SetVariable)) and not is_a(tracker, TupleVariable)
 
 
 def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
@@ -162,12 +182,13 @@ def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTra
 
 
 def _attribute(tx: Translator, holder: VariableTracker, name: str) -> list[VariableTracker | None]:
-    return [holder.entries.get(name) if is_a(holder, Instance) else pending_writes(tx, holder).get(name)]
+    entries = holder.entries if is_a(holder, Instance) else pending_writes(tx, holder)
+    return list(entries.values()) if name == "__dict__" else [entries.get(name)]
 
 
-def _items(container: VariableTracker, key: object) -> list[VariableTracker | None]:
+def items_in(container: VariableTracker, key: object = None) -> list[VariableTracker | None]:
     """All of them, if the key is None."""
-    if is_a(container, ConstDictVariable):
+    if isinstance(vars(container)["items"], dict):
         pairs = (pair for pair in dict_items(container) if key is None or constant_of(pair[0]) == key)
         return [part for pair in pairs for part in pair]
     items = vars(container)["items"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch._ops import HigherOrderOperator
@@ -13,19 +13,23 @@ from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node, is_function_node
 from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.targets import bare_name
+from dynamo_subclass_fix.torch_api.targets import bare_name, targets_of
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm")
-_INDICES = (torch.int64, torch.int32, torch.bool)
+_NEGATIONS: dict[torch.dtype, Callable[[torch.Tensor], torch.Tensor]] = {
+    **dict.fromkeys((torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble), torch.neg),
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), torch.bitwise_not),
+}
+_OVERWRITING = ("copy", "setitem")
 _COPYING = ("clone", "to", "repeat", "pad", "cat", "stack")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "pow": 1}
 
 
 def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
-    """The places are those of the instances among the graph's inputs."""
+    """The places are those of the instances among the graph's inputs, and of their attributes."""
     nodes = list(module.graph.nodes)
     waiting = [node for place, node in enumerate(n for n in nodes if n.op == "placeholder") if place in places]
     passed = set[Node]()
@@ -55,27 +59,41 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
                 memory = memory_of(result)
                 if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
-        module.recompile()
+    module.recompile()
 
 
 def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
     """Inductor would drop such a step as `queue.clone()`, and save the input, which the program may then change."""
     nodes = list(module.graph.nodes)
     given, kept = memory_of(*(node for node in nodes if node.op == "placeholder")), saved.memory_saved_by(nodes)
-    for node in filter(_changes_nothing, nodes):
-        if memory_of(*node.all_input_nodes) & given and (memory := memory_of(node) - given):
-            given |= memory
-            if memory & kept:
-                _save_result(node)
-                module.recompile()
+    for node in nodes:
+        operand = _copied_by(node)
+        if operand is None or not memory_of(operand) & given:
+            continue
+        given |= (memory := memory_of(node, *targets_of(node)) - given)
+        if memory & kept:
+            with module.graph.inserting_before(node):
+                node.replace_input_with(operand, _saved_twin(operand))
+            module.recompile()
 
 
-def _changes_nothing(node: Node) -> bool:
-    name = bare_name(node)
-    if name not in _COPYING and not (name in _NEUTRAL and _NEUTRAL[name] in node.args):
-        return False
-    fakes = tensors_of(node, *node.all_input_nodes)
-    return len(fakes) == 2 and len({(fake.dtype, fake.device, str(fake.numel())) for fake in fakes}) == 1
+def _copied_by(node: Node) -> Node | None:
+    """The operand whose values the step gives unchanged, or writes over a whole tensor."""
+    name, operands = bare_name(node), [each for each in node.all_input_nodes if tensors_of(each)]
+    if name in _NEUTRAL:
+        varying = [each for each in operands if not _is_filled(each)]
+        operands = varying if varying != operands or _NEUTRAL[name] in node.args else []
+    elif name in _OVERWRITING:
+        operands = operands[1:]
+    elif name not in _COPYING:
+        return None
+    fakes = tensors_of(*operands, *(targets_of(node) or [node]))
+    is_alike = len({(fake.dtype, fake.device, str(fake.numel())) for fake in fakes}) == 1
+    return operands[0] if len(operands) == 1 and len(fakes) == 2 and is_alike else None
+
+
+def _is_filled(node: Node) -> bool:
+    return not {"zeros", "ones", "full"}.isdisjoint(bare_name(node).split("_"))
 
 
 def _body_of(call: Node) -> Graph:
@@ -109,20 +127,24 @@ def _results_of(call: Node) -> list[Node]:
 
 
 def _save_result(result: Node) -> None:
-    """It may be computed again or dropped, so a step after it must be saved. Inductor would drop a `clone`."""
-    fake, graph = result.meta.get("example_value"), result.graph
-    if type(fake) is not FakeTensor or (
-        fake.element_size() == 1 if fake.is_floating_point() else fake.dtype not in _INDICES
-    ):
-        return
-    negate = torch.logical_not if fake.dtype is torch.bool else torch.neg
+    """Such a call may be computed again, so a step after it must be saved."""
+    users = list(result.users)
+    with result.graph.inserting_before(result.next):
+        twin = _saved_twin(result)
+    for user in users:
+        user.replace_input_with(result, twin)
+
+
+def _saved_twin(node: Node) -> Node:
+    """A new node with the same values, which the compiler can neither drop, as it would a `clone`, nor put off."""
+    fake = node.meta.get("example_value")
+    if type(fake) is not FakeTensor or (negate := _NEGATIONS.get(fake.dtype)) is None:
+        return node
     with torch.no_grad():
         if str(negate(fake).stride()) != str(fake.stride()):  # Comparing symbols would add guards.
-            return
-    with graph.inserting_before(result.next):
-        negated = graph.call_function(negate, (result,))
-        same = graph.call_function(negate, (negated,))
-    result.replace_all_uses_with(same, lambda user: user is not negated)
-    for node in (negated, same):
+            return node
+    for _ in range(2):
+        node = node.graph.call_function(negate, (node,))
         node.meta["example_value"] = fake
         forbid_recomputing(node)
+    return node

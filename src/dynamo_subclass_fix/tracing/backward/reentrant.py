@@ -46,8 +46,14 @@ def in_reentrant(tx: Translator, arguments: Arguments) -> Iterator[None]:
         _AROUND_REENTRANT.of(tx.output).pop()
 
 
+#: What the traced code was told, each time that it has asked for the grad mode.
+GRAD_MODE_ANSWERS: Note[list[bool]] = Note("answers about the grad mode", list)
+
+
 def note_question_about_autograd(tx: Translator, tensor: VariableTracker | None = None) -> None:
     """For the grad mode, or a tensor's history. Eager first runs a reentrant body under `no_grad()`, and Dynamo not."""
+    if tensor is None:
+        GRAD_MODE_ANSWERS.of(tx.output).append(torch.is_grad_enabled())
     if (
         tensor is None
         and current_backward(tx.output)

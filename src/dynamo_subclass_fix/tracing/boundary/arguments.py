@@ -47,7 +47,7 @@ from dynamo_subclass_fix.tracing.classes import (
     overridden_names,
 )
 from dynamo_subclass_fix.tracing.mentions import names_used
-from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, state_of
+from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, is_under_an_instance, state_of
 
 Compiled = Callable[..., Any]
 
@@ -155,7 +155,8 @@ def _compile_for(
     is_quiet = any(map(is_view_of_an_instance, examples)) and _holds_only_plain_tensors(graph)
     gradientless = inputs_without_a_gradient(graph.graph) if has_backward else []
     if has_backward:
-        save_what_is_computed_from(graph, reals, SavedTensors.of(output))
+        held = (place for place, each in enumerate(output.graphargs) if is_under_an_instance(output, each.source))
+        save_what_is_computed_from(graph, {*reals, *held}, SavedTensors.of(output))
         save_copies_of_inputs(graph, SavedTensors.of(output))
         compile = _within(functools.partial(compiling_without_autocast, output), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable
 
 from torch._dynamo import trace_rules, variables
+from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from dynamo_subclass_fix.torch_api.frames import is_running
-from dynamo_subclass_fix.torch_api.trackers import Translator, is_a, is_unrealised, sequence_items, unwrapped
+from dynamo_subclass_fix.torch_api.guards import guard_type
+from dynamo_subclass_fix.torch_api.trackers import (
+    Translator,
+    const,
+    is_a,
+    is_unrealised,
+    pending_writes,
+    sequence_items,
+    unrealised_value,
+    unwrapped,
+)
+from dynamo_subclass_fix.tracing.backward.local_state import constant_of
+from dynamo_subclass_fix.tracing.classes import find_in_mro
+from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import Instance
 
@@ -22,11 +39,15 @@ def items_of(tracker: VariableTracker) -> list[VariableTracker]:
     return sequence_items(tracker) or []
 
 
+def _is_unread(output: OutputGraph, tracker: VariableTracker) -> bool:
+    return is_unrealised(tracker) and is_under_an_instance(output, tracker.source)
+
+
 def _holds_unread(output: OutputGraph, trackers: Iterable[VariableTracker]) -> bool:
     waiting, seen = list(trackers), set()
     while waiting:
         tracker = unwrapped(waiting.pop())
-        if is_unrealised(tracker) and is_under_an_instance(output, tracker.source):
+        if _is_unread(output, tracker):
             return True
         if id(tracker) not in seen:
             seen.add(id(tracker))
@@ -69,3 +90,43 @@ def keep_closure_unread(
         if _holds_unread(output, cells):
             raise NotImplementedError("its closure holds values that are only carried")
     return original(function, *args, **kwargs)
+
+
+def compare_with_none(tx: Translator, instruction: Instruction) -> bool:
+    """`name is None` needs the type of a value and no more, so any string may stand in for a value that is there."""
+    depth = 2 if instruction.opname == "IS_OP" else 1
+    if _is_unread(tx.output, value := tx.stack[-depth]) and (depth == 1 or constant_of(tx.stack[-1]) is None):
+        guard_type(value.source)
+        tx.stack[-depth] = const(None if unrealised_value(value) is None else "")
+    return False
+
+
+def _stores_plainly(tx: Translator, owner: VariableTracker, name: str) -> bool:
+    if not (is_ordinary_object(owner) or is_a(owner, AutogradFunctionContextVariable)):
+        return False
+    cls = type(owner.value)
+    has_own_way = any(find_in_mro(cls, each) is not vars(object)[each] for each in ("__setattr__", "__getattribute__"))
+    is_stored = not (has_own_way or inspect.isdatadescriptor(find_in_mro(cls, name)))
+    return is_stored and tx.output.side_effects.is_attribute_mutation(owner)
+
+
+def store_unread(tx: Translator, instruction: Instruction) -> bool:
+    """Dynamo would read a value that is only put into an ordinary object, or on the `ctx` of a function."""
+    value, name = tx.stack[-2], instruction.argval
+    if not (_is_unread(tx.output, value) and _stores_plainly(tx, owner := tx.stack[-1].realize(), name)):
+        return False
+    tx.output.side_effects.store_attr(owner, name, value)
+    tx.popn(2)
+    return True
+
+
+def load_unread(tx: Translator, instruction: Instruction) -> bool:
+    """Older releases would read it when it is taken out again."""
+    is_method = sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+    if is_method or not has_met_a_subclass(tx.output) or not is_ordinary_object(owner := unwrapped(tx.stack[-1])):
+        return False
+    value = pending_writes(tx, owner).get(instruction.argval)
+    if value is None or not (_is_unread(tx.output, value) and _stores_plainly(tx, owner, instruction.argval)):
+        return False
+    tx.stack[-1] = value
+    return True

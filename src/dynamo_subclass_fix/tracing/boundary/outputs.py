@@ -35,6 +35,7 @@ from dynamo_subclass_fix.tracing.boundary.untrained_views import as_untrained_vi
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
 from dynamo_subclass_fix.tracing.inherited.containers import guard_changed_apart
+from dynamo_subclass_fix.tracing.inherited.objects import guard_global_hooks
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, leaves
@@ -150,6 +151,7 @@ def end_graph(original: Callable[..., object], output: OutputGraph, *args: objec
     assume_weights_stay_frozen(output.root_tx)
     guard_overlap(output)
     guard_changed_apart(output)
+    guard_global_hooks(output)
     guard_hooks_if_they_matter(output.root_tx)
     refuse_hooks_that_read_the_base(output.root_tx)
     refuse_later_writes(output.root_tx)

@@ -274,6 +274,17 @@ def note_data_read(tx: Translator, instance: VariableTracker, data: VariableTrac
     _DATA_NODES.of(tx.output).add(alias)
 
 
+#: The results of `.data` at whose write the graph can break. After a break at the read, nothing would be compiled.
+_BREAKS_AT_WRITE: Note[set[Node]] = Note("results of data that break at their write", set)
+
+
+def _is_saved_after_its_writes(output: OutputGraph, alias: Node) -> bool:
+    saved = SavedTensors.of(output)
+    first = saved.first_to_save(alias.meta["example_value"])
+    # Any of the uses may be what writes.
+    return first is not None and all(saved.positions.get(user, 0) < first for _, user in _uses_of(alias))
+
+
 def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: Node) -> None:
     """A write through `.data` passes autograd by: it neither invalidates a saved tensor nor spares it."""
     node = instance.as_proxy().node
@@ -284,14 +295,23 @@ def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: 
         steps = (step for step in alias.graph.nodes if not is_in_place(step))
         if has_history(node.meta["example_value"]) and memory_written_by(steps) & memory_of(alias):
             return True  # No result needs the steps that made it, so the compiler would put them off until backward.
-        saved = SavedTensors.of(tx.output)
-        first = saved.first_to_save(node.meta["example_value"])
-        later = (saved.positions.get(user, 0) for _, user in _uses_of(alias))  # Any of these may be what writes.
-        return first is not None and (not is_fullgraph(tx) or first <= max(later, default=0))
+        if SavedTensors.of(tx.output).first_to_save(node.meta["example_value"]) is None:
+            return False
+        is_seen_to = is_fullgraph(tx) or alias in _BREAKS_AT_WRITE.of(tx.output)
+        return not (is_seen_to and _is_saved_after_its_writes(tx.output, alias))
 
     if proved_wrong(tx, _refuse_overwriting_saved, overwrites_saved):
         happened = f"a {instance.python_type().__name__} is written through `.data`, and the backward pass needs it"
         break_graph(Cause.DATA_AFTER_USE, happened)
+
+
+def refuse_write_before_use(tx: Translator, target: Node) -> None:
+    """As by weight clipping. The next call writes again, and a backward pass that is still pending must see that."""
+    if is_fullgraph(tx) or target not in (_DATA_NODES.peek(tx.output) or ()):
+        return
+    if proved_wrong(tx, refuse_write_before_use, lambda: _is_saved_after_its_writes(tx.output, target)):
+        break_graph(Cause.DATA_AFTER_USE, "a tensor is written through `.data`, and the backward pass needs it")
+    _BREAKS_AT_WRITE.of(tx.output).add(target)
 
 
 def read_plain_data(original: Original, tensor: VariableTracker, tx: Translator) -> VariableTracker:

@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import inspect
+from typing import Any
+
 import torch
 from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from dynamo_subclass_fix.torch_api.autograd import is_function_node
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, trace_or_restart
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.targets import new_nodes
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a, unwrapped
+from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
+from dynamo_subclass_fix.torch_api.tensors import storages_of
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    call_pinned,
+    is_a,
+    new_tuple,
+    pinned,
+    unwrapped,
+)
+from dynamo_subclass_fix.tracing.backward.reentrant import GRAD_MODE_ANSWERS
+from dynamo_subclass_fix.tracing.classes import is_from_torch
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, map_result, to_plain
 from dynamo_subclass_fix.tracing.mentions import names_used
 from dynamo_subclass_fix.tracing.state import is_ours_by_the_end
@@ -20,9 +38,16 @@ def apply_unrecorded(
     original: Original, function: AutogradFunctionVariable, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Autograd gives back no argument as itself, and no result that requires grad."""
+    questions = len(GRAD_MODE_ANSWERS.of(tx.output))
     with new_nodes(tx.output.current_tracer.graph) as added:
         result = original(function, tx, args, kwargs)
-    if any(map(is_function_node, added)) or not is_a(unwrapped(result), (TupleVariable, TensorVariable)):
+    if any(map(is_function_node, added)):
+        return result
+    if any(GRAD_MODE_ANSWERS.of(tx.output)[questions:]) and is_ours_by_the_end(tx, apply_unrecorded):
+        happened = "an `autograd.Function` with no trained argument asks for the grad mode, which eager turns off"
+        break_graph(Cause.CONTEXT_MARK, happened, "Ask before `apply`, and pass the answer in")
+    _set_up_context(function, tx, args, kwargs, result)
+    if not is_a(unwrapped(result), (TupleVariable, TensorVariable)):
         return result
     given = [each for each in map(unwrapped, (*args, *kwargs.values())) if is_a(each, TensorVariable)]
 
@@ -39,8 +64,23 @@ def apply_unrecorded(
             break_graph(Cause.CONTEXT_MARK, happened, "Pass that tensor to `apply`, or detach it")
         if fake.requires_grad:
             return graph_call(tx, torch.detach, to_plain(item))
-        return (
-            item if "mark_dirty" in names_used(function.fn_cls.forward) else item.call_method(tx, "view_as", [item], {})
-        )
+        is_dirty = storages_of(fake) & memory_written_by(added) and "mark_dirty" in names_used(function.fn_cls.forward)
+        return item if is_dirty else item.call_method(tx, "view_as", [item], {})
 
     return map_result(tx, as_returned, result)
+
+
+def _set_up_context(function: Any, tx: Translator, args: Arguments, kwargs: Keywords, result: VariableTracker) -> None:
+    """Dynamo leaves that out, although it may do more than fill the context, such as tag the result."""
+    cls = function.fn_cls
+    if is_from_torch(cls.setup_context) or not is_ours_by_the_end(tx, _set_up_context):
+        return
+
+    def trace() -> VariableTracker:
+        bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        inputs = new_tuple(each if is_a(each, VariableTracker) else pinned(tx, each) for each in bound.args)
+        return call_pinned(tx, cls.setup_context, AutogradFunctionContextVariable.create(tx), inputs, result)
+
+    if trace_or_restart(tx, cls.setup_context, trace) is None and not is_fullgraph(tx):
+        break_graph(Cause.CONTEXT_MARK, f"`setup_context` of {cls.__name__} cannot be traced", "Allow the graph break")

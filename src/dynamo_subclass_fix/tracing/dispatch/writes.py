@@ -34,7 +34,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     switches_inference_mode,
 )
 from dynamo_subclass_fix.tracing.boundary.written_views import has_untrained_base, real_input
-from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data
+from dynamo_subclass_fix.tracing.dispatch.data import leaves_with_new_data, refuse_write_before_use
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, state_of
 from dynamo_subclass_fix.tracing.trackers import fake_of
@@ -73,6 +73,7 @@ def note_write(tx: Translator, target: Node) -> None:
     output, fake = tx.output, target.meta.get("example_value")
     if not isinstance(fake, Tensor) or output.current_tracer is not output.root_tracer or is_in_inference_mode(output):
         return
+    refuse_write_before_use(tx, target)
     base, memory, has_grad = base_of(fake), storages_of(fake), torch.is_grad_enabled()
     is_recorded = has_grad and fake.requires_grad
     is_of_leaf = is_trained_leaf(base)  # Old releases do not run an assignment to an item on the fake.

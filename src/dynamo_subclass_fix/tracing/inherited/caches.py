@@ -5,23 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch._dynamo.code_context import code_context
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import TensorVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import cache_around
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
-from dynamo_subclass_fix.torch_api.tensors import memory_of, times_written
+from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, memory_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, pending_writes, unwrapped
-from dynamo_subclass_fix.tracing.backward.local_state import made_within_reach
+from dynamo_subclass_fix.tracing.backward.local_state import is_container, items_in, made_within_reach, outliving
 from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.backward.recomputing import noting_draws
-from dynamo_subclass_fix.tracing.boundary.carried import items_of
 from dynamo_subclass_fix.tracing.classes import is_from_torch
+from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
+from dynamo_subclass_fix.tracing.trackers import fake_of, is_tensor
+
+#: Marks a cache for the graphs that follow a break, which would not see that its contents have changed.
+_IS_CHANGED = "dynamo_subclass_fix: is changed"
 
 
 def call_cached(
@@ -42,32 +47,45 @@ def call_cached(
         original(tx, callee, args, kwargs)
     own = {node for node in nodes if node.op.startswith("call_")}
     operands = [each for node in own for each in node.all_input_nodes if each not in own]
-    results = list(made_within_reach(tx, [tx.stack[-1]]).values())
+    results = list(filter(_is_mutable, made_within_reach(tx, [tx.stack[-1]]).values()))
     fault = "draws random numbers" if any(draws) or len(tx.output.random_calls) > python_draws else None
     if any(each.source is not None for each in changed) or memory_written_by(own) & memory_of(*operands):
         fault = "changes something outside it"
 
+    given = [fake_of(each.realize()) for each in (*args, *kwargs.values()) if is_tensor(each)]
+    if any(map(is_trained_leaf, given)):
+        fault = "is given a weight that is trained"
+
     def picture() -> object:
         return _contents_of(tx, results), list(map(times_written, operands))
 
-    earlier = picture()
+    earlier, marks = picture(), code_context.get_context(cache)
 
     def is_wrong() -> bool:
-        return is_ours(tx.output) and (fault is not None or picture() != earlier)
+        if not is_ours(tx.output):
+            return False
+        if fault is not None or picture() != earlier:
+            marks[_IS_CHANGED] = True
+        may_change_later = bool(given) or not outliving(tx.output.root_tx).isdisjoint(map(id, results))
+        return _IS_CHANGED in marks or (may_change_later and not is_fullgraph(tx))
 
     if proved_wrong(tx, call_cached, is_wrong) and is_ours_to_mend(tx, call_cached):
         break_graph(
-            Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {fault or 'what it has used or made is changed'}"
+            Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {fault or 'what it uses or makes may change'}"
         )
     return None
+
+
+def _is_mutable(tracker: VariableTracker) -> bool:
+    return is_container(tracker) or is_new_object(tracker) or is_a(tracker, TensorVariable)
 
 
 def _contents_of(tx: Translator, trackers: Arguments) -> list[object]:
     """What differs once one of these tensors, containers or objects has been changed."""
     contents: list[object] = []
     for tracker in trackers:
-        parts = [*pending_writes(tx, tracker).values(), *items_of(tracker)]
-        contents += [[id(unwrapped(part)) for part in parts]]
+        parts = [*pending_writes(tx, tracker).values(), *(items_in(tracker) if is_container(tracker) else ())]
+        contents += [[id(unwrapped(part)) for part in parts if part is not None]]
         if is_a(tracker, TensorVariable):
             contents.append(times_written(tracker.as_proxy().node))
     return contents

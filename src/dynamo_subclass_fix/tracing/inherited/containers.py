@@ -50,13 +50,23 @@ def _kind_of(tracker: VariableTracker) -> type | None:
     return kind if kind in _MUTABLE else None
 
 
+def compare_identities(tx: Translator, instruction: Instruction) -> bool:
+    """Dynamo does not guard the answer of `is`, and older releases compare two lists by their items."""
+    if not all(map(_kind_of, tx.stack[-2:])) or not is_ours_to_mend(tx, compare_identities):
+        return False
+    first, second = (each.realize() for each in tx.popn(2))
+    is_same = first is second
+    if not is_same and first.source is not None and second.source is not None:
+        is_same = value_in(tx, first.source) is value_in(tx, second.source)
+        text = f"two containers are {'one' if is_same else 'not one'}"
+        guard_together([first.source, second.source], lambda a, b: (a is b) == is_same, text)
+    tx.push(const(is_same != bool(instruction.argval)))
+    return True
+
+
 def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """Older releases compare lists by their items for `is`, and answer `|=` or `*=` with a new container."""
+    """Older releases answer `|=` or `*=` with a new container."""
     result, function = original(callee, tx, args, kwargs), callee.fn
-    if function in (operator.is_, operator.is_not) and all(map(_kind_of, args)) and is_ours_to_mend(tx, operate):
-        first, second = (each.realize() for each in args)
-        is_same = first is second or (first.source is not None and first.source == second.source)
-        return const(is_same is (function is operator.is_))
     if function in _IN_PLACE and (kind := _kind_of(args[0])):
         target = args[0].realize()
         if unwrapped(result) is not target and is_ours_to_mend(tx, operate):
@@ -76,11 +86,11 @@ def call_deque(original: Original, deque: DequeVariable, tx: Translator, name: s
     """Dynamo takes a deque from outside to have no `maxlen`."""
     before, result = list(deque.items), original(deque, tx, name, *rest)
     is_same = len(before) == len(deque.items) and all(map(operator.is_, before, deque.items))
-    if deque.source is None or is_same or not is_ours_to_mend(tx, call_deque):
+    if deque.source is None or (is_same and name != "copy") or not is_ours_to_mend(tx, call_deque):
         return result
     bound = _bound_of(tx, deque)
     excess = 0 if bound is None else max(len(deque.items) - bound, 0)
-    if not TRACKS_DEQUES or (excess and name == "insert"):
+    if not TRACKS_DEQUES or (excess and name == "insert") or (bound is not None and name == "copy"):
         break_graph(Cause.PYTHON_STATE, f"`{name}` is called on a deque from outside")
     deque.items[:] = deque.items[:bound] if name.endswith("left") else deque.items[excess:]
     return result

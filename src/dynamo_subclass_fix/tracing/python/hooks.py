@@ -22,6 +22,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     is_a,
     sequence_items,
 )
+from dynamo_subclass_fix.tracing.boundary.carried import compare_with_none, load_unread, store_unread
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, hashes_by_identity
 from dynamo_subclass_fix.tracing.python import attributes
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member, is_overridden
@@ -144,5 +145,9 @@ def precede_instructions(seams: Seams) -> None:
     for name in dis.opmap:
         if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE")):
             precede_instruction(seams, name, _ask_own_bool)
+        if name == "IS_OP" or (name.startswith("POP_JUMP") and name.endswith("NONE")):
+            precede_instruction(seams, name, compare_with_none)
+    precede_instruction(seams, "STORE_ATTR", store_unread)
+    precede_instruction(seams, "LOAD_ATTR", load_unread)
     precede_instruction(seams, "CONTAINS_OP", _search_sequence)
     precede_instruction(seams, "LIST_EXTEND", _spread_as_python_does)

@@ -1,0 +1,92 @@
+"""Eager saves what it has computed from a weight, so the weight may change before backward. So must the compiler."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness import Compiler, assert_same
+
+
+class Weight(nn.Parameter):
+    pass
+
+
+def eager(program):
+    return program
+
+
+def filled(tensor):
+    copy = torch.zeros(tensor.shape)
+    copy[:] = tensor
+    return copy
+
+
+def copies(queue, order, codes):
+    """Each gives the values of an input in new memory."""
+    floats = [queue.clone().detach(), queue * 1, torch.zeros_like(queue) + queue, torch.ones_like(queue) * queue]
+    return [*floats, torch.empty_like(queue).copy_(queue), filled(queue), codes.clone()], order.clone()
+
+
+@pytest.mark.parametrize("are_instances", [False, True])
+def test_copy_outlasts_a_write_to_its_original(are_instances):
+    def program(w, *others):
+        factors, order = copies(*others)
+        return sum(w * factor for factor in factors)[order].sum()
+
+    def gradient(compile):
+        w = Weight(torch.ones(3))
+        others = [torch.arange(3.0), torch.tensor([0, 2]), torch.tensor([1, 2, 3], dtype=torch.uint8)]
+        others = [Weight(each, requires_grad=False) if are_instances else each for each in others]
+        loss = compile(program)(w, *others)
+        for each in others:
+            each.fill_(1)
+        loss.backward()
+        return w.grad
+
+    assert_same(gradient(Compiler("inductor")), gradient(eager))
+
+
+def scaled(x, w):
+    return (x * (w.scales * 2)).sum() + w.sum()
+
+
+def gradient_after_new_scales(compile, cls):
+    x, w = torch.ones(3, requires_grad=True), cls(torch.ones(3))
+    w.scales = torch.arange(3.0)
+    loss = compile(scaled)(x, w)
+    w.scales.data.mul_(5)
+    loss.backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_value_from_an_attribute_is_not_computed_again(backend):
+    assert_same(gradient_after_new_scales(Compiler(backend), Weight), gradient_after_new_scales(eager, Weight))
+
+
+def test_disk_cache_does_not_serve_the_backward_pass_of_plain_tensors():
+    def program(x, w):
+        return (x * (w * 2)).sum()
+
+    for cls in (nn.Parameter, Weight):
+        torch._dynamo.reset()
+        x, w = torch.ones(3, requires_grad=True), cls(torch.arange(3.0))
+        loss = torch.compile(program, fullgraph=True)(x, w)
+        w.data.mul_(5)
+        loss.backward()
+    assert x.grad.tolist() == [0, 2, 4]
+
+
+def test_code_after_weight_clipping_is_compiled():
+    def program(x, w):
+        w.data.clamp_(-0.5, 0.5)
+        return (x * w).sin().sum()
+
+    def run(compile):
+        x, w = torch.ones(3, requires_grad=True), Weight(torch.tensor([-2.0, 0.2, 3.0]))
+        compile(program)(x, w).backward()
+        return w, w.grad, x.grad
+
+    compile = Compiler(fullgraph=False)
+    assert_same(run(compile), run(eager))
+    assert "sin" in compile.graphs[-1].code
