@@ -161,7 +161,7 @@ def test_cyclic_huge_and_raising_attributes_are_not_touched():
 
 
 STACKS = """
-import importlib, sys
+import importlib, re, sys
 for name in sys.argv[1:]:
     importlib.import_module(name)
 import dynamo_subclass_fix
@@ -169,7 +169,8 @@ from dynamo_subclass_fix.patching import stacks
 
 def show():
     shared = [stack for stack in stacks._stacks if len({layer.patch for layer in stack.layers}) > 1]
-    print(sorted((str(stack.site), [layer.patch for layer in stack.layers]) for stack in shared))
+    without_addresses = lambda site: re.sub("0x[0-9a-f]+", "", str(site))
+    print(sorted((without_addresses(stack.site), [layer.patch for layer in stack.layers]) for stack in shared))
 
 show()
 dynamo_subclass_fix.revert()

@@ -96,7 +96,7 @@ def test_forward_runs_without_grad_mode_although_nothing_is_trained(same_as_eage
     same_as_eager(lambda compile: compile(lambda w: Asking.apply(w) + w)(Weight(torch.ones(3), False)), graphs=None)
 
 
-@needs_torch(2, 5, "Dynamo does not trace it")
+@needs_torch(2, 6, "Dynamo does not trace it")
 def test_context_is_set_up_although_nothing_is_trained(same_as_eager):
     class Tagging(torch.autograd.Function):
         @staticmethod

@@ -285,7 +285,7 @@ def test_hook_that_is_registered_after_the_first_call_runs(register):
 
     compiled = Compiler()(program)
     before = compiled(x)
-    with register(layer, lambda _, given, *results: (*results, *given)[0] * 3):
+    with register(layer, lambda module, given, *results: (*results, *given)[0] * 3 if module is layer else None):
         assert_same(compiled(x), program(x))
     assert_same(compiled(x), before)
 

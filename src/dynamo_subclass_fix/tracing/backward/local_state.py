@@ -119,6 +119,8 @@ def noting_local_state(tx: Translator, roots: Arguments, is_checkpoint: bool) ->
     with watching(InstructionTranslatorBase, "step", reader.note_step):
         yield
     for read in reader.reads.values():
+        if read.key == "__dict__":  # Torch 2.14 would send later writes through this, to a record that it has dropped.
+            vars(read.holder).pop("dict_vt", None)
         is_changed = functools.partial(_may_change, tx.output.root_tx, read, read.repeat())
         what = f"a {read.holder.python_type().__name__}" if is_container(read.holder) else f"`{read.key}`"
         refuse_if(tx, read.holder, is_changed, what if is_checkpoint else "")
