@@ -35,7 +35,7 @@ from dynamo_subclass_fix.tracing.boundary.untrained_views import as_untrained_vi
 from dynamo_subclass_fix.tracing.boundary.written_views import guard_written_views
 from dynamo_subclass_fix.tracing.dispatch.data import count_writes_to_new_data, is_view_of_data
 from dynamo_subclass_fix.tracing.inherited.containers import guard_changed_apart
-from dynamo_subclass_fix.tracing.inherited.objects import guard_global_hooks
+from dynamo_subclass_fix.tracing.inherited.module_hooks import guard_global_hooks
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import existing_state, has_met_a_subclass, recall_earlier_passes, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, leaves

@@ -9,6 +9,7 @@ from torch._dynamo.code_context import code_context
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
@@ -23,7 +24,7 @@ from dynamo_subclass_fix.tracing.backward.recomputing import noting_draws
 from dynamo_subclass_fix.tracing.classes import is_from_torch
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
-from dynamo_subclass_fix.tracing.trackers import fake_of, is_tensor
+from dynamo_subclass_fix.tracing.trackers import fake_of
 
 #: Marks a cache for the graphs that follow a break, which would not see that its contents have changed.
 _IS_CHANGED = "dynamo_subclass_fix: is changed"
@@ -35,6 +36,29 @@ def call_cached(
     """The graph breaks where running the body again would show."""
     if (cache := cache_around(tx, callee.realize())) is None or is_from_torch(cache):
         return original(tx, callee, args, kwargs)
+    effect, operands = _trace_body(tx, lambda: original(tx, callee, args, kwargs))
+    results = list(filter(_is_mutable, made_within_reach(tx, [tx.stack[-1]]).values()))
+    earlier = _contents_of(tx, results, operands)
+    given = [each for each in map(unwrapped, (*args, *kwargs.values())) if is_a(each, TensorVariable)]
+
+    def is_wrong() -> bool:
+        if not is_ours(tx.output):
+            return False
+        marks = code_context.get_context(cache)
+        if _contents_of(tx, results, operands) != earlier:
+            marks[_IS_CHANGED] = True
+        if effect or _IS_CHANGED in marks or any(is_trained_leaf(fake_of(each)) for each in given):
+            return True
+        return not is_fullgraph(tx) and bool(given or outliving(tx.output.root_tx) & set(map(id, results)))
+
+    if proved_wrong(tx, call_cached, is_wrong) and is_ours_to_mend(tx, call_cached):
+        reason = effect or "what it uses or makes may change"
+        break_graph(Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {reason}")
+    return None
+
+
+def _trace_body(tx: Translator, trace: Callable[[], None]) -> tuple[str | None, list[Node]]:
+    """Gives a clause that names its effect, if it has one, and the nodes from outside that it computes with."""
     changed: Arguments = []
 
     def note_change(check: Callable[..., object], effects: SideEffects, item: VariableTracker) -> object:
@@ -44,45 +68,22 @@ def call_cached(
     python_draws, graph = len(tx.output.random_calls), tx.output.current_tracer.graph
     noting_changes = watching(SideEffects, "check_allowed_side_effect", note_change)
     with new_nodes(graph) as nodes, noting_draws(tx) as draws, noting_changes:
-        original(tx, callee, args, kwargs)
+        trace()
     own = {node for node in nodes if node.op.startswith("call_")}
     operands = [each for node in own for each in node.all_input_nodes if each not in own]
-    results = list(filter(_is_mutable, made_within_reach(tx, [tx.stack[-1]]).values()))
-    fault = "draws random numbers" if any(draws) or len(tx.output.random_calls) > python_draws else None
-    if any(each.source is not None for each in changed) or memory_written_by(own) & memory_of(*operands):
-        fault = "changes something outside it"
-
-    given = [fake_of(each.realize()) for each in (*args, *kwargs.values()) if is_tensor(each)]
-    if any(map(is_trained_leaf, given)):
-        fault = "is given a weight that is trained"
-
-    def picture() -> object:
-        return _contents_of(tx, results), list(map(times_written, operands))
-
-    earlier, marks = picture(), code_context.get_context(cache)
-
-    def is_wrong() -> bool:
-        if not is_ours(tx.output):
-            return False
-        if fault is not None or picture() != earlier:
-            marks[_IS_CHANGED] = True
-        may_change_later = bool(given) or not outliving(tx.output.root_tx).isdisjoint(map(id, results))
-        return _IS_CHANGED in marks or (may_change_later and not is_fullgraph(tx))
-
-    if proved_wrong(tx, call_cached, is_wrong) and is_ours_to_mend(tx, call_cached):
-        break_graph(
-            Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {fault or 'what it uses or makes may change'}"
-        )
-    return None
+    if any(draws) or len(tx.output.random_calls) > python_draws:
+        return "draws random numbers", operands
+    is_writing = any(each.source is not None for each in changed) or memory_written_by(own) & memory_of(*operands)
+    return "changes something outside it" if is_writing else None, operands
 
 
 def _is_mutable(tracker: VariableTracker) -> bool:
     return is_container(tracker) or is_new_object(tracker) or is_a(tracker, TensorVariable)
 
 
-def _contents_of(tx: Translator, trackers: Arguments) -> list[object]:
+def _contents_of(tx: Translator, trackers: Arguments, nodes: list[Node]) -> list[object]:
     """What differs once one of these tensors, containers or objects has been changed."""
-    contents: list[object] = []
+    contents: list[object] = list(map(times_written, nodes))
     for tracker in trackers:
         parts = [*pending_writes(tx, tracker).values(), *(items_in(tracker) if is_container(tracker) else ())]
         contents += [[id(unwrapped(part)) for part in parts if part is not None]]

@@ -11,7 +11,7 @@ from torch._dynamo.variables.lists import DequeVariable
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.tracing.inherited import caches, containers, objects
+from dynamo_subclass_fix.tracing.inherited import caches, containers, metaclasses, module_hooks, objects
 
 _CALL = ("self", "tx", "args", "kwargs")
 _METHOD_CALL = ("self", "tx", "name")
@@ -19,11 +19,11 @@ _METHOD_CALL = ("self", "tx", "name")
 
 def mend_inherited_faults(seams: Seams) -> None:
     seams.wrap(InstructionTranslatorBase, "call_function", caches.call_cached, ("self", "fn", "args", "kwargs"))
-    seams.wrap(variables.UserDefinedClassVariable, "call_function", objects.construct, _CALL)
-    seams.wrap(variables.SuperVariable, "call_method", objects.construct_through_super, _METHOD_CALL)
+    seams.wrap(variables.UserDefinedClassVariable, "call_function", metaclasses.construct, _CALL)
+    seams.wrap(variables.SuperVariable, "call_method", metaclasses.construct_through_super, _METHOD_CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
     if RELEASE >= (2, 5):
-        seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", objects.guard_hooks, ("self", "guard"))
+        seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", module_hooks.guard_hooks, ("self", "guard"))
     if (2, 5) <= RELEASE < (2, 16):
         seams.wrap(variables.misc.RandomVariable, "call_method", objects.draw, _METHOD_CALL)
     if RELEASE < (2, 16):
@@ -36,7 +36,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     if RELEASE < (2, 7):
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
     if RELEASE < (2, 6):
-        seams.wrap(variables.SuperVariable, "var_getattr", objects.read_through_super, _METHOD_CALL)
+        seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))
     if RELEASE < (2, 5):
         seams.wrap(PyCodegen, "__call__", caches.load_cache, ("self", "value"))
