@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from harness import needs_torch
 
@@ -110,3 +111,39 @@ def test_context_is_set_up_although_nothing_is_trained(same_as_eager):
             output.tag = ctx.factor
 
     same_as_eager(lambda compile: compile(lambda x: Tagging.apply(x, 3))(torch.ones(3).as_subclass(Tagged)))
+
+
+SHARING = {
+    "beside its argument": lambda w: (hidden := w * w, Through.apply(hidden)),
+    "twice": lambda w: (Through.apply(hidden := w * w), Through.apply(Through.apply(hidden))),
+    "two views of it": lambda w: ((passed := Through.apply(w * w))[0], passed[1]),
+    "a view of an input": lambda w: (Through.apply(w)[0],),
+    "in a checkpoint": lambda w: (hidden := w * w, checkpoint(Through.apply, hidden, use_reentrant=False)),
+}
+APART = {
+    "an input": lambda w: (Through.apply(w), w),
+    "alone": lambda w: (Through.apply(w * w)[0],),
+    "computed with": lambda w: (hidden := w * w, Through.apply(hidden) * 3),
+}
+
+
+def gradient_from_all_results(program, make):
+    def case(compile):
+        w = make()
+        sum(result.sum() for result in compile(program)(w)).backward()
+        return w.grad
+
+    return case
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+@each_class
+@pytest.mark.parametrize("program", SHARING.values(), ids=SHARING)
+def test_argument_that_comes_back_keeps_the_backward_among_results_in_its_memory(same_as_eager, make, program):
+    same_as_eager(gradient_from_all_results(program, make), graphs=None)
+
+
+@each_class
+@pytest.mark.parametrize("program", APART.values(), ids=APART)
+def test_argument_that_comes_back_is_otherwise_compiled(same_as_eager, make, program):
+    same_as_eager(gradient_from_all_results(program, make))

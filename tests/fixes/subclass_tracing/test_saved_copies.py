@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from harness import Compiler, assert_same
 
@@ -90,3 +91,16 @@ def test_code_after_weight_clipping_is_compiled():
     compile = Compiler(fullgraph=False)
     assert_same(run(compile), run(eager))
     assert "sin" in compile.graphs[-1].code
+
+
+def test_checkpoint_after_a_write_raises_once_a_later_call_has_written_again():
+    def program(x, w):
+        w.data.mul_(0.5)
+        return checkpoint(lambda x: (x * w).sin(), x, use_reentrant=False).sum()
+
+    compiled, x, w = Compiler()(program), torch.ones(3), Weight(torch.ones(3))
+    compiled(x, w).backward()
+    assert_same(w.grad, torch.full((3,), 0.5).cos())
+    first, _ = compiled(x, w), compiled(x, w)
+    with pytest.raises(RuntimeError, match="dynamo_subclass_fix: a Weight was modified"):
+        first.backward()

@@ -26,6 +26,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
 )
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation, may_be_differentiated_twice
 from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
+from dynamo_subclass_fix.tracing.boundary.function_views import loses_a_backward
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
@@ -187,6 +188,9 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     _gives_operators_both_forms: "custom operators are given both an instance and a plain tensor with its values",
     _returns_a_trained_alias: (
         "the graph writes a value that requires grad to a detached alias of an input, and returns it"
+    ),
+    lambda _, graph: loses_a_backward(graph): (
+        "results share memory through an `autograd.Function` that gives back its argument"
     ),
     _records_a_write_to_viewed_list: "a `_foreach_` function gives a history to a tensor that has views",
     _writes_to_a_list_that_overlaps: "a `_foreach_` function writes to memory that a later item of its lists shares",

@@ -19,7 +19,7 @@ from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved
 from dynamo_subclass_fix.torch_api.frames import is_within
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes, note_writes_of_body
-from dynamo_subclass_fix.torch_api.tensors import base_of, memory_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, memory_of, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
@@ -39,6 +39,7 @@ from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
+from dynamo_subclass_fix.tracing.boundary.function_views import note_views_of_arguments, tell_results_from_arguments
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -49,6 +50,7 @@ from dynamo_subclass_fix.tracing.boundary.old_releases import (
 )
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
+from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.dispatch.plain import layout_of, to_plain
 from dynamo_subclass_fix.tracing.dispatch.torch_function import claimants_among
 from dynamo_subclass_fix.tracing.dispatch.writes import refuse_saving_inference_tensors
@@ -274,7 +276,7 @@ def _call_keeping_instances(
     draws = recomputing.refusing_to_draw(tx) if is_checkpoint and not preserves else contextlib.nullcontext()
     try:
         with _collecting(tx, bodies), scope if is_checkpoint else contextlib.nullcontext(), draws:
-            result = new_tuple([_noting_writes(original, operator, tx, args, kwargs)])
+            result = new_tuple([_noting_what_the_body_does(original, operator, tx, args, kwargs)])
     except RuntimeError as error:
         if not has_met_a_subclass(tx.output) or not is_escaped_alias(error):
             raise
@@ -297,7 +299,7 @@ def _call_keeping_instances(
     return result.items[0]
 
 
-def _noting_writes(
+def _noting_what_the_body_does(
     original: Original, operator: VariableTracker, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     with new_nodes(tx.output.current_tracer.graph) as added:
@@ -305,6 +307,9 @@ def _noting_writes(
     for call in (node for node in added if isinstance(node.target, torch._ops.HigherOrderOperator)):
         if isinstance(body := tx.output.nn_modules.get(str(call.all_input_nodes[0].target)), torch.fx.GraphModule):
             note_writes_of_body(call, body.graph)
+            note_views_of_arguments(call, body.graph)
+        if has_met_a_subclass(tx.output):
+            tell_results_from_arguments(call)
     return result
 
 
@@ -318,7 +323,9 @@ def _refuse_second_run(
     recomputing.refuse_later_write(tx, call)
     given = _tensors_in(new_tuple(args[1:]))
     saved = (fake for fake in map(fake_of, given) if fake.requires_grad and torch.is_grad_enabled())
-    USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in saved})
+    # The compiler keeps the values that this call has written, and eager recomputes with those of the last call.
+    written = (node for node in call.all_input_nodes if times_written(node) or is_written_through_data(tx.output, node))
+    USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in (*saved, *tensors_of(*written))})
     if not is_reentrant:
         refuse_saving_inference_tensors(tx, given)
     else:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
@@ -50,15 +51,23 @@ def _kind_of(tracker: VariableTracker) -> type | None:
     return kind if kind in _MUTABLE else None
 
 
+def _may_be_one_module(pair: Arguments) -> bool:
+    """A layer that Dynamo specialises on has a second tracker once we trace into it."""
+    first, second = pair if type(unwrapped(pair[0])) is variables.UnspecializedNNModuleVariable else pair[::-1]
+    is_inlined = type(unwrapped(first)) is variables.UnspecializedNNModuleVariable
+    return is_inlined and type(second.realize()) is variables.NNModuleVariable
+
+
 def compare_identities(tx: Translator, instruction: Instruction) -> bool:
-    """Dynamo does not guard the answer of `is`, and older releases compare two lists by their items."""
-    if not all(map(_kind_of, tx.stack[-2:])) or not is_ours_to_mend(tx, compare_identities):
+    """Dynamo does not guard the answer of `is`. Older releases compare two lists by their items."""
+    pair = tx.stack[-2:]
+    if not (all(map(_kind_of, pair)) or _may_be_one_module(pair)) or not is_ours_to_mend(tx, compare_identities):
         return False
     first, second = (each.realize() for each in tx.popn(2))
     is_same = first is second
     if not is_same and first.source is not None and second.source is not None:
         is_same = value_in(tx, first.source) is value_in(tx, second.source)
-        text = f"two containers are {'one' if is_same else 'not one'}"
+        text = f"two objects are {'one' if is_same else 'not one'}"
         guard_together([first.source, second.source], lambda a, b: (a is b) == is_same, text)
     tx.push(const(is_same != bool(instruction.argval)))
     return True
