@@ -364,3 +364,35 @@ def test_backward_raises_for_a_table_that_has_shrunk(shape):
     holder.table = torch.randn(shape)
     with pytest.raises(RuntimeError, match="`table`, which a backward reads, changed"):
         loss.backward()
+
+
+def test_override_of_a_frozen_weight_that_a_later_step_saves_must_fire_again():
+    class Halving(torch.nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return result / 2 if func is torch.Tensor.mul else result
+
+    def program(x, w):
+        return checkpoint(lambda w: (w * w + x).sin(), w, use_reentrant=False).sum()
+
+    x, w, compiled = torch.ones(3, requires_grad=True), Halving(torch.ones(3), False), Compiler()(program)
+    compiled(x, w).backward()
+    torch.testing.assert_close(x.grad, torch.full((3,), 1.5).cos())
+    with pytest.raises(RuntimeError, match="`__torch_function__` is off in this backward pass"):
+        compiled(x, w).as_subclass(Halving).backward()
+
+
+def test_reentrant_checkpoint_recomputes_without_the_class_that_detach_drops(same_as_eager):
+    class Transposing(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __matmul__(self, other):
+            return super().__matmul__(other.t())
+
+    def case(compile):
+        w = torch.Tensor._make_subclass(Transposing, torch.randn(3, 3), True)
+        compile(lambda w: checkpoint(lambda x: x @ w, w, use_reentrant=True))(w).sum().backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)

@@ -104,3 +104,30 @@ def test_checkpoint_after_a_write_raises_once_a_later_call_has_written_again():
     first, _ = compiled(x, w), compiled(x, w)
     with pytest.raises(RuntimeError, match="dynamo_subclass_fix: a Weight was modified"):
         first.backward()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("is_written_first", [False, True])
+def test_trained_leaf_with_dispatch_may_be_written_under_no_grad(same_as_eager, is_written_first):
+    def program(x, w):
+        early = x + w
+        with torch.no_grad():
+            w.clamp_(-0.5, 0.5)
+        return (x * w).sin() if is_written_first else early
+
+    def case(compile):
+        x, w = torch.ones(3, requires_grad=True), torch.tensor([-2.0, 0.2, 3.0]).as_subclass(Tagged).requires_grad_()
+        compiled = compile(program)
+        for _ in range(2):
+            compiled(x, w).sum().backward()
+        return w, w.grad, x.grad
+
+    same_as_eager(case)
+
+
+def test_equal_results_have_memory_of_their_own():
+    first, second = Compiler()(lambda w: (w * w, w * w))(Weight(torch.ones(3)))
+    assert first.data_ptr() != second.data_ptr()

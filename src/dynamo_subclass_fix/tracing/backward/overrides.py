@@ -187,12 +187,12 @@ def ask_overrides(
         watcher.guessed.update(set(instances_in([result])) - set(instances_in(given)))
     if backward is None:
         state.class_spreads = state.class_spreads or bool(instances_in([result]))
-        if (
-            body
-            and not is_passed_on
-            and any(fake_of(each).requires_grad for each in leaves([result]) if is_tensor(each))
-        ):
-            body.note_difference(given, function.calls)
+        if body and not is_passed_on:
+            tensors = list(filter(is_tensor, leaves([result])))
+            if any(fake_of(each).requires_grad for each in tensors):
+                body.note_difference(given, function.calls)
+            else:  # A later step may save what it computes from them.
+                body.altered += [each.as_proxy().node for each in tensors]
     elif not is_passed_on:
         backward.depend_on_dispatch()
     return result

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node, is_function_node
+from dynamo_subclass_fix.torch_api.copies import copied_by
 from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.targets import bare_name, targets_of
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
@@ -23,9 +24,6 @@ _NEGATIONS: dict[torch.dtype, Callable[[torch.Tensor], torch.Tensor]] = {
     **dict.fromkeys((torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble), torch.neg),
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), torch.bitwise_not),
 }
-_OVERWRITING = ("copy", "setitem")
-_COPYING = ("clone", "to", "repeat", "pad", "cat", "stack")
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1, "pow": 1}
 
 
 def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
@@ -67,7 +65,7 @@ def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
     nodes = list(module.graph.nodes)
     given, kept = memory_of(*(node for node in nodes if node.op == "placeholder")), saved.memory_saved_by(nodes)
     for node in nodes:
-        operand = _copied_by(node)
+        operand = copied_by(node)
         if operand is None or not memory_of(operand) & given:
             continue
         given |= (memory := memory_of(node, *targets_of(node)) - given)
@@ -75,25 +73,6 @@ def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
             with module.graph.inserting_before(node):
                 node.replace_input_with(operand, _saved_twin(operand))
             module.recompile()
-
-
-def _copied_by(node: Node) -> Node | None:
-    """The operand whose values the step gives unchanged, or writes over a whole tensor."""
-    name, operands = bare_name(node), [each for each in node.all_input_nodes if tensors_of(each)]
-    if name in _NEUTRAL:
-        varying = [each for each in operands if not _is_filled(each)]
-        operands = varying if varying != operands or _NEUTRAL[name] in node.args else []
-    elif name in _OVERWRITING:
-        operands = operands[1:]
-    elif name not in _COPYING:
-        return None
-    fakes = tensors_of(*operands, *(targets_of(node) or [node]))
-    is_alike = len({(fake.dtype, fake.device, str(fake.numel())) for fake in fakes}) == 1
-    return operands[0] if len(operands) == 1 and len(fakes) == 2 and is_alike else None
-
-
-def _is_filled(node: Node) -> bool:
-    return not {"zeros", "ones", "full"}.isdisjoint(bare_name(node).split("_"))
 
 
 def _body_of(call: Node) -> Graph:

@@ -24,7 +24,7 @@ from dynamo_subclass_fix.torch_api.sources import is_in_frame, without_module_sl
 from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, tensor_property, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, is_a, pin, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import stay_frozen
-from dynamo_subclass_fix.tracing.backward.overrides import current_backward
+from dynamo_subclass_fix.tracing.backward.overrides import current_backward, has_dispatch
 from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridden_names
@@ -93,7 +93,8 @@ def depend_on_overrides(tx: Translator, overriding: list[Instance]) -> None:
         return
     for instance in overriding:
         may_unwrap = has_own_torch_function(instance.class_type) and not state_of(tx.output).class_spreads
-        if (may_unwrap or issubclass(instance.class_type, torch.nn.Parameter)) and _is_an_argument(tx, instance):
+        loses_its_class = not has_dispatch(instance) or issubclass(instance.class_type, torch.nn.Parameter)
+        if (may_unwrap or loses_its_class) and _is_an_argument(tx, instance):
             _refuse(f"a {instance.class_type.__name__} is an argument of a reentrant checkpoint, which detaches it")
     state_of(tx.output).assumptions.expect_dispatch(True)
 

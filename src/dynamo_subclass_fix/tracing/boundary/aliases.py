@@ -11,16 +11,14 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.autograd import with_history_of
-from dynamo_subclass_fix.torch_api.targets import bare_name
-from dynamo_subclass_fix.torch_api.tensors import base_of, storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY, with_history_of
+from dynamo_subclass_fix.torch_api.copies import copied_by
+from dynamo_subclass_fix.torch_api.tensors import base_of, is_trained_leaf, memory_of, tensor_property, tensors_of
 from dynamo_subclass_fix.tracing.classes import is_inert_parameter
 
 Result = TypeVar("Result")
 #: Quantised weights override these, and torch calls them on an input only where the graph says so.
 MOVES = frozenset(("to", "cpu", "cuda", "xpu"))
-_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
-_COPIES = ("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "cat", "repeat")
 _as_subclass = Tensor.as_subclass
 
 
@@ -58,7 +56,7 @@ def inputs_behind_operands(graph: Graph) -> set[Node]:
     operators = (node for node in graph.nodes if is_custom_operator(node.target))
     waiting, seen = [operand for node in operators for operand in node.all_input_nodes], set[Node]()
     while waiting:
-        if _may_be_dropped(node := waiting.pop()) and (source := node.all_input_nodes[0]) not in seen:
+        if (source := _original_of(waiting.pop())) is not None and source not in seen:
             seen.add(source)
             waiting.append(source)
     return {node for node in seen if node.op == "placeholder"}
@@ -68,13 +66,11 @@ def is_custom_operator(target: object) -> bool:
     return isinstance(target, (OpOverload, OpOverloadPacket)) and not str(target).startswith(("aten.", "prims."))
 
 
-def _may_be_dropped(node: Node) -> bool:
-    results, given = tensors_of(node), tensors_of(*node.all_input_nodes[:1])
-    if len(results) != 1 or len(given) != 1:
-        return False
-    name = bare_name(node)
-    is_neutral = name in _ARITHMETIC and any(type(each) in (int, float) and each in (0, 1) for each in node.args)
-    return is_neutral or name in _COPIES or bool(storages_of(results[0]) & storages_of(given[0]))
+def _original_of(node: Node) -> Node | None:
+    """What it is a view or a mere copy of."""
+    first = next(iter(node.all_input_nodes), None)
+    is_view = first is not None and len(tensors_of(node, first)) == 2 and memory_of(node) & memory_of(first)
+    return first if is_view else copied_by(node)
 
 
 def alias_of(instance: Tensor, is_likeness: bool) -> Tensor:
@@ -112,7 +108,11 @@ class Aliases:
             aliases[place] = alias_of(inputs[place], is_likeness)
         for place in self._written:
             # After a write, a view takes its history from its base, and so would pass by a leaf that is a view itself.
-            if (alias := aliases[place]).requires_grad and not tensor_property(base_of(alias), "requires_grad"):
+            is_passed_by = (alias := aliases[place]).requires_grad and not tensor_property(
+                base_of(alias), "requires_grad"
+            )
+            # Autograd lets no function with several results mark a view as written.
+            if is_passed_by or (MARKS_WRITTEN_INPUTS_DIRTY and is_trained_leaf(inputs[place])):
                 own = with_history_of(alias, alias)
                 aliases[place] = _like(inputs[place], _as_subclass(own, Likeness)) if type(alias) is Likeness else own
         for place, is_likeness in self._detached:

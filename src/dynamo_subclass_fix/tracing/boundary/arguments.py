@@ -33,6 +33,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     with_inference_results,
 )
 from dynamo_subclass_fix.tracing.boundary.linear_algebra import keep_checks
+from dynamo_subclass_fix.tracing.boundary.old_releases import keeping_results_apart
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach, written_inputs
 from dynamo_subclass_fix.tracing.boundary.untrained_views import remake_untrained_views
@@ -159,6 +160,7 @@ def _compile_for(
         save_what_is_computed_from(graph, {*reals, *held}, SavedTensors.of(output))
         save_copies_of_inputs(graph, SavedTensors.of(output))
         compile = _within(functools.partial(compiling_without_autocast, output), compile)
+        compile = _within(functools.partial(keeping_results_apart, graph.graph), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
     if functions:

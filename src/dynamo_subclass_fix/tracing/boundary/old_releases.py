@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from collections.abc import Callable
 
 from torch import Tensor
 from torch._dynamo.variables import VariableTracker, higher_order_ops
+from torch._functorch import config as functorch_config
 from torch.fx import Graph
 
 from dynamo_subclass_fix.patching.seams import Seams
@@ -95,3 +97,10 @@ def loses_a_requires_grad(graph: Graph) -> bool:
     steps = (node for node in graph.nodes if node.op != "placeholder") if RELEASE < (2, 5) else ()
     users = (user for node in steps if any(map(is_such_a_view, tensors_of(node))) for user in node.users)
     return any(map(has_history, tensors_of(*users)))
+
+
+def keeping_results_apart(graph: Graph) -> contextlib.AbstractContextManager[object]:
+    """The compiler of 2.4 computes equal results of a graph with a backward pass once, and returns that twice."""
+    fakes = tensors_of(*list(graph.nodes)[-1].all_input_nodes) if RELEASE < (2, 5) else []
+    may_be_equal = len({(fake.dtype, str(fake.shape)) for fake in fakes}) < len(fakes)
+    return functorch_config.patch(cse=False) if may_be_equal else contextlib.nullcontext()  # type: ignore[attr-defined]
