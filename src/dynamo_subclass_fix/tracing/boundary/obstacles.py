@@ -28,7 +28,7 @@ from dynamo_subclass_fix.tracing.backward.activations import has_watched_activat
 from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
 from dynamo_subclass_fix.tracing.boundary.function_views import loses_a_backward
 from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
-from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad
+from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad, returns_a_written_leaf
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
 from dynamo_subclass_fix.tracing.boundary.written_views import has_untrained_base, peculiarity_of, real_input
@@ -197,5 +197,8 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     _resizes_a_storage: "the graph resizes a tensor's storage",
     _loses_a_version: "the code goes on to read `_version`, and the graph writes to a tensor that it has made",
     lambda _, graph: loses_a_requires_grad(graph): "the graph computes with a view that `no_grad()` has made",
+    lambda output, graph: returns_a_written_leaf(graph, written_inputs(output)): (
+        "the graph writes to a leaf that requires grad, and returns a view of it"
+    ),
     _has_false_view: "a result claims the storage of an input, and holds other tensors",
 }

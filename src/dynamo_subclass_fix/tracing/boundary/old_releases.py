@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 from torch._dynamo.variables import VariableTracker, higher_order_ops
 from torch._functorch import config as functorch_config
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.patching.seams import Seams
+from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_trained_leaf, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_trained_leaf, memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
@@ -104,3 +105,10 @@ def keeping_results_apart(graph: Graph) -> contextlib.AbstractContextManager[obj
     fakes = tensors_of(*list(graph.nodes)[-1].all_input_nodes) if RELEASE < (2, 5) else []
     may_be_equal = len({(fake.dtype, str(fake.shape)) for fake in fakes}) < len(fakes)
     return functorch_config.patch(cse=False) if may_be_equal else contextlib.nullcontext()  # type: ignore[attr-defined]
+
+
+def returns_a_written_leaf(graph: Graph, written: Iterable[Node]) -> bool:
+    """Torch 2.4 gives such an instance's alias the graph's own history, through which a view passes no gradient."""
+    leaves = (node for node in written if MARKS_WRITTEN_INPUTS_DIRTY and any(map(is_trained_leaf, tensors_of(node))))
+    results = (node for node in list(graph.nodes)[-1].all_input_nodes if any(map(has_history, tensors_of(node))))
+    return bool(memory := memory_of(*leaves)) and bool(memory & memory_of(*results))

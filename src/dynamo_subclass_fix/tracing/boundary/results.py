@@ -2,30 +2,52 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-
-def repeated_results(graph: Graph) -> list[tuple[int, int]]:
-    """For a result that is the very object of an earlier one, as after `x.float()`, the positions of both."""
-    firsts: dict[int, int] = {}
-    fakes = [
-        node.meta.get("example_value") if isinstance(node, Node) else None for node in list(graph.nodes)[-1].args[0]
-    ]
-    pairs = [(at, firsts.setdefault(id(fake), at)) for at, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)]
-    return [(at, first) for at, first in pairs if at != first]
+from dynamo_subclass_fix.torch_api.tensors import storages_of
 
 
-def with_repeats(repeats: list[tuple[int, int]], run: Callable[..., Sequence[object]]) -> Callable[..., Any]:
+class Repeat(NamedTuple):
+    """A result in the memory of an earlier one, with the positions of both."""
+
+    position: int
+    first: int
+    #: Whether it is that very object, as after `x.float()`. After `x.detach()` it is not, though Inductor says so.
+    is_same: bool
+
+
+def repeated_results(graph: Graph) -> list[Repeat]:
+    by_fake: dict[int, int] = {}
+    by_memory: dict[object, list[int]] = collections.defaultdict(list)
+    repeats = []
+    for at, node in enumerate(list(graph.nodes)[-1].args[0]):
+        if not isinstance(fake := node.meta.get("example_value") if isinstance(node, Node) else None, torch.Tensor):
+            continue
+        if (first := by_fake.setdefault(id(fake), at)) != at:
+            repeats.append(Repeat(at, first, is_same=True))
+        elif type(fake) is FakeTensor and not fake.requires_grad and fake.layout is torch.strided:
+            sharers = by_memory[frozenset(storages_of(fake)), str((fake.shape, fake.storage_offset()))]
+            repeats += [Repeat(at, each, is_same=False) for each in sharers]
+            sharers.append(at)
+    return repeats
+
+
+def with_repeats(repeats: list[Repeat], run: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
     return functools.partial(_repeating, repeats, run) if repeats else run
 
 
-def _repeating(repeats: list[tuple[int, int]], run: Callable[..., Sequence[object]], *inputs: object) -> list[object]:
+def _repeating(repeats: list[Repeat], run: Callable[..., Sequence[Any]], *inputs: object) -> list[object]:
     results = list(run(*inputs))
-    for position, first in repeats:
-        results[position] = results[first]
+    for position, first, is_same in repeats:
+        if is_same:
+            results[position] = results[first]
+        elif results[position] is results[first]:
+            results[position] = results[first].detach()
     return results

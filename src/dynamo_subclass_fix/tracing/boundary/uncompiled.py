@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from dynamo_subclass_fix.torch_api import refusals
-from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
+from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled, is_checkpoint_node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
@@ -72,6 +72,8 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
     if state and state.inputs and any(map(has_history, tensors_of(*graph.graph.nodes))) and runs_under_hooks(tx):
         # The graph's own steps would save plain aliases, so Dynamo leaves the whole frame to eager.
         refusals.break_graph(Cause.COMPILER_FAILS, reason)
+    if not is_fullgraph(tx) and any(map(has_history, tensors_of(*filter(is_checkpoint_node, graph.graph.nodes)))):
+        refusals.break_graph(Cause.COMPILER_FAILS, reason)  # Without the compiler, its checkpoints would not recompute.
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)

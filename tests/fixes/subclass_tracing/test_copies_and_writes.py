@@ -1,4 +1,4 @@
-"""Eager saves what it has computed from a weight, so the weight may change before backward. So must the compiler."""
+"""Copies stay apart from their originals, and a weight may be written around the passes, as in eager."""
 
 import pytest
 import torch
@@ -131,3 +131,45 @@ def test_trained_leaf_with_dispatch_may_be_written_under_no_grad(same_as_eager, 
 def test_equal_results_have_memory_of_their_own():
     first, second = Compiler()(lambda w: (w * w, w * w))(Weight(torch.ones(3)))
     assert first.data_ptr() != second.data_ptr()
+
+
+def test_detached_result_is_an_object_of_its_own():
+    def program(x, w):
+        hidden = x + 1
+        return hidden, hidden.detach(), w + 1
+
+    hidden, detached, _ = Compiler("inductor")(program)(torch.ones(3), Weight(torch.ones(3), False))
+    assert hidden is not detached
+    assert hidden.data_ptr() == detached.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+def test_view_of_a_written_leaf_passes_its_gradient(same_as_eager):
+    def program(w):
+        with torch.no_grad():
+            w.relu_()
+        return w.as_subclass(torch.Tensor), w * w
+
+    def case(compile):
+        w = torch.randn(3).as_subclass(Tagged).requires_grad_()
+        sum(result.sum() for result in compile(program)(w)).backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+def test_checkpoint_recomputes_in_code_that_the_compiler_cannot_take(same_as_eager):
+    def program(x, w):
+        result = checkpoint(lambda x: (x * w).sin(), x, use_reentrant=False)
+        torch._foreach_mul_([result, result], 2)
+        return result.sum()
+
+    def case(compile):
+        w = Weight(torch.randn(3))
+        loss = compile(program)(torch.ones(3), w)
+        w.data.mul_(2)
+        loss.backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)
