@@ -72,7 +72,7 @@ def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
         if memory & kept:
             with module.graph.inserting_before(node):
                 node.replace_input_with(operand, _saved_twin(operand))
-            module.recompile()
+    module.recompile()
 
 
 def _body_of(call: Node) -> Graph:

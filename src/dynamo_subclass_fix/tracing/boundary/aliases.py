@@ -108,9 +108,8 @@ class Aliases:
             aliases[place] = alias_of(inputs[place], is_likeness)
         for place in self._written:
             # After a write, a view takes its history from its base, and so would pass by a leaf that is a view itself.
-            is_passed_by = (alias := aliases[place]).requires_grad and not tensor_property(
-                base_of(alias), "requires_grad"
-            )
+            alias = aliases[place]
+            is_passed_by = alias.requires_grad and not tensor_property(base_of(alias), "requires_grad")
             # Autograd lets no function with several results mark a view as written.
             if is_passed_by or (MARKS_WRITTEN_INPUTS_DIRTY and is_trained_leaf(inputs[place])):
                 own = with_history_of(alias, alias)

@@ -28,6 +28,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
+from dynamo_subclass_fix.tracing.backward.activations import may_be_differentiated_twice
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
 from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE
 from dynamo_subclass_fix.tracing.boundary.obstacles import known_obstacle
@@ -72,8 +73,10 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
     if state and state.inputs and any(map(has_history, tensors_of(*graph.graph.nodes))) and runs_under_hooks(tx):
         # The graph's own steps would save plain aliases, so Dynamo leaves the whole frame to eager.
         refusals.break_graph(Cause.COMPILER_FAILS, reason)
-    if not is_fullgraph(tx) and any(map(has_history, tensors_of(*filter(is_checkpoint_node, graph.graph.nodes)))):
-        refusals.break_graph(Cause.COMPILER_FAILS, reason)  # Without the compiler, its checkpoints would not recompute.
+    # Its checkpoints would not recompute. But once the frame is skipped, the functions that it calls are compiled.
+    has_checkpoint = any(map(has_history, tensors_of(*filter(is_checkpoint_node, graph.graph.nodes))))
+    if has_checkpoint and not is_fullgraph(tx) and not may_be_differentiated_twice(output, graph.graph):
+        refusals.break_graph(Cause.COMPILER_FAILS, reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)
