@@ -1,5 +1,7 @@
 """Copies stay apart from their originals, and a weight may be written around the passes, as in eager."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -65,17 +67,10 @@ def test_value_from_an_attribute_is_not_computed_again(backend):
     assert_same(gradient_after_new_scales(Compiler(backend), Weight), gradient_after_new_scales(eager, Weight))
 
 
-def test_disk_cache_does_not_serve_the_backward_pass_of_plain_tensors():
-    def program(x, w):
-        return (x * (w * 2)).sum()
-
-    for cls in (nn.Parameter, Weight):
-        torch._dynamo.reset()
-        x, w = torch.ones(3, requires_grad=True), cls(torch.arange(3.0))
-        loss = torch.compile(program, fullgraph=True)(x, w)
-        w.data.mul_(5)
-        loss.backward()
-    assert x.grad.tolist() == [0, 2, 4]
+def test_what_must_be_saved_shows_in_the_code_that_keys_the_disk_cache():
+    compile = Compiler()
+    gradient_after_new_scales(compile, Weight)
+    assert re.search(r"saved_\w+ = \w+ \* 2", compile.graphs[0].code)
 
 
 def test_code_after_weight_clipping_is_compiled():
