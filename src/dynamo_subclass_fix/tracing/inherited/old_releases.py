@@ -31,7 +31,6 @@ def mend_inherited_faults(seams: Seams) -> None:
         precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
     if RELEASE < (2, 14):
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)
-    if RELEASE < (2, 12):
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
     if RELEASE < (2, 7):
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
