@@ -32,7 +32,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     if RELEASE < (2, 14):
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
-    if RELEASE < (2, 7):
+    if RELEASE < (2, 8):
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
     if RELEASE < (2, 6):
         seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
