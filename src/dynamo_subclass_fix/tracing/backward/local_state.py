@@ -123,7 +123,7 @@ def noting_local_state(tx: Translator, roots: Arguments, is_checkpoint: bool) ->
             vars(read.holder).pop("dict_vt", None)
         is_changed = functools.partial(_may_change, tx.output.root_tx, read, read.repeat())
         what = f"a {read.holder.python_type().__name__}" if is_container(read.holder) else f"`{read.key}`"
-        refuse_if(tx, read.holder, is_changed, what if is_checkpoint else "")
+        refuse_if(tx, None, is_changed, what if is_checkpoint else "")
 
 
 def _may_change(root: Translator, read: _Read, found: list[VariableTracker | None]) -> bool:
