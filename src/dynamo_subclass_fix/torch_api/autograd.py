@@ -110,7 +110,12 @@ def forbid_recomputing(node: torch.fx.Node) -> None:
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")
     if "recompute" not in node.meta:
         node.meta["recompute"] = 0 if RELEASE < (2, 5) else checkpoint.CheckpointPolicy.MUST_SAVE
-        node._rename(f"saved_{node.name}")  # The key of AOTAutograd's cache has the code, and not the mark.
+        make_cache_key_differ(node, "saved")
+
+
+def make_cache_key_differ(node: torch.fx.Node, mark: str) -> None:
+    """The key of AOTAutograd's cache has the code of Dynamo's graph, and nothing else of ours."""
+    node._rename(f"{mark}_{node.name}")
 
 
 class _KeepGradient(torch.autograd.Function):

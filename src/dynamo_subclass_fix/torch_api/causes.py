@@ -106,6 +106,11 @@ class Cause(enum.Enum):
         "a backward whose result depends on whether overrides fire, which is known only when `backward()` is called",
         "Compute on `tensor.as_subclass(torch.Tensor)` in the backward",
     )
+    BACKWARD_AUTOCAST = (
+        Topic.SUBCLASS,
+        "under `autocast`, a backward that computes on with a product in full precision, which autocast may lower",
+        "Decorate the function with `torch.amp.custom_fwd` and `custom_bwd`, which settle its precision",
+    )
     GRADIENT_CLASS = (
         Topic.SUBCLASS,
         "a backward or a hook that returns an instance as a gradient, or that tests the class of a wrapper gradient",

@@ -20,6 +20,8 @@ from dynamo_subclass_fix.torch_api.tensors import memory_of
 _IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _IN_PLACE)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE)}
+_PRODUCTS = {"matmul", "rmatmul", "linear", "bilinear", "einsum", "tensordot", "dot", "inner"}
+_PRODUCTS |= {"mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "scaled_dot_product_attention"}
 _WRITTEN_WITHIN = "dynamo_subclass_fix: memory written within"
 _STATISTICS = ("running_mean", "running_var")
 #: The parameters by which torch's functions are told to write, each with those that they then write to.
@@ -33,6 +35,12 @@ def called_name(node: Node) -> str:
 def bare_name(node: Node) -> str:
     """That of its target, without an overload or the underscores of a special or an in-place form."""
     return called_name(node).strip("_")
+
+
+def is_product(node: Node) -> bool:
+    """Such a step needs operands of one dtype, and autocast lowers its precision."""
+    name = bare_name(node)
+    return name in _PRODUCTS or (name.startswith("conv") and not name.startswith("convert"))
 
 
 def is_writing(node: Node) -> bool:

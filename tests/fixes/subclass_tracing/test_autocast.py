@@ -1,4 +1,4 @@
-"""A forward pass under autocast, and a backward pass outside it."""
+"""A forward pass under autocast, and a backward pass outside it or inside."""
 
 import contextlib
 
@@ -70,3 +70,58 @@ def test_own_backward_under_an_autocast_of_the_compiled_code(same_as_eager):
 
 def test_backward_that_needs_autocast_keeps_it(same_as_eager):
     same_as_eager(gradient_of(lambda x, w: MixedProduct.apply(x, w), around_backward=True))
+
+
+def function_with(compute, chooses_its_precision=False):
+    class Function(Product):
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.autocast("cpu", enabled=False) if chooses_its_precision else contextlib.nullcontext():
+                return compute(gradient, *ctx.saved_tensors), None
+
+    return lambda x, w: Function.apply(x, w).sin()
+
+
+def two_dimensions(x, w):
+    with torch.autocast("cpu", enabled=False):
+        return (x @ w).sin()
+
+
+def three_dimensions(x, w):
+    with torch.autocast("cpu", enabled=False):
+        return (x.view(2, 15, 30) @ (x * w).view(2, 30, 15)).sin()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("program", [two_dimensions, three_dimensions, function_with(lambda g, w: (w @ g.T).T)])
+def test_one_graph_serves_a_backward_inside_and_outside(same_as_eager, program, backend):
+    def case(compile):
+        compiled = compile(program)
+        torch.manual_seed(0)
+        return [gradient_of(compiled, around_backward=inside)(lambda same: same) for inside in (True, False, True)]
+
+    same_as_eager(case, backend=backend)
+
+
+def test_backward_that_chooses_its_precision_keeps_it(same_as_eager):
+    program = function_with(lambda gradient, w: gradient @ w.T * 3.3, chooses_its_precision=True)
+    same_as_eager(gradient_of(program, around_backward=True))
+
+
+def test_backward_that_computes_on_with_a_product_runs_eagerly_or_is_checked(same_as_eager):
+    case = gradient_of(function_with(lambda gradient, w: gradient @ w.T * 3.3), around_backward=True)
+    same_as_eager(case, graphs=None)
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match=r"`backward\(\)` is called under `autocast`"):
+        same_as_eager(case)
+
+
+def test_backward_within_an_autocast_of_the_compiled_code(same_as_eager):
+    def program(x, w):
+        with torch.autocast("cpu"):
+            two_dimensions(x, w).sum().backward()
+        return x.grad
+
+    same_as_eager(
+        lambda compile: compile(program)(torch.randn(30, 30, requires_grad=True), Weight(torch.randn(30, 30))), None
+    )

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten
 
 from dynamo_subclass_fix.torch_api.autograd import keeps_graph
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.operators import active_autocasts
 from dynamo_subclass_fix.torch_api.tensors import tensor_property
 
 #: Answers, when backward starts, with what has gone wrong since the forward pass, if anything has.
@@ -83,15 +84,19 @@ class Assumptions:
         self.is_needed = False
         #: Whether overrides fire in the backward pass, for each part of it whose result depends on that.
         self._dispatch: set[bool] = set()
+        self._forbids_autocast = False
         self._latest = threading.local()
 
     def expect_dispatch(self, is_on: bool) -> None:
         self.is_needed = True
         self._dispatch.add(is_on)
 
+    def expect_no_autocast(self) -> None:
+        self.is_needed = self._forbids_autocast = True
+
     def attach(self, results: object) -> None:
         """Have the checks of this call run before any gradient flows back from its results."""
-        checks: list[Check] = [self._check_dispatch]
+        checks: list[Check] = [self._check_dispatch, self._check_autocast]
 
         def check(_: object) -> None:
             for problem in filter(None, (check() for check in checks)):
@@ -110,6 +115,14 @@ class Assumptions:
 
     #: The journal adds a check by assigning to this.
     next = property(None, _add)
+
+    def _check_autocast(self) -> str | None:
+        if not (self._forbids_autocast and active_autocasts()):
+            return None
+        return (
+            "`backward()` is called under `autocast`, but an `autograd.Function`'s backward or a hook was compiled in "
+            "full precision. Call it after the `with` block, or decorate that backward with `torch.amp.custom_bwd`"
+        )
 
     def _check_dispatch(self) -> str | None:
         is_on = torch._C._is_torch_function_enabled()

@@ -1,39 +1,67 @@
-"""Programs leave autocast before they call `backward()`, whereas torch traces that pass within it.
+"""Eager's backward pass is under autocast if `backward()` is called there, whereas torch traces it as the forward pass.
 
-It would then round the gradients of a part that the program has kept in full precision.
+So it is traced without. That matters only to its products in full precision, and these ask when they run.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.autograd import without_autograd_cache
-from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, proved_wrong, restart
-from dynamo_subclass_fix.torch_api.operators import active_autocasts
+from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
+from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward.lookups import watching
-from dynamo_subclass_fix.tracing.state import Scope, has_met_a_subclass
+from dynamo_subclass_fix.tracing.state import Scope, is_ours_by_the_end, state_of
 
 #: Entered while a backward is traced with autocast turned off for it.
 _TURNED_OFF = Note("autocast is turned off", Scope)
 _NEEDS_AUTOCAST = "a backward needs autocast"
+#: Autograd's own formulas multiply with these.
+_PRODUCTS = {getattr(torch.ops.aten, name).default: name for name in ("mm", "bmm", "mv")}
+
+
+class _Caller(threading.local):
+    #: Those around the `backward()` that is running. The compiled pass sees neither them nor a context variable.
+    autocasts: tuple[tuple[str, torch.dtype], ...] = ()
+
+
+_caller = _Caller()
+
+
+def _multiply(name: str, first: Tensor, second: Tensor) -> Tensor:
+    with contextlib.ExitStack() as modes:
+        for device, dtype in _caller.autocasts:
+            modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        return getattr(torch, name)(first, second).float()
+
+
+_PRODUCT = define_operator(
+    "product_in_backward",
+    "(str name, Tensor first, Tensor second) -> Tensor",
+    _multiply,
+    lambda name, first, second: getattr(torch, name)(first, second),
+)
 
 
 @contextlib.contextmanager
 def tracing_without_autocast(tx: Translator) -> Iterator[None]:
     """For the backward of an `autograd.Function`, or a hook."""
-
-    def is_ours() -> bool:
-        return has_met_a_subclass(tx.output)
-
-    is_wanted = active_autocasts() and not has_failed(tx, _NEEDS_AUTOCAST)
-    if not (is_wanted and (is_ours() or proved_wrong(tx, tracing_without_autocast, is_ours))):
+    if not active_autocasts() or has_failed(tx, _NEEDS_AUTOCAST) or not is_ours_by_the_end(tx, _TURNED_OFF):
         yield
         return
     with torch._C._DisableAutocast(), _TURNED_OFF.of(tx.output):
@@ -49,25 +77,81 @@ def trace_again_with_autocast(tx: Translator) -> NoReturn:
     restart(tx, [_NEEDS_AUTOCAST], _NEEDS_AUTOCAST)
 
 
-def compiling_without_autocast(output: OutputGraph) -> contextlib.AbstractContextManager[None]:
-    """For a graph with a backward pass."""
-    config: Any = torch._functorch.config
-    if not active_autocasts() or has_failed(output.root_tx, _NEEDS_AUTOCAST):
-        return contextlib.nullcontext()
-    if not hasattr(config, "backward_pass_autocast"):
-        return _differentiating_without_autocast()
-    is_chosen = config.backward_pass_autocast != "same_as_forward"
-    return contextlib.nullcontext() if is_chosen else config.patch(backward_pass_autocast="off")
+def check_traced_backward(tx: Translator, backward: Graph) -> None:
+    """Under autocast the steps after a product would have its lower precision too, and only the product can ask."""
+    if not is_autocast_turned_off(tx):
+        return
+    depth = 0
+    for node in backward.nodes:
+        depth += {"enter_autocast": 1, "exit_autocast": -1}.get(bare_name(node), 0)
+        is_full = not depth and any(fake.dtype is torch.float32 for fake in tensors_of(node))
+        if is_full and is_product(node) and not (_is_one_product(node) and _is_only_returned(node)):
+            if not is_fullgraph(tx):
+                break_graph(Cause.BACKWARD_AUTOCAST, f"a backward calls `{bare_name(node)}` in full precision")
+            state_of(tx.output).assumptions.expect_no_autocast()
 
 
-@contextlib.contextmanager
-def _differentiating_without_autocast() -> Iterator[None]:
-    """Older releases have no such setting, and so no place for it in the key of their cache."""
-    compiler = threading.current_thread()
+def _is_one_product(node: Node) -> bool:
+    operands = tensors_of(*(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, Node)))
+    return bare_name(node) in ("matmul", "mm", "bmm", "linear") and [each.dim() > 1 for each in operands] == [True] * 2
 
-    def differentiate(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        with torch._C._DisableAutocast() if threading.current_thread() is compiler else contextlib.nullcontext():
-            return original(*args, **kwargs)
 
-    with without_autograd_cache(), watching(torch.autograd, "grad", differentiate):
-        yield
+def _is_only_returned(node: Node) -> bool:
+    computing = (user for user in node.users if user.op != "output")
+    return all(
+        memory_of(user) & memory_of(node) and not is_writing(user) and _is_only_returned(user) for user in computing
+    )
+
+
+def compile_for_any_autocast(
+    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Callable[..., Any], list[Any]]]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """For a graph with a backward pass. `compile` gives the backend's result and AOTAutograd's functions."""
+    is_turned_on = any(bare_name(node) == "enter_autocast" and node.args[2] for node in graph.nodes)
+    is_chosen = getattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward") != "same_as_forward"
+    if not (active_autocasts() or is_turned_on) or is_chosen or has_failed(output.root_tx, _NEEDS_AUTOCAST):
+        return compile()
+    make_cache_key_differ(
+        next(node for node in graph.nodes if node.op.startswith("call_") and node.users), "any_autocast"
+    )
+    with watching(torch.autograd, "grad", functools.partial(_differentiate, threading.current_thread())):
+        compiled, functions = compile()
+    for function in functions:
+        function.backward = staticmethod(_noting_autocasts(function.backward))
+    return compiled, functions
+
+
+def _differentiate(compiler: threading.Thread, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    """Wraps the call by which AOTAutograd records the backward pass."""
+    caller = sys._getframe(2).f_globals.get("__name__", "")  # The frame between is that of the wrap.
+    if threading.current_thread() is not compiler or not caller.startswith("torch._functorch._aot_autograd"):
+        return original(*args, **kwargs)
+    depth = _autocast_depth()
+
+    def record(create: Callable[..., Node], graph: Graph, *args: Any, **kwargs: Any) -> Node:
+        node = create(graph, *args, **kwargs)
+        # A backward that enters `autocast` itself, as with `custom_bwd`, has chosen its precision.
+        is_open = threading.current_thread() is compiler and node.target in _PRODUCTS and _autocast_depth() == depth
+        if is_open and node.all_input_nodes[0].meta["val"].dtype is torch.float32:
+            node.target, node.args = _PRODUCT, (_PRODUCTS[node.target], *node.args)
+        return node
+
+    with torch._C._DisableAutocast(), watching(Graph, "create_node", record):
+        return original(*args, **kwargs)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _noting_autocasts(backward: Callable[..., object]) -> Callable[..., object]:
+    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
+    def run(*args: object) -> object:
+        outer, _caller.autocasts = _caller.autocasts, active_autocasts()
+        try:
+            return backward(*args)
+        finally:
+            _caller.autocasts = outer
+
+    return run

@@ -21,7 +21,7 @@ from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, mode
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import const
-from dynamo_subclass_fix.tracing.backward.autocast import compiling_without_autocast
+from dynamo_subclass_fix.tracing.backward.autocast import compile_for_any_autocast
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
 from dynamo_subclass_fix.tracing.backward.partitioning import save_copies_of_inputs, save_what_is_computed_from
@@ -159,7 +159,7 @@ def _compile_for(
         held = (place for place, each in enumerate(output.graphargs) if is_under_an_instance(output, each.source))
         save_what_is_computed_from(graph, {*reals, *held}, SavedTensors.of(output))
         save_copies_of_inputs(graph, SavedTensors.of(output))
-        compile = _within(functools.partial(compiling_without_autocast, output), compile)
+        compile = functools.partial(compile_for_any_autocast, output, graph.graph, compile)
         compile = _within(functools.partial(keeping_results_apart, graph.graph), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph

@@ -32,7 +32,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.backward import recomputing, reentrant
-from dynamo_subclass_fix.tracing.backward.autocast import tracing_without_autocast
+from dynamo_subclass_fix.tracing.backward.autocast import check_traced_backward, tracing_without_autocast
 from dynamo_subclass_fix.tracing.backward.context_marks import refuse_ignored_marks
 from dynamo_subclass_fix.tracing.backward.local_state import noting_local_state
 from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
@@ -140,6 +140,7 @@ def _trace_body(
                 lambda: original(tx, f, sub_args, sub_kwargs, description, *args, **kwargs),
                 functools.partial(_returned, tracer_name),
             )
+            check_traced_backward(tx, traced[1])
         if description == _AUTOGRAD_FUNCTION:
             used = tensors_of(*(outer.node for outer in traced[2]))
             USED_BY_BACKWARDS.of(tx.output).update({id(fake): fake for fake in used})

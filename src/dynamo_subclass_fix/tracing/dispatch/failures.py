@@ -18,7 +18,7 @@ from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.memory import assigns_data
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_writing, targets_of
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_product, is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import counting_the_write, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 from dynamo_subclass_fix.tracing.backward.autocast import is_autocast_turned_off, trace_again_with_autocast
@@ -33,8 +33,6 @@ _FAIL_FOR_SOME_VALUES = {"cholesky", "inv", "inverse", "pinv", "solve", "lu_fact
 _FAIL_FOR_SOME_VALUES |= {"eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals"}
 _FAIL_FOR_SOME_INDICES = {"embedding", "embedding_bag", "gather", "take", "take_along_dim", "one_hot"}
 _FAIL_FOR_SOME_INDICES |= {"cross_entropy", "nll_loss", "binary_cross_entropy"}
-_NEED_ONE_DTYPE = {"matmul", "rmatmul", "linear", "bilinear", "einsum", "tensordot", "dot", "inner"}
-_NEED_ONE_DTYPE |= {"mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"}
 _SUBTRACTIONS = ("sub", "isub", "rsub", "subtract")
 _NO_WRITES_TO_VALUES = ("requires_grad_", "detach_", "share_memory_")
 _ERRORS_OF_A_KERNEL = ("IndexError", "LookupError", "RuntimeError", "Exception", "BaseException")
@@ -114,8 +112,7 @@ def _catches(frame: Translator) -> bool:
 
 def _mixes_dtypes(node: Node) -> bool:
     """Code for quantised weights tries a product first, and converts if that fails. Fakes accept any dtypes."""
-    name = bare_name(node)
-    if name not in _NEED_ONE_DTYPE and not name.startswith("conv") and not name.endswith("_norm"):
+    if not is_product(node) and not bare_name(node).endswith("_norm"):
         return False
     fakes = tensors_of(*node.all_input_nodes)
     is_cast = all(fake.is_floating_point() and torch.is_autocast_enabled(fake.device.type) for fake in fakes)
