@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from dynamo_subclass_fix.deferred_output import generators
-from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, may_have_effects, under_autocasts
 from dynamo_subclass_fix.torch_api.tensors import times_written
 
 #: An input that the graph changes in place is copied before every call if it has no more elements than this.
@@ -92,8 +92,7 @@ class Rerun:
             if default_device.type != "cpu":
                 modes.enter_context(default_device)
             torch.set_grad_enabled(self._grad_mode)
-            for kind, dtype in self._autocasts:
-                modes.enter_context(torch.autocast(kind, dtype))
+            modes.enter_context(under_autocasts(self._autocasts))
             interpreter = _Interpreter(self._graph, inputs)
             try:
                 interpreter.run(enable_io_processing=False)

@@ -24,7 +24,7 @@ from dynamo_subclass_fix.deferred_output.old_releases import GENERATORS_ARE_LAZY
 from dynamo_subclass_fix.deferred_output.replay import Action, Call, Location, Scratch, replay
 from dynamo_subclass_fix.torch_api.bytecode import emit_call, emit_pop
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.compilation import OUTPUT_CALLS, Note
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, const, pending_writes
 
@@ -88,6 +88,7 @@ class Script:
 
     def _admits(self, tx: Translator, once: bool) -> bool:
         _check_place(tx, once)
+        OUTPUT_CALLS.set(tx.output, OUTPUT_CALLS.of(tx.output) + 1)
         if self.withheld is not None:
             self.withheld += 1
         return self.withheld is None

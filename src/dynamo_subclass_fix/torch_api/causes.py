@@ -216,8 +216,13 @@ class Cause(enum.Enum):
     )
     CACHED_CALL = (
         Topic.SUBCLASS,
-        "a function under `lru_cache` that draws, has effects or takes a tensor, or whose result may be changed",
+        "a function under `lru_cache` that draws, has effects, takes a tensor, or reads what was just changed",
         "Call it before the compiled code, and pass its result in",
+    )
+    GENERATOR = (
+        Topic.SUBCLASS,
+        "up to torch 2.6, a generator that outlives the graph, raises, is used up twice or is dropped within `try`",
+        "Collect its items in a list",
     )
     PYTHON_STATE = (
         Topic.SUBCLASS,

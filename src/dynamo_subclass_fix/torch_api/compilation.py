@@ -58,6 +58,8 @@ class Note(Generic[Value]):
         return value
 
 
+#: How many calls that print, log or warn have been traced.
+OUTPUT_CALLS = Note("output calls", int)
 _FAILURES: Note[set[Hashable]] = Note("failures", set, Lifetime.FRAME)
 
 

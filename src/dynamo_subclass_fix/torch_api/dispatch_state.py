@@ -61,6 +61,24 @@ def has_inlined_modes(output: OutputGraph) -> bool:
     return TRACES_MODES and bool(output.torch_function_mode_stack)
 
 
+def has_own_modes(tx: Translator) -> bool:
+    """Whether the traced code has entered or left one."""
+    return TRACES_MODES and len(tx.symbolic_torch_function_state.mode_stack) != len(tx.output.torch_function_mode_stack)
+
+
+@contextlib.contextmanager
+def modes_around(output: OutputGraph) -> Iterator[None]:
+    """Dynamo takes those that are active around the call off the stack while it traces."""
+    modes = output.torch_function_mode_stack if TRACES_MODES else []
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch._C._pop_torch_function_stack()
+
+
 @contextlib.contextmanager
 def modes_suspended() -> Iterator[None]:
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]

@@ -6,9 +6,10 @@ around a tagged operator. Where it does not, it gives up on any graph that has a
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +61,14 @@ def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     cpu = [("cpu", torch.get_autocast_cpu_dtype())] if torch.is_autocast_cpu_enabled() else []
     cuda = [("cuda", torch.get_autocast_gpu_dtype())] if torch.is_autocast_enabled() else []
     return (*cpu, *cuda)
+
+
+@contextlib.contextmanager
+def under_autocasts(autocasts: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
+    with contextlib.ExitStack() as modes:
+        for kind, dtype in autocasts:
+            modes.enter_context(torch.autocast(kind, dtype))
+        yield
 
 
 def may_have_effects(node: torch.fx.Node) -> bool:

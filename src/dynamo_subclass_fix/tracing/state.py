@@ -17,7 +17,7 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._dynamo.variables import VariableTracker
 from torch.fx import Node
 
-from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.compilation import HAS_ENDED, Note, has_failed, is_fullgraph, proved_wrong, restart
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.memory import forget_false_writes
 from dynamo_subclass_fix.torch_api.sources import chain_of
@@ -130,6 +130,7 @@ def has_met_a_subclass(output: OutputGraph) -> bool:
 #: The functions, as they are written, in which a graph has met an instance, each with weak references to the classes.
 _WITH_INSTANCES = ExactWeakKeyDictionary()
 _ADOPTED = "dynamo_subclass_fix: adopted"
+_WAS_ASKED = Note("was taken for a graph without a subclass", bool)
 
 
 def _as_written(code: CodeType) -> CodeType:
@@ -165,7 +166,17 @@ def is_ours(output: OutputGraph) -> bool:
 
 def is_ours_by_the_end(tx: Translator, topic: object) -> bool:
     """The same, for a subclass that the graph may meet only later."""
-    return is_ours(tx.output) or proved_wrong(tx, topic, lambda: is_ours(tx.output))
+    if is_ours(tx.output) or has_failed(tx, _WAS_ASKED):
+        return True
+    _WAS_ASKED.set(tx.output, True)
+    return proved_wrong(tx, topic, lambda: is_ours(tx.output))
+
+
+def start_over_if_ours(original: Callable[..., None], tx: Translator, *args: object, **kwargs: object) -> None:
+    """Wraps each call. A wrong answer above means a second pass, so the first need not go on to the end."""
+    if _WAS_ASKED.peek(tx.output) and has_met_a_subclass(tx.output):
+        restart(tx, [_WAS_ASKED], "a subclass has appeared")
+    original(tx, *args, **kwargs)
 
 
 def is_ours_to_mend(tx: Translator, topic: object) -> bool:

@@ -42,7 +42,7 @@ from dynamo_subclass_fix.tracing.inherited.old_releases import mend_inherited_fa
 from dynamo_subclass_fix.tracing.old_releases import mend_old_releases
 from dynamo_subclass_fix.tracing.python import hooks
 from dynamo_subclass_fix.tracing.python.builtin_calls import refuse_ordering
-from dynamo_subclass_fix.tracing.state import clean_up
+from dynamo_subclass_fix.tracing.state import clean_up, start_over_if_ours
 from dynamo_subclass_fix.tracing.wrappers.overrides import keep_dispatch_disabled
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -62,6 +62,7 @@ def install(seams: Seams) -> None:
     seams.wrap(OutputGraph, "register_attr_or_module", inputs.register_attribute, ("self", "target"))
     mend_old_releases(seams)
     mend_inherited_faults(seams)
+    seams.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", start_over_if_ours, ("self", "fn"))
 
     for special, slots in _SUBSCRIPT_SLOTS.items():
         for slot in filter(vars(TensorVariable).__contains__, slots):

@@ -20,13 +20,13 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart
-from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator, under_autocasts
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
 from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
-from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.state import Scope, is_ours_by_the_end, state_of
+from dynamo_subclass_fix.tracing.watching import watching
 
 #: Entered while a backward is traced with autocast turned off for it.
 _TURNED_OFF = Note("autocast is turned off", Scope)
@@ -44,10 +44,8 @@ _caller = _Caller()
 
 
 def _multiply(name: str, first: Tensor, second: Tensor) -> Tensor:
-    with contextlib.ExitStack() as modes:
-        for device, dtype in _caller.autocasts:
-            modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        return getattr(torch, name)(first, second).float()
+    with under_autocasts(_caller.autocasts):  # Autocast would keep its copy of a leaf for later steps.
+        return getattr(torch, name)(first.detach(), second.detach()).float()
 
 
 _PRODUCT = define_operator(

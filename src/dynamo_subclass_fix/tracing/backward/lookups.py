@@ -25,7 +25,6 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 
-from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -49,6 +48,7 @@ from dynamo_subclass_fix.tracing.boundary.journal import assume
 from dynamo_subclass_fix.tracing.classes import find_in_mro
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import follows_an_instance, is_under_an_instance
+from dynamo_subclass_fix.tracing.watching import watching
 
 #: Where the backward that is being traced has had Dynamo examine a value for the first time.
 _CURRENT: Note[set[Source] | None] = Note("lookups of this backward", lambda: None)
@@ -76,17 +76,6 @@ def noting_lookups(tx: Translator, context: VariableTracker | None) -> Iterator[
     finally:
         _CURRENT.set(tx.output, outer)
     _ALL.of(tx.output).update({(source, ()): None for source in found - captured})
-
-
-@contextlib.contextmanager
-def watching(owner: object, name: str, wrapper: Callable[..., object]) -> Iterator[None]:
-    watch = Seams()  # It would slow down all other tracing if it stayed.
-    watch.wrap(owner, name, wrapper)
-    watch.commit()
-    try:
-        yield
-    finally:
-        watch.revert()
 
 
 def note_lookup(tx: Translator, source: Source, value: object) -> None:
@@ -129,7 +118,7 @@ def _note_step(original: Callable[[Translator], object], tx: Translator) -> obje
     return outcome
 
 
-def _is_set_behind_its_cell(tx: Translator, name: str, found: VariableTracker) -> bool:
+def is_set_behind_its_cell(tx: Translator, name: str, found: VariableTracker) -> bool:
     """Old releases give a function the value of a variable, and not its cell, until something sets it."""
     root, source = tx.output.root_tx, found.source
     if name in root.f_code.co_freevars and any(
@@ -145,14 +134,18 @@ def cell_of(tx: Translator, name: str) -> VariableTracker | None:
     return cell if "Cell" in type(cell).__name__ else None
 
 
+def source_of_cell(cell: VariableTracker) -> Source | None:
+    """Old releases keep it with the record of the cell's changes."""
+    return cell.source or getattr(vars(cell)[MUTATION_FIELD], "source", None)
+
+
 def _note_cell(tx: Translator, name: str) -> None:
     if (cell := cell_of(tx, name)) is None:
         if not TRACKS_EVERY_CELL:
             found = tx.stack[-1]
-            refuse_if(tx, None, lambda: _is_set_behind_its_cell(tx, name, found))
+            refuse_if(tx, None, lambda: is_set_behind_its_cell(tx, name, found))
         return
-    # Old releases keep the source of a cell with the record of its changes.
-    if (source := cell.source or getattr(vars(cell)[MUTATION_FIELD], "source", None)) is not None:
+    if (source := source_of_cell(cell)) is not None:
         _refuse_if_written(tx, None, lambda: pending_writes(tx, cell).get("cell_contents"))
         if pending_writes(tx, cell):
             _ALL.of(tx.output)[source, ((True, "cell_contents"),)] = None

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import subclass_dispatch_enabled
 from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, targets_of
 from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of, times_written
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator
 from dynamo_subclass_fix.tracing.backward import reentrant
 from dynamo_subclass_fix.tracing.backward.local_state import noting_local_state
-from dynamo_subclass_fix.tracing.backward.lookups import watching
 from dynamo_subclass_fix.tracing.backward.overrides import RECOMPUTED, RecomputedBody, has_dispatch
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors, saves_after
 from dynamo_subclass_fix.tracing.backward.settings import noting_settings
@@ -30,6 +25,7 @@ from dynamo_subclass_fix.tracing.classes import has_own_torch_function, overridd
 from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in
+from dynamo_subclass_fix.tracing.watching import noting_draws
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
 _LAST_WRITES: Note[dict[int, int]] = Note("position of the last write to each storage", dict)
@@ -103,23 +99,6 @@ def refusing_to_draw(tx: Translator) -> Iterator[None]:
     if torch.is_grad_enabled() and any(draws) and is_ours_by_the_end(tx, refusing_to_draw):
         happened = "a checkpoint that does not preserve the state of the generator draws random numbers"
         break_graph(Cause.RECOMPUTED, happened, "Leave `preserve_rng_state` on")
-
-
-@contextlib.contextmanager
-def noting_draws(tx: Translator) -> Iterator[list[bool]]:
-    """For each operator that is traced in here, whether it draws random numbers."""
-    draws: list[bool] = []
-
-    def note(original: Callable[..., object], mode: object, *call: Any, **keywords: Any) -> object:
-        draws.append(mode is tx.output.fake_mode and _draws(*call, **keywords))
-        return original(mode, *call, **keywords)
-
-    with watching(FakeTensorMode, "dispatch", note):
-        yield draws
-
-
-def _draws(operator: object, types: object, args: Args = (), kwargs: Kwargs | None = None) -> bool:
-    return isinstance(operator, OpOverload) and OperatorCall(operator, args, kwargs or {}).draws_random_numbers()
 
 
 def refuse_later_write(tx: Translator, call: Node) -> None:

@@ -21,15 +21,10 @@ from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.tensors import has_history, has_values_of, is_wrapper_class, plain_leaf
 from dynamo_subclass_fix.torch_api.trackers import Translator, const, is_a, is_unrealised, pending_writes, unwrapped
 from dynamo_subclass_fix.tracing.backward.assumptions import Path, Question, likeness_test
-from dynamo_subclass_fix.tracing.backward.local_state import SCALARS, constant_of, differs
-from dynamo_subclass_fix.tracing.backward.lookups import (
-    Places,
-    assume_places_stay,
-    is_stored,
-    receiver_of,
-    refuse_if,
-    watching,
-)
+from dynamo_subclass_fix.tracing.backward.local_state import SCALARS, differs
+from dynamo_subclass_fix.tracing.backward.lookups import Places, assume_places_stay, is_stored, receiver_of, refuse_if
+from dynamo_subclass_fix.tracing.python.contents import constant_of
+from dynamo_subclass_fix.tracing.watching import watching
 
 _PLACES: Note[Places] = Note("settings of checkpoints", dict)
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -25,8 +25,8 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unrealised_value,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.backward.local_state import constant_of
 from dynamo_subclass_fix.tracing.classes import find_in_mro
+from dynamo_subclass_fix.tracing.python.contents import constant_of
 from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass, is_under_an_instance
 from dynamo_subclass_fix.tracing.trackers import Instance

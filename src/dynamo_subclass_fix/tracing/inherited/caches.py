@@ -1,80 +1,120 @@
-"""Dynamo traces through `functools.lru_cache`, so each call runs the body that eager runs once."""
+"""Dynamo traces through `functools.lru_cache`, so each call runs the body that eager runs once.
+
+Where it can, the graph takes the cache's own result as an input instead, and asks the cache for it before each call.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._dynamo.code_context import code_context
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
 from torch.fx import Node
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.refusals import break_graph
-from dynamo_subclass_fix.torch_api.sources import cache_around
-from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
-from dynamo_subclass_fix.torch_api.tensors import is_trained_leaf, memory_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, is_a, pending_writes, unwrapped
-from dynamo_subclass_fix.tracing.backward.local_state import is_container, items_in, made_within_reach, outliving
-from dynamo_subclass_fix.tracing.backward.lookups import watching
-from dynamo_subclass_fix.tracing.backward.recomputing import noting_draws
+from dynamo_subclass_fix.torch_api.dispatch_state import has_own_modes
+from dynamo_subclass_fix.torch_api.refusals import Unmatchable, break_graph, summary_of
+from dynamo_subclass_fix.torch_api.sources import cache_around, is_in_frame
+from dynamo_subclass_fix.torch_api.tensors import times_written
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Original,
+    Translator,
+    is_a,
+    pending_writes,
+    unwrapped,
+)
 from dynamo_subclass_fix.tracing.classes import is_from_torch
+from dynamo_subclass_fix.tracing.inherited.cached_bodies import Body
+from dynamo_subclass_fix.tracing.inherited.cached_results import Entry, is_value
+from dynamo_subclass_fix.tracing.python.contents import is_container, items_in, made_within_reach, outliving
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
-from dynamo_subclass_fix.tracing.trackers import fake_of
+from dynamo_subclass_fix.tracing.trackers import leaves
 
-#: Marks a cache for the graphs that follow a break, which would not see that its contents have changed.
-_IS_CHANGED = "dynamo_subclass_fix: is changed"
+
+@dataclasses.dataclass
+class _Record:
+    """What the graphs so far have shown of one cache."""
+
+    #: For the graphs that follow a break, which would not see that its contents have changed.
+    is_changed: bool = False
+    #: Whether a graph runs the body for any size, so that the cache lacks entries which it has in eager.
+    is_bypassed: bool = False
+    first: Entry | None = None
 
 
 def call_cached(
-    original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
-) -> None:
+    original: Original, function: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    cache = cache_around(tx, function)
+    is_cache = cache is not None and not is_from_torch(cache) and cache.cache_info().maxsize != 0
+    if not (is_cache and is_ours_to_mend(tx, call_cached)):
+        return original(function, tx, args, kwargs)
+    body = Body(tx, lambda: original(function, tx, args, kwargs))
+    args = [*getattr(function, "self_args", list)(), *args]
+    given = [each.realize() for each in leaves([*args, *kwargs.values()])]
+    record = code_context.get_context(cache).setdefault(__name__, _Record())
+    if body.effect:
+        _refuse(cache, body.effect)
+    if any(is_a(each, TensorVariable) for each in given) and not is_fullgraph(tx):
+        _refuse(cache, "tells tensors apart by identity")
+    if body.emits_output or body.asks_for_the_compiler or any(map(_is_new_key, given)):
+        return _traced_result(tx, cache, body, record)
+    if body.reads_a_change or has_own_modes(tx):
+        _refuse(cache, "depends on something that the compiled code has changed")
+    if not all(is_value(each) or each.source is not None for each in given):
+        _refuse(cache, "is given an object that the compiled code has made")
+    entry = Entry(tx, cache, args, kwargs)
+    if record.first is None and all(map(is_value, given)):
+        record.first = entry
+    try:
+        if not any(is_a(each, SymNodeVariable) for each in given):
+            return entry.as_input(tx)
+        is_outdated = entry.is_outdated(tx) or (record.first is not None and record.first.is_outdated(tx))
+    except TypeError as error:
+        break_graph(Cause.FAILS_IN_EAGER, f"`{cache.__name__}` fails with {summary_of(error)}")
+    if is_outdated and record.is_bypassed:
+        raise Unmatchable(
+            f"dynamo_subclass_fix: `{cache.__name__}` is cached and would now give other results, but the compiled "
+            f"code has lost the old ones. Call `{cache.__name__}.cache_clear()` when you change what it depends on."
+        )
+    if is_outdated:
+        _refuse(cache, "would now give another result than the one that it has kept")
+    record.is_bypassed = True  # An entry would tie the graph to one size.
+    return _traced_result(tx, cache, body, record)
+
+
+def _refuse(cache: Any, reason: str) -> NoReturn:
+    break_graph(Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {reason}")
+
+
+def _is_new_key(tracker: VariableTracker) -> bool:
+    """Whether it is not known before the call, and so is traced like a key that the cache has not met."""
+    if is_a(tracker, SymNodeVariable):
+        return tracker.sym_num.node.hint is None
+    if is_a(tracker, TensorVariable):
+        return tracker.source is None or not is_in_frame(tracker.source)
+    return is_new_object(tracker) and tracker.python_type().__hash__ is object.__hash__
+
+
+def _traced_result(tx: Translator, cache: Any, body: Body, record: _Record) -> VariableTracker:
     """The graph breaks where running the body again would show."""
-    if (cache := cache_around(tx, callee.realize())) is None or is_from_torch(cache):
-        return original(tx, callee, args, kwargs)
-    effect, operands = _trace_body(tx, lambda: original(tx, callee, args, kwargs))
-    results = list(filter(_is_mutable, made_within_reach(tx, [tx.stack[-1]]).values()))
-    earlier = _contents_of(tx, results, operands)
-    given = [each for each in map(unwrapped, (*args, *kwargs.values())) if is_a(each, TensorVariable)]
+    results = list(filter(_is_mutable, made_within_reach(tx, [body.result]).values()))
+    earlier = _contents_of(tx, results, body.operands)
 
     def is_wrong() -> bool:
-        if not is_ours(tx.output):
-            return False
-        marks = code_context.get_context(cache)
-        if _contents_of(tx, results, operands) != earlier:
-            marks[_IS_CHANGED] = True
-        if effect or _IS_CHANGED in marks or any(is_trained_leaf(fake_of(each)) for each in given):
-            return True
-        return not is_fullgraph(tx) and bool(given or outliving(tx.output.root_tx) & set(map(id, results)))
+        record.is_changed |= _contents_of(tx, results, body.operands) != earlier
+        return record.is_changed or not (is_fullgraph(tx) or outliving(tx.output.root_tx).isdisjoint(map(id, results)))
 
-    if proved_wrong(tx, call_cached, is_wrong) and is_ours_to_mend(tx, call_cached):
-        reason = effect or "what it uses or makes may change"
-        break_graph(Cause.CACHED_CALL, f"`{cache.__name__}` is cached, and {reason}")
-    return None
-
-
-def _trace_body(tx: Translator, trace: Callable[[], None]) -> tuple[str | None, list[Node]]:
-    """Gives a clause that names its effect, if it has one, and the nodes from outside that it computes with."""
-    changed: Arguments = []
-
-    def note_change(check: Callable[..., object], effects: SideEffects, item: VariableTracker) -> object:
-        changed.append(item)
-        return check(effects, item)
-
-    python_draws, graph = len(tx.output.random_calls), tx.output.current_tracer.graph
-    noting_changes = watching(SideEffects, "check_allowed_side_effect", note_change)
-    with new_nodes(graph) as nodes, noting_draws(tx) as draws, noting_changes:
-        trace()
-    own = {node for node in nodes if node.op.startswith("call_")}
-    operands = [each for node in own for each in node.all_input_nodes if each not in own]
-    if any(draws) or len(tx.output.random_calls) > python_draws:
-        return "draws random numbers", operands
-    is_writing = any(each.source is not None for each in changed) or memory_written_by(own) & memory_of(*operands)
-    return "changes something outside it" if is_writing else None, operands
+    if proved_wrong(tx, _traced_result, is_wrong):
+        _refuse(cache, "what it uses or makes may change")
+    return body.result
 
 
 def _is_mutable(tracker: VariableTracker) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from torch._dynamo import variables
+from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.lists import DequeVariable
 
 from dynamo_subclass_fix.patching.seams import Seams
@@ -18,7 +17,8 @@ _METHOD_CALL = ("self", "tx", "name")
 
 
 def mend_inherited_faults(seams: Seams) -> None:
-    seams.wrap(InstructionTranslatorBase, "call_function", caches.call_cached, ("self", "fn", "args", "kwargs"))
+    cached = variables.UserFunctionVariable if RELEASE < (2, 5) else variables.functions.WrapperUserFunctionVariable
+    seams.wrap(cached, "call_function", caches.call_cached, _CALL)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", metaclasses.construct, _CALL)
     seams.wrap(variables.SuperVariable, "call_method", metaclasses.construct_through_super, _METHOD_CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
@@ -34,6 +34,16 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
     if RELEASE < (2, 8):
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
+    if RELEASE < (2, 7):
+        from dynamo_subclass_fix.tracing.inherited import generators  # Later releases lack what it builds on.
+
+        seams.wrap(symbolic_convert.InliningGeneratorInstructionTranslator, "run", generators.put_off, ("self",))
+        seams.wrap(
+            symbolic_convert.InliningInstructionTranslator, "inline_call_", generators.make_generator, ("parent",)
+        )
+        seams.wrap(
+            symbolic_convert.InstructionTranslatorBase, "call_function", generators.pass_generators, ("self", "fn")
+        )
     if RELEASE < (2, 6):
         seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))

@@ -34,6 +34,7 @@ from dynamo_subclass_fix.tracing.backward.overrides import current_backward, not
 from dynamo_subclass_fix.tracing.classes import DEFAULT_DISPATCH, MISSING, find_in_mro
 from dynamo_subclass_fix.tracing.dispatch.plain import run_builtin
 from dynamo_subclass_fix.tracing.dispatch.torch_calls import is_tensors_own
+from dynamo_subclass_fix.tracing.inherited.iteration import next_or_default
 from dynamo_subclass_fix.tracing.python import attributes
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member, is_overridden
 from dynamo_subclass_fix.tracing.python.construction import change_class
@@ -85,7 +86,7 @@ def call_builtin_on(tx: Translator, function: Any, args: Arguments) -> VariableT
         return call_pinned(tx, _product, *args)
     needs_default = function is next and len(args) == 2 and not NEXT_TAKES_A_DEFAULT
     if needs_default and works_on_an_instance(tx) and sequence_items(first.realize()) is None:
-        return call_pinned(tx, _next_or_default, *args)
+        return call_pinned(tx, next_or_default, *args)
     if is_a(first, Class):
         return _on_class(tx, function, first.value, args[1:])
     is_class_assignment = function is setattr and is_a(args[2], Class) and args[1].as_python_constant() == "__class__"
@@ -102,12 +103,6 @@ def _product(factors: Iterable[int]) -> int:
     for factor in factors:
         result = result * factor
     return result
-
-
-def _next_or_default(iterator: Iterator[object], default: object) -> object:
-    for item in iterator:
-        return item
-    return default
 
 
 def _on_instance(tx: Translator, function: object, instance: Instance, rest: Arguments) -> VariableTracker | None:
