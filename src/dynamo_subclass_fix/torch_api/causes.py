@@ -221,7 +221,7 @@ class Cause(enum.Enum):
     )
     GENERATOR = (
         Topic.SUBCLASS,
-        "up to torch 2.6, a generator that outlives the graph, raises, is used up twice or is dropped within `try`",
+        "a generator that outlives the graph or is dropped in `try`; up to 2.6, one that raises or is used up twice",
         "Collect its items in a list",
     )
     PYTHON_STATE = (

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from harness import needs_torch
+
 
 class Weight(torch.nn.Parameter):
     pass
@@ -76,3 +78,36 @@ def test_whole_graph_goes_on_with_the_tensor_that_was_marked_only_if_that_is_rig
         same_as_eager(training(ignore_the_result))
     except torch._dynamo.exc.Unsupported as refusal:
         assert "marks a tensor dirty" in str(refusal)
+
+
+def with_setup(setup):
+    class Double(torch.autograd.Function):
+        forward, setup_context = staticmethod(lambda x: x * 2), staticmethod(setup)
+
+    return lambda w: Double.apply(w)
+
+
+def frozen():
+    return Weight(torch.ones(2), requires_grad=False)
+
+
+@needs_torch(2, 5, "Dynamo passes such a forward a context")
+def test_context_that_no_backward_reads_takes_any_mark(same_result):
+    def setup(ctx, inputs, output):
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(output)
+        ctx.save_for_backward(*inputs)
+        inputs[0].is_trained = ctx.needs_input_grad[0]
+
+    same_result(with_setup(setup), frozen)
+
+
+def test_setup_that_cannot_be_traced_is_not_left_out(same_result):
+    def setup(ctx, inputs, output):
+        torch._dynamo.graph_break()
+        inputs[0].is_seen = True
+
+    same_result(with_setup(setup), frozen, graphs=None)
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        same_result(with_setup(setup), frozen)

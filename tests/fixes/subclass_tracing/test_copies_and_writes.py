@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import Compiler, assert_same
 
 
@@ -47,6 +48,56 @@ def test_copy_outlasts_a_write_to_its_original(are_instances):
         return w.grad
 
     assert_same(gradient(Compiler("inductor")), gradient(eager))
+
+
+def saving(make):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, w, queue):
+            ctx.save_for_backward(make(queue))
+            return w * queue.float()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].float(), None
+
+    return Scale.apply
+
+
+def added_in_place(queue):
+    total = torch.ones_like(queue)
+    total.add_(queue)
+    return total
+
+
+USES_OF_A_BUFFER = {
+    "product": (lambda w, queue: w * (queue * 3), torch.float),
+    "product of a copy": (lambda w, queue: w * (queue.clone() * 3), torch.float),
+    "copy of a row": (lambda w, queue: w * queue.view(3, 1).t().clone(), torch.float),
+    "copy in 8 bits": (lambda w, queue: w * queue.clone().float(), torch.float8_e4m3fn),
+    "copy in a function": (saving(torch.clone), torch.float),
+    "copy in 8 bits in a function": (saving(torch.clone), torch.float8_e4m3fn),
+    "product in a function": (saving(lambda queue: queue * 3), torch.float),
+    "write in a function": (saving(added_in_place), torch.float),
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_A_BUFFER)
+def test_what_eager_saves_outlasts_a_change_of_the_buffer_behind_it(same_as_eager, name):
+    use, dtype = USES_OF_A_BUFFER[name]
+
+    def case(compile):
+        w, queue = Weight(torch.ones(3)), torch.arange(3.0).to(dtype)
+        loss = compile(lambda w, queue: use(w, queue).sum())(w, queue)
+        queue.data.copy_(torch.full((3,), 8.0))
+        loss.backward()
+        return w.grad
+
+    if RELEASE < (2, 5) and "function" in name and dtype is torch.float:  # It seems to save the buffer there too.
+        with pytest.raises(RuntimeError, match="changed between the forward and the backward pass"):
+            case(Compiler("inductor"))
+    else:
+        same_as_eager(case, backend="inductor")
 
 
 def scaled(x, w):

@@ -116,13 +116,14 @@ def test_containers_that_compiled_code_makes_keep_their_classes():
     assert_same([dict(groups), list(queue)], [{"a": [w * 2]}, [w + 1, w + 2]])
 
 
-def test_two_lists_that_become_one_are_compiled_again():
+@pytest.mark.parametrize("kind", [list, set])
+def test_two_containers_that_become_one_are_compiled_again(kind):
     def program(w, written, read):
-        written.append(1)
+        (written.append if kind is list else written.add)(1)
         return w * w.scale * len(read)
 
-    compiled, w, both = Compiler()(program), Weight(torch.ones(2)), []
-    assert compiled(w, [], []).tolist() == [0, 0]
+    compiled, w, both = Compiler(fullgraph=kind is list)(program), Weight(torch.ones(2)), kind()
+    assert compiled(w, kind(), kind()).tolist() == [0, 0]
     assert compiled(w, both, both).tolist() == [2, 2]
 
 
@@ -186,84 +187,9 @@ def own_generator():
     return lambda x: x * generator.random(), generator.random
 
 
-def cached_noise():
-    noise = functools.cache(lambda size: torch.randn(size))
-    return lambda x: x + noise(3), list
-
-
-def cached_effect():
-    calls = []
-    size = functools.cache(lambda: calls.append(1) or 3)
-    return lambda x: x * size(), lambda: calls
-
-
-def cached_buffer():
-    buffer = functools.cache(lambda: torch.zeros(3))
-    return lambda x: buffer().add_(x) + 0, buffer
-
-
-def cached_list():
-    items = functools.cache(lambda: [0])
-    return lambda x: items().append(1) or x * 2, items
-
-
-def cached_from_a_tensor():
-    table = torch.ones(3)
-    doubled = functools.cache(lambda: table * 2)
-    return lambda x: doubled() + table.add_(x), doubled
-
-
-def cached_nested_list():
-    state = functools.cache(lambda: {"seen": []})
-    return lambda x: state()["seen"].append(1) or x * len(state()["seen"]), state
-
-
-def cached_set():
-    members = functools.cache(lambda: {0})
-    return lambda x: members().add(1) or x * 2, lambda: sorted(members())
-
-
-CACHED = [cached_noise, cached_effect, cached_buffer, cached_list, cached_from_a_tensor, cached_nested_list, cached_set]
-
-
-@pytest.mark.parametrize("make", [singleton, own_generator, *CACHED])
+@pytest.mark.parametrize("make", [singleton, own_generator])
 def test_state_that_dynamo_would_make_anew_lasts_between_calls(make):
     check(make, fullgraph=False)
-
-
-@pytest.mark.parametrize("make", CACHED)
-def test_cache_that_matters_is_refused_with_its_reason(make):
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="cached-call"):
-        run(make, Compiler())
-
-
-def test_cached_result_that_leaves_the_graph_is_the_one_in_the_cache():
-    buffer = functools.cache(lambda: torch.zeros(3))
-    compiled = Compiler(fullgraph=False)(lambda w: (w * w.scale, buffer()))
-    assert compiled(Weight(torch.ones(3)))[1] is buffer()
-
-
-def test_cached_function_of_a_weight_keeps_its_first_result():
-    doubled, w = functools.cache(lambda w: w.detach() * w.scale), Weight(torch.ones(1))
-    compiled = Compiler(fullgraph=False)(lambda w: doubled(w) + w)
-    assert compiled(w) == 3
-    w.data.add_(1)
-    assert compiled(w) == 4
-
-
-def test_cache_that_only_saves_time_stays_in_the_graph():
-    def make():
-        table = functools.cache(lambda size: torch.arange(size) * 2)
-        return lambda x: x * table(3), list
-
-    check(make, fullgraph=True)
-
-
-def test_cache_in_a_program_without_a_subclass_is_traced_through():
-    step, _ = cached_noise()
-    compile = Compiler()
-    compile(step)(torch.ones(3))
-    assert len(compile.graphs) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*global hooks")

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Node
 
+from dynamo_subclass_fix.torch_api.autograd import is_function_node
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
-from dynamo_subclass_fix.torch_api.tensors import storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.memory import steps_in_one_memory
 from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 
 _HAS_OWN_BACKWARD: Note[bool] = Note("has its own backward", bool)
@@ -76,13 +77,12 @@ def refuse_instances(gradients: Sequence[object]) -> None:
 
 def is_result_of_a_function(node: Node) -> bool:
     """Whether its gradient goes straight to an `autograd.Function`, which in eager would see that gradient's class."""
-    while node.all_input_nodes and "autograd_function_apply" not in str(node.target):
-        source = node.all_input_nodes[0]
-        is_same = any(storages_of(a) & storages_of(b) for a in tensors_of(node) for b in tensors_of(source))
-        if not (is_same or node.target is operator.getitem):
-            return False
-        node = source
-    return bool(node.all_input_nodes)
+    for step in steps_in_one_memory(node):
+        while step.target is operator.getitem:
+            step = step.all_input_nodes[0]
+        if is_function_node(step):
+            return True
+    return False
 
 
 def _run_on_aliases(

@@ -1,36 +1,40 @@
-"""The compiler may compute a saved value again from an instance, which `.data` may have changed by then."""
+"""The compiler may compute a saved value again from an input, which the program may have changed by then."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node, is_function_node
 from dynamo_subclass_fix.torch_api.copies import copied_by
 from dynamo_subclass_fix.torch_api.memory import written_memory
-from dynamo_subclass_fix.torch_api.targets import bare_name, targets_of
-from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of, tensors_of
+from dynamo_subclass_fix.torch_api.targets import is_product, targets_of
+from dynamo_subclass_fix.torch_api.tensors import has_history, memory_of, storages_of, tensors_of
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
+from dynamo_subclass_fix.tracing.backward.twins import opaque_twin, saved_twin
 from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
 
-_PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm")
-_NEGATIONS: dict[torch.dtype, Callable[[torch.Tensor], torch.Tensor]] = {
-    **dict.fromkeys((torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble), torch.neg),
-    **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), torch.bitwise_not),
-}
 
-
-def save_what_is_computed_from(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
+def save_as_eager_does(module: GraphModule, places: Collection[int], saved: SavedTensors) -> None:
     """The places are those of the instances among the graph's inputs, and of their attributes."""
-    nodes = list(module.graph.nodes)
-    waiting = [node for place, node in enumerate(n for n in nodes if n.op == "placeholder") if place in places]
-    passed = set[Node]()
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    kept = saved.memory_saved_by(module.graph.nodes)
+    # Programs change weights and buffers between the passes. An activation is left out, as that would cost memory.
+    unkept = (node for node in inputs if memory_of(node) - kept and not any(map(has_history, tensors_of(node))))
+    _save_what_is_computed_from(module, list(dict.fromkeys([*(inputs[at] for at in places), *unkept])), saved)
+    for function in filter(is_function_node, module.graph.nodes):
+        _cut_off_saved_values(_body_of(function), memory_of(*inputs))
+    _save_copies_of_inputs(module.graph, saved)
+    module.recompile()
+
+
+def _save_what_is_computed_from(module: GraphModule, waiting: list[Node], saved: SavedTensors) -> None:
+    nodes, passed = list(module.graph.nodes), set[Node]()
     while waiting:
         node = waiting.pop()
         memory = memory_of(node)
@@ -45,6 +49,7 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
                 waiting += [user] if user.all_input_nodes[0] is node else []
             elif tensors_of(user) and not isinstance(user.target, HigherOrderOperator):
                 forbid_recomputing(user)
+                waiting += [user] if copied_by(user) is node and not targets_of(user) else []
     if calls := [node for node in nodes if is_checkpoint_node(node) or node in passed]:
         checkpoints = list(filter(is_checkpoint_node, calls))
         kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node))
@@ -57,12 +62,11 @@ def save_what_is_computed_from(module: GraphModule, places: Collection[int], sav
                 memory = memory_of(result)
                 if memory & kept and sum(bool(storages_of(fake) & memory) for fake in fakes) == 1:
                     _save_result(result)
-    module.recompile()
 
 
-def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
+def _save_copies_of_inputs(graph: Graph, saved: SavedTensors) -> None:
     """Inductor would drop such a step as `queue.clone()`, and save the input, which the program may then change."""
-    nodes = list(module.graph.nodes)
+    nodes = list(graph.nodes)
     given, kept = memory_of(*(node for node in nodes if node.op == "placeholder")), saved.memory_saved_by(nodes)
     for node in nodes:
         operand = copied_by(node)
@@ -70,25 +74,45 @@ def save_copies_of_inputs(module: GraphModule, saved: SavedTensors) -> None:
             continue
         given |= (memory := memory_of(node, *targets_of(node)) - given)
         if memory & kept:
-            with module.graph.inserting_before(node):
-                node.replace_input_with(operand, _saved_twin(operand))
-    module.recompile()
+            with graph.inserting_before(node):
+                node.replace_input_with(operand, saved_twin(operand))
 
 
 def _body_of(call: Node) -> Graph:
     return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
 
 
+def _cut_off_saved_values(body: Graph, given: set[int]) -> None:
+    """What a function's forward computes from an input, and saves, it now computes from a copy."""
+    nodes = list(body.nodes)
+    _results, saved = nodes[-1].args[0]
+    steps = _cheap_steps_to([each for each in tree_leaves(saved) if isinstance(each, Node)])
+    twins: dict[Node, Node] = {}
+    for step in (node for node in nodes if node in steps and not memory_of(node, *targets_of(node)) & given):
+        for operand in (each for each in step.all_input_nodes if memory_of(each) & given):
+            with body.inserting_before(step):
+                twins[operand] = opaque_twin(operand)
+            step.replace_input_with(operand, twins[operand])
+    if twins:
+        body.owning_module.recompile()
+
+
 def _may_be_computed_again(function: Node, memory: set[int]) -> bool:
-    """Whether a result depends on this memory by a way without a product or a custom operator, which never are."""
-    reached, nodes = set[Node](), list(_body_of(function).nodes)
-    for node in nodes:
-        is_start = node.op == "placeholder" and memory_of(node) & memory
-        is_costly = bare_name(node) in _PRODUCTS or is_custom_operator(node.target)
-        if is_start or (not is_costly and not reached.isdisjoint(node.all_input_nodes) and tensors_of(node)):
-            reached.add(node)
-    results, _saved = nodes[-1].args[0]
-    return not reached.isdisjoint(tree_leaves(results))
+    results, _saved = list(_body_of(function).nodes)[-1].args[0]
+    steps = _cheap_steps_to([each for each in tree_leaves(results) if isinstance(each, Node)])
+    return any(node.op == "placeholder" and memory_of(node) & memory for node in steps)
+
+
+def _cheap_steps_to(waiting: list[Node]) -> set[Node]:
+    """The nodes that lead to these without a product or a custom operator, which are never computed again."""
+    steps = set[Node]()
+    while waiting:
+        node = waiting.pop()
+        if node not in steps and tensors_of(node) and not (is_product(node) or is_custom_operator(node.target)):
+            steps.add(node)
+            waiting += node.all_input_nodes
+            waiting += [user for user in node.users if node in targets_of(user)]
+    return steps
 
 
 def _is_passed_whole(argument: Node) -> bool:
@@ -109,21 +133,6 @@ def _save_result(result: Node) -> None:
     """Such a call may be computed again, so a step after it must be saved."""
     users = list(result.users)
     with result.graph.inserting_before(result.next):
-        twin = _saved_twin(result)
+        twin = saved_twin(result)
     for user in users:
         user.replace_input_with(result, twin)
-
-
-def _saved_twin(node: Node) -> Node:
-    """A new node with the same values, which the compiler can neither drop, as it would a `clone`, nor put off."""
-    fake = node.meta.get("example_value")
-    if type(fake) is not FakeTensor or (negate := _NEGATIONS.get(fake.dtype)) is None:
-        return node
-    with torch.no_grad():
-        if str(negate(fake).stride()) != str(fake.stride()):  # Comparing symbols would add guards.
-            return node
-    for _ in range(2):
-        node = node.graph.call_function(negate, (node,))
-        node.meta["example_value"] = fake
-        forbid_recomputing(node)
-    return node

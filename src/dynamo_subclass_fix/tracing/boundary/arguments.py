@@ -24,7 +24,7 @@ from dynamo_subclass_fix.torch_api.trackers import const
 from dynamo_subclass_fix.tracing.backward.autocast import compile_for_any_autocast
 from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward, take_instances_as_gradients
 from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_following
-from dynamo_subclass_fix.tracing.backward.partitioning import save_copies_of_inputs, save_what_is_computed_from
+from dynamo_subclass_fix.tracing.backward.partitioning import save_as_eager_does
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, inputs_behind_operands, is_noticed
 from dynamo_subclass_fix.tracing.boundary.inference import (
@@ -157,8 +157,7 @@ def _compile_for(
     gradientless = inputs_without_a_gradient(graph.graph) if has_backward else []
     if has_backward:
         held = (place for place, each in enumerate(output.graphargs) if is_under_an_instance(output, each.source))
-        save_what_is_computed_from(graph, {*reals, *held}, SavedTensors.of(output))
-        save_copies_of_inputs(graph, SavedTensors.of(output))
+        save_as_eager_does(graph, {*reals, *held}, SavedTensors.of(output))
         compile = functools.partial(compile_for_any_autocast, output, graph.graph, compile)
         compile = _within(functools.partial(keeping_results_apart, graph.graph), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()

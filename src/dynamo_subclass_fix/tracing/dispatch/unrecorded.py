@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, TupleVariable, VariableTracker
-from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from dynamo_subclass_fix.torch_api.autograd import is_function_node
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, trace_or_restart
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import memory_written_by, new_nodes
 from dynamo_subclass_fix.torch_api.tensors import storages_of
@@ -21,6 +19,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Original,
     Translator,
     call_pinned,
+    const,
     is_a,
     new_tuple,
     pinned,
@@ -76,11 +75,21 @@ def _set_up_context(function: Any, tx: Translator, args: Arguments, kwargs: Keyw
     if is_from_torch(cls.setup_context) or not is_ours_by_the_end(tx, _set_up_context):
         return
 
-    def trace() -> VariableTracker:
-        bound = inspect.signature(cls.forward).bind(*args, **kwargs)
-        bound.apply_defaults()
-        inputs = new_tuple(each if is_a(each, VariableTracker) else pinned(tx, each) for each in bound.args)
-        return call_pinned(tx, cls.setup_context, AutogradFunctionContextVariable.create(tx), inputs, result)
+    bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    inputs = [each if is_a(each, VariableTracker) else pinned(tx, each) for each in bound.args]
+    needs = tuple(is_a(each := unwrapped(given), TensorVariable) and fake_of(each).requires_grad for given in inputs)
+    context = call_pinned(tx, _UnreadContext, const(needs))
+    call_pinned(tx, cls.setup_context, context, new_tuple(inputs), result)
 
-    if trace_or_restart(tx, cls.setup_context, trace) is None and not is_fullgraph(tx):
-        break_graph(Cause.CONTEXT_MARK, f"`setup_context` of {cls.__name__} cannot be traced", "Allow the graph break")
+
+class _UnreadContext:
+    """No backward will read it, so it takes the marks that Dynamo's own refuses."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+
+    def _ignore(self, *values: object) -> None:
+        return None
+
+    save_for_backward = save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = _ignore

@@ -9,10 +9,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+from torch import Tensor
 from torch._dynamo.code_context import code_context
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
@@ -73,8 +76,11 @@ def call_cached(
     entry = Entry(tx, cache, args, kwargs)
     if record.first is None and all(map(is_value, given)):
         record.first = entry
+    sizes = [each for each in given if is_a(each, SymNodeVariable)]
     try:
-        if not any(is_a(each, SymNodeVariable) for each in given):
+        if not sizes or not _depends_only_on(sizes, body):
+            for size in sizes:
+                size.evaluate_expr(tx.output)
             return entry.as_input(tx)
         is_outdated = entry.is_outdated(tx) or (record.first is not None and record.first.is_outdated(tx))
     except TypeError as error:
@@ -88,6 +94,19 @@ def call_cached(
         _refuse(cache, "would now give another result than the one that it has kept")
     record.is_bypassed = True  # An entry would tie the graph to one size.
     return _traced_result(tx, cache, body, record)
+
+
+def _depends_only_on(sizes: list[SymNodeVariable], body: Body) -> bool:
+    """Any other input of the graph could change with no guard to tell, so each number among them gets one."""
+    returned = [each.as_proxy().node for each in leaves([body.result]) if is_a(each, SymNodeVariable)]
+    values = [node.meta.get("example_value") for node in (*body.operands, *returned)]
+    if any(isinstance(value, Tensor) for value in values):
+        return False
+    own = free_symbols([size.sym_num for size in sizes])
+    for value in values:
+        if isinstance(value, (torch.SymInt, torch.SymFloat)) and not free_symbols(value) <= own:
+            guard_scalar(value)
+    return True
 
 
 def _refuse(cache: Any, reason: str) -> NoReturn:

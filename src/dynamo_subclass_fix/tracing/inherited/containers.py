@@ -13,7 +13,7 @@ from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import is_from_local_source
-from torch._dynamo.variables import BaseListVariable, ConstDictVariable, VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.lists import DequeVariable
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
@@ -34,6 +34,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unrealised_value,
     unwrapped,
 )
+from dynamo_subclass_fix.tracing.python.contents import is_container
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
@@ -47,7 +48,7 @@ def _kind_of(tracker: VariableTracker) -> type | None:
     if is_unrealised(tracker):
         kind = type(unrealised_value(tracker))
     else:
-        kind = tracker.python_type() if is_a(tracker, (BaseListVariable, ConstDictVariable)) else object
+        kind = tracker.python_type() if is_container(tracker) else object
     return kind if kind in _MUTABLE else None
 
 

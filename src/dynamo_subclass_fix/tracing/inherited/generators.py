@@ -13,10 +13,8 @@ from torch._dynamo.exc import ObservedException, Unsupported
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.lists import ListIteratorVariable
 
-from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import has_failed, is_fullgraph, proved_wrong, restart, site_of
 from dynamo_subclass_fix.torch_api.frames import frames_of
-from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import (
     MUTATION_FIELD,
     Arguments,
@@ -31,14 +29,13 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.inherited.iteration import STEP_BY_STEP, contains, next_or_default
+from dynamo_subclass_fix.tracing.inherited.unfinished import IS_UNFINISHED, cleans_up, refuse_generator
 from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 
 _UNTRACEABLE = "has a step that cannot be traced"
 _RAISES = "raises an error or returns a value"
-_OUTLIVES = "is left unfinished"
 _IS_READ_AHEAD = "is used in a way that would run it too early"
 _TAKE_ALL_AT_ONCE = (itertools.product, itertools.combinations, itertools.permutations)
-_CLEANING_UP = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
 
 
 class _Items(list[VariableTracker]):
@@ -56,7 +53,7 @@ class _Items(list[VariableTracker]):
         """Run the body until it yields or ends."""
         body, count = self.body, len(self)
         if body.output.should_exit:
-            self.give_up(_OUTLIVES)
+            self.give_up(IS_UNFINISHED)
         self.is_started, body.parent = True, body.output.current_tx
         body.strict_checks_fn = body.parent.strict_checks_fn
         body.step = lambda: type(body).step(body) and len(self) == count
@@ -126,7 +123,7 @@ class Generator(ListIteratorVariable):
 
     def reconstruct(self, codegen: PyCodegen) -> None:
         if self.ready or not self.ready.is_finished:
-            self.ready.give_up(_OUTLIVES)
+            self.ready.give_up(IS_UNFINISHED)
         ListIteratorVariable([]).reconstruct(codegen)
 
 
@@ -138,18 +135,13 @@ def put_off(original: Callable[[Any], None], body: Any) -> None:
     items = _Items(body, functools.partial(original, body))
     if has_failed(body, (items.site, _UNTRACEABLE)):
         original(body)  # It breaks the graph with a better reason.
-    for reason in (_UNTRACEABLE, _RAISES, _OUTLIVES, _IS_READ_AHEAD):
+    for reason in (_UNTRACEABLE, _RAISES, IS_UNFINISHED, _IS_READ_AHEAD):
         if has_failed(body, (items.site, reason)):
-            _refuse(body, reason)
-    cleans_up = any(step.opname in _CLEANING_UP for step in body.instructions)  # Python does that when it drops it.
-    if cleans_up and proved_wrong(body, _OUTLIVES, lambda: items.is_started and not items.is_finished):
-        _refuse(body, _OUTLIVES)
+            refuse_generator(body.f_code, reason)
+    if cleans_up(body.f_code) and proved_wrong(body, IS_UNFINISHED, lambda: items.is_started and not items.is_finished):
+        refuse_generator(body.f_code, IS_UNFINISHED)
     body.generated_items, body.symbolic_result = items, const(None)
     return None
-
-
-def _refuse(body: Translator, reason: str) -> NoReturn:
-    break_graph(Cause.GENERATOR, f"the generator `{body.f_code.co_name}` {reason}")
 
 
 def make_generator(original: Original, *args: object) -> VariableTracker:

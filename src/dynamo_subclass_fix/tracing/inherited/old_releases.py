@@ -10,7 +10,7 @@ from torch._dynamo.variables.lists import DequeVariable
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.tracing.inherited import caches, containers, metaclasses, module_hooks, objects
+from dynamo_subclass_fix.tracing.inherited import caches, containers, metaclasses, module_hooks, objects, unfinished
 
 _CALL = ("self", "tx", "args", "kwargs")
 _METHOD_CALL = ("self", "tx", "name")
@@ -34,7 +34,10 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
     if RELEASE < (2, 8):
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
-    if RELEASE < (2, 7):
+    if RELEASE >= (2, 7):
+        maker = vars(variables.functions)["LocalGeneratorFunctionVariable"]
+        seams.wrap(maker, "call_function", unfinished.make_finishing, _CALL)
+    else:
         from dynamo_subclass_fix.tracing.inherited import generators  # Later releases lack what it builds on.
 
         seams.wrap(symbolic_convert.InliningGeneratorInstructionTranslator, "run", generators.put_off, ("self",))

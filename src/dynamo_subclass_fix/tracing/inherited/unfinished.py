@@ -1,0 +1,52 @@
+"""From torch 2.7, Dynamo runs a generator that outlives the graph to its end, and may forget one that is dropped."""
+
+from __future__ import annotations
+
+import dis
+import types
+from typing import Any, NoReturn
+
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import VariableTracker
+
+from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
+from dynamo_subclass_fix.torch_api.refusals import break_graph
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator
+from dynamo_subclass_fix.tracing.python.contents import outliving
+from dynamo_subclass_fix.tracing.state import is_ours
+
+IS_UNFINISHED = "is left unfinished"
+_CLEANING_UP = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
+
+
+def cleans_up(code: types.CodeType) -> bool:
+    """Whether a generator may run on when Python drops it."""
+    return any(step.opname in _CLEANING_UP for step in dis.get_instructions(code))
+
+
+def refuse_generator(code: types.CodeType, reason: str) -> NoReturn:
+    break_graph(Cause.GENERATOR, f"the generator `{code.co_name}` {reason}")
+
+
+def make_finishing(
+    original: Original, function: Any, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Wraps the call of a generator function."""
+    generator: Any = original(function, tx, args, kwargs)
+
+    def is_wrong() -> bool:
+        if not is_ours(tx.output) or _is_finished(generator):
+            return False
+        if id(generator) in outliving(tx.output.root_tx) and not is_fullgraph(tx):
+            return True
+        is_forgotten = not hasattr(OutputGraph, "close_local_generators")
+        return is_forgotten and not generator._is_generator_just_started() and cleans_up(generator.get_code())
+
+    if proved_wrong(tx, make_finishing, is_wrong):
+        refuse_generator(generator.get_code(), IS_UNFINISHED)
+    return generator
+
+
+def _is_finished(generator: Any) -> bool:
+    return (getattr(generator, "_frame_state_finished", None) or generator._is_generator_exhausted)()

@@ -1,0 +1,122 @@
+"""A generator runs when an item is asked for. Up to torch 2.6, Dynamo would run it as soon as it is made."""
+
+import itertools
+
+import pytest
+import torch
+
+from dynamo_subclass_fix.torch_api.release import RELEASE
+from harness import Compiler
+
+
+class Weight(torch.nn.Parameter):
+    scale = 2
+
+
+def weight():
+    return Weight(torch.arange(1.0, 4))
+
+
+def noting(w, log, count=3):
+    for index in range(count):
+        log.append(index)
+        yield w * w.scale * index
+
+
+def variable_changes_first(w, log):
+    factor = 1
+    terms = (w * w.scale * factor for _ in range(2))
+    factor = 10
+    return sum(terms)
+
+
+def consumer_feeds_it(w, log):
+    log.append(1)
+    total = w * w.scale
+    for term in (w * log[-1] for _ in range(3)):
+        log.append(log[-1] + 1)
+        total = total + term
+    return total
+
+
+def steps_alternate(w, log):
+    for index, (first, second) in enumerate(zip(noting(w, log), noting(w, log, 2))):
+        log.append(("consumer", index))
+        w = w + first * second
+    return w
+
+
+def stops_early(w, log):
+    return any(term.dim() for term in noting(w, log)), w * w.scale
+
+
+def takes_a_slice(w, log):
+    return list(itertools.islice(noting(w, log), 1, 2))
+
+
+def has_a_default(w, log):
+    return next(noting(w, log), None), next(noting(w, log, 0), w + 1)
+
+
+def is_never_started(w, log):
+    noting(w, log)
+    return w * w.scale
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        variable_changes_first,
+        consumer_feeds_it,
+        steps_alternate,
+        stops_early,
+        takes_a_slice,
+        has_a_default,
+        is_never_started,
+    ],
+)
+def test_steps_run_in_eagers_order_in_one_graph(same_result, program):
+    same_result(program, weight, list)
+
+
+def cleans_up(w, log):
+    def terms():
+        try:
+            yield w * w.scale
+            yield w
+        finally:
+            log.append("closed")
+
+    return next(terms())
+
+
+def spans_a_break(w, log):
+    factors = [1]
+    terms = (w * factors[-1] for _ in range(3))
+    first = next(terms) * w.scale
+    torch._dynamo.graph_break()
+    factors.append(10)
+    return first + sum(terms)
+
+
+def raises_midway(w, log):
+    def terms():
+        yield w * w.scale
+        raise ValueError
+
+    try:
+        for term in terms():
+            log.append(term)
+    except ValueError:
+        log.append("caught")
+
+
+@pytest.mark.parametrize("program", [cleans_up, spans_a_break, raises_midway])
+def test_generator_that_cannot_be_followed_runs_eagerly(same_result, program):
+    same_result(program, weight, list, graphs=None)
+
+
+@pytest.mark.skipif(RELEASE >= (2, 7), reason="torch runs generators step by step itself")
+def test_unfinished_generator_is_refused_with_its_reason():
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="the generator `noting` is left unfinished"):
+        Compiler()(lambda w: (w * w.scale, noting(w, [])))(weight())
