@@ -91,7 +91,7 @@ def frozen():
     return Weight(torch.ones(2), requires_grad=False)
 
 
-@needs_torch(2, 5, "Dynamo passes such a forward a context")
+@needs_torch(2, 6, "Dynamo passes such a forward a context")
 def test_context_that_no_backward_reads_takes_any_mark(same_result):
     def setup(ctx, inputs, output):
         ctx.set_materialize_grads(False)

@@ -93,7 +93,7 @@ def test_what_eager_saves_outlasts_a_change_of_the_buffer_behind_it(same_as_eage
         loss.backward()
         return w.grad
 
-    if RELEASE < (2, 5) and "function" in name and dtype is torch.float:  # It seems to save the buffer there too.
+    if RELEASE < (2, 6) and "function" in name and dtype is torch.float:  # It seems to save the buffer there too.
         with pytest.raises(RuntimeError, match="changed between the forward and the backward pass"):
             case(Compiler("inductor"))
     else:

@@ -4,6 +4,7 @@ import collections
 import functools
 import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -93,6 +94,15 @@ def test_setter_runs_where_the_program_assigns(name):
 
 def test_operator_in_place_changes_the_container_under_all_its_names():
     check(operators_in_place, fullgraph=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_size_plus_a_tuple_is_a_size(same_result, dynamic):
+    def program(x, w):
+        size = x.shape + (1,)  # noqa: RUF005 - this sum is what is tested
+        return size, x.view(size) * w * w.scale
+
+    same_result(program, lambda: torch.ones(2), lambda: Weight(torch.ones(3)), dynamic=dynamic)
 
 
 def test_equal_lists_are_not_the_same_list():
@@ -185,6 +195,15 @@ def test_property_without_a_setter_raises_where_the_program_assigns():
 def own_generator():
     generator = random.Random(1)
     return lambda x: x * generator.random(), generator.random
+
+
+def test_numpy_draws_from_its_own_generator(same_as_eager):
+    def case(compile):
+        numpy.random.seed(1)
+        program = compile(lambda w: torch.as_tensor(numpy.random.rand(3)) * w * w.scale)
+        return [program(Weight(torch.ones(3))) for _ in range(2)], numpy.random.rand()
+
+    same_as_eager(case, graphs=None)
 
 
 @pytest.mark.parametrize("make", [singleton, own_generator])

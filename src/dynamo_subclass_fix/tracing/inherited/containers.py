@@ -8,13 +8,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import is_from_local_source
 from torch._dynamo.variables import VariableTracker
-from torch._dynamo.variables.lists import DequeVariable
+from torch._dynamo.variables.lists import DequeVariable, SizeVariable, TupleVariable
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -75,7 +76,7 @@ def compare_identities(tx: Translator, instruction: Instruction) -> bool:
 
 
 def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """Older releases answer `|=` or `*=` with a new container."""
+    """Older releases answer `|=` or `*=` with a new container, and a size plus a tuple with a tuple."""
     result, function = original(callee, tx, args, kwargs), callee.fn
     if function in _IN_PLACE and (kind := _kind_of(args[0])):
         target = args[0].realize()
@@ -83,6 +84,9 @@ def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kw
             target.call_method(tx, "clear", [], {})
             target.call_method(tx, "update" if hasattr(kind, "update") else "extend", [result], {})
             return target
+    elif function in (operator.add, operator.iadd) and is_a(args[0], SizeVariable) and type(result) is TupleVariable:
+        is_size = all(each.realize().python_type() in (int, torch.SymInt) for each in result.items)
+        return SizeVariable(list(result.items)) if is_size and is_ours_to_mend(tx, operate) else result
     return result
 
 

@@ -1,10 +1,10 @@
-"""Ordinary objects whose changes Dynamo gets wrong: through a setter, or by a draw from a `random.Random`."""
+"""Ordinary objects whose changes Dynamo gets wrong: through a setter, or by drawing random numbers."""
 
 from __future__ import annotations
 
 import types
 
-from torch._dynamo.variables import DeletedVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables import DeletedVariable, NumpyVariable, UserDefinedObjectVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
@@ -43,3 +43,11 @@ def draw(original: Original, generator: VariableTracker, tx: Translator, name: s
     if generator.source is not None and is_ours_to_mend(tx, draw):
         break_graph(Cause.PYTHON_STATE, f"`{name}` is called on a `random.Random` from outside")
     return original(generator, tx, name, *rest)
+
+
+def draw_with_numpy(original: Original, function: NumpyVariable, tx: Translator, *rest: object) -> VariableTracker:
+    """Dynamo would draw from torch's generator, whatever seed NumPy's has."""
+    origin = getattr(getattr(function.value, "__self__", function.value), "__module__", None)
+    if str(origin).startswith("numpy.random") and is_ours_to_mend(tx, draw_with_numpy):
+        break_graph(Cause.PYTHON_STATE, f"`numpy.random.{function.value.__name__}` is called")
+    return original(function, tx, *rest)

@@ -21,6 +21,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     seams.wrap(cached, "call_function", caches.call_cached, _CALL)
     seams.wrap(variables.UserDefinedClassVariable, "call_function", metaclasses.construct, _CALL)
     seams.wrap(variables.SuperVariable, "call_method", metaclasses.construct_through_super, _METHOD_CALL)
+    seams.wrap(variables.NumpyVariable, "call_function", objects.draw_with_numpy, _CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
     if RELEASE >= (2, 5):
         seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", module_hooks.guard_hooks, ("self", "guard"))
