@@ -47,7 +47,7 @@ def draw(original: Original, generator: VariableTracker, tx: Translator, name: s
 
 def draw_with_numpy(original: Original, function: NumpyVariable, tx: Translator, *rest: object) -> VariableTracker:
     """Dynamo would draw from torch's generator, whatever seed NumPy's has."""
-    origin = getattr(getattr(function.value, "__self__", function.value), "__module__", None)
+    origin = getattr(function.value, "__module__", None) or type(getattr(function.value, "__self__", None)).__module__
     if str(origin).startswith("numpy.random") and is_ours_to_mend(tx, draw_with_numpy):
         break_graph(Cause.PYTHON_STATE, f"`numpy.random.{function.value.__name__}` is called")
     return original(function, tx, *rest)
