@@ -108,7 +108,7 @@ class Cause(enum.Enum):
     )
     BACKWARD_AUTOCAST = (
         Topic.SUBCLASS,
-        "under `autocast`, a backward that computes on with a product in full precision, which autocast may lower",
+        "under `autocast`, a backward that asks whether it is on, or computes on with a product in full precision",
         "Decorate the function with `torch.amp.custom_fwd` and `custom_bwd`, which settle its precision",
     )
     GRADIENT_CLASS = (

@@ -21,10 +21,6 @@ class Refused(exc.Unsupported):
         super().__init__(message)
 
 
-class Unmatchable(RuntimeError):
-    """Earlier compiled calls have left a state from which not even an eager run gives eager's result."""
-
-
 def warn_of_eager_run(subject: type, reason: str) -> None:
     """For code that the compiler has failed on. `watch()` wraps this, so call it through its module."""
     warn_once(subject, reason)

@@ -39,7 +39,7 @@ def bare_name(node: Node) -> str:
 
 def is_product(node: Node) -> bool:
     """Such a step needs operands of one dtype, and autocast lowers its precision."""
-    name = bare_name(node)
+    name = bare_name(node) if node.op.startswith("call_") else ""  # An input is named after what made it.
     return name in _PRODUCTS or (name.startswith("conv") and not name.startswith("convert"))
 
 

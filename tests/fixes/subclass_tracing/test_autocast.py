@@ -125,3 +125,54 @@ def test_backward_within_an_autocast_of_the_compiled_code(same_as_eager):
     same_as_eager(
         lambda compile: compile(program)(torch.randn(30, 30, requires_grad=True), Weight(torch.randn(30, 30))), None
     )
+
+
+class InFullPrecision(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x)
+        return x @ w
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, grad):
+        return None, ctx.saved_tensors[0].t() @ grad
+
+
+def test_backward_inside_autocast_leaves_a_chosen_precision_alone(same_as_eager):
+    def program(x, w):
+        with torch.autocast("cpu"):
+            return InFullPrecision.apply(x, w).sin()
+
+    def case(compile):
+        w = Weight(torch.randn(4, 4))
+        result = compile(program)(torch.randn(3, 4), w)
+        with torch.autocast("cpu"):
+            result.sum().backward()
+        return w.grad
+
+    same_as_eager(case)
+
+
+class Asking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (2 if torch.is_autocast_enabled("cpu") else 1)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_backward_that_asks_is_told_where_it_was_called(same_as_eager, is_inside):
+    def case(compile):
+        w = Weight(torch.ones(2))
+        with torch.autocast("cpu"):
+            loss = compile(lambda w: Asking.apply(w * 1).sum())(w)
+        with torch.autocast("cpu", enabled=is_inside):
+            loss.backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)

@@ -100,39 +100,75 @@ def test_result_outlasts_its_setting_until_the_cache_is_cleared(same_as_eager, m
     same_as_eager(case, graphs=None)
 
 
-def table_of_any_size(compile):
-    settings, w = {"step": 2}, Weight(torch.ones(1))
-    table = functools.cache(lambda size: torch.arange(size) * settings["step"])
-    program = compile(lambda x, w: x * w.scale * table(len(x)), dynamic=True)
-    return lambda size: program(torch.ones(size), w), settings, table
+def tables(compile, step=2, maxsize=None):
+    settings, w = {"step": step}, Weight(torch.ones(1))
+    table = functools.lru_cache(maxsize)(lambda size: torch.arange(size) * settings["step"])
+    program = compile(lambda x, w: x * w.scale * table(len(x) - 1).sum(), dynamic=True)
+    return lambda size: program(torch.ones(size + 1), w), settings, table
 
 
-def test_sizes_share_one_graph(same_as_eager):
-    same_as_eager(lambda compile: list(map(table_of_any_size(compile)[0], range(3, 8))))
-
-
-def test_lost_results_raise_until_the_cache_is_cleared():
-    run, settings, table = table_of_any_size(Compiler(fullgraph=False))
-    assert [run(3).tolist(), run(4).tolist()] == [[0, 4, 8], [0, 4, 8, 12]]
-    settings["step"] = 3
-    with pytest.raises(RuntimeError, match=r"Call `<lambda>.cache_clear\(\)`"):
-        run(4)
-    table.cache_clear()
-    assert run(3).tolist() == [0, 6, 12]
-
-
-FLOAT = pytest.param(2.0, marks=needs_torch(2, 7, "a float has a guard, and so raises as an integer does"))
-
-
-@pytest.mark.parametrize("setting", [FLOAT, torch.tensor(2.0)], ids=["float", "tensor"])
-def test_sizes_do_not_hide_a_setting_that_is_an_input_of_the_graph(same_as_eager, setting):
+def test_sizes_share_one_graph_and_fill_the_cache(same_as_eager):
     def case(compile):
-        settings, w = {"step": setting}, Weight(torch.ones(1))
-        table = functools.cache(lambda size: torch.arange(size) * settings["step"])
-        program = compile(lambda x, w: x * w.scale * table(len(x)), dynamic=True)
-        results = [program(torch.ones(3), w)]
-        settings["step"] = setting + 1
-        return *results, program(torch.ones(3), w), program(torch.ones(4), w)
+        run, _, table = tables(compile)
+        return list(map(run, range(3, 8))), table.cache_info().currsize
+
+    same_as_eager(case)
+
+
+@pytest.mark.parametrize("step", [2, 2.0, torch.tensor(2.0)], ids=["integer", "float", "tensor"])
+@pytest.mark.parametrize("maxsize", [None, 1])
+def test_each_size_keeps_its_result_for_as_long_as_in_eager(same_as_eager, step, maxsize):
+    def case(compile):
+        run, settings, table = tables(compile, step, maxsize)
+        results = [run(3), run(4)]
+        settings["step"] = step + 1
+        results += [run(4), run(3), run(5)]
+        table.cache_clear()
+        return *results, run(4)
+
+    same_as_eager(case, graphs=None)
+
+
+def test_write_to_a_cached_tensor_shows_for_its_size(same_as_eager):
+    def case(compile):
+        run, _, table = tables(compile)
+        results = [run(3), run(4)]
+        table(4).add_(1)
+        return *results, run(4), run(3)
+
+    same_as_eager(case, graphs=None)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.diagonal = Weight(torch.randn(3, 3)), 0
+
+    def forward(self, x):
+        return mask_of(self, len(x)) @ x @ self.weight
+
+
+@functools.lru_cache
+def mask_of(layer, size):
+    return torch.ones(size, size).tril(layer.diagonal)
+
+
+@needs_torch(2, 5, "each module has its own graph")
+def test_objects_share_one_graph(same_as_eager):
+    def case(compile):
+        program = compile(lambda layer: layer(torch.ones(3, 3)))
+        return [program(Layer()) for _ in range(10)]
+
+    same_as_eager(case)
+
+
+def test_each_object_keeps_its_result(same_as_eager):
+    def case(compile):
+        layers, x = [Layer(), Layer()], torch.ones(3, 3)
+        programs = list(map(compile, layers))
+        results = [program(x) for program in programs]
+        layers[1].diagonal = 1
+        return results, [program(x) for program in programs]
 
     same_as_eager(case, graphs=None)
 

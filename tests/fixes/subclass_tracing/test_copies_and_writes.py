@@ -100,6 +100,123 @@ def test_what_eager_saves_outlasts_a_change_of_the_buffer_behind_it(same_as_eage
         same_as_eager(case, backend="inductor")
 
 
+class KeepOperand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(w.clone())
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_copy_that_only_the_backward_needs_is_made_in_the_forward_pass(same_as_eager, backend):
+    def case(compile):
+        x, w = torch.ones(3, requires_grad=True), Weight(torch.ones(3), requires_grad=False)
+        result = compile(lambda x, w: KeepOperand.apply(x, w))(x, w)
+        w.data.mul_(0.5)
+        result.sum().backward()
+        return x.grad
+
+    same_as_eager(case, backend=backend)
+
+
+def test_batch_norm_may_run_twice_before_one_backward(same_as_eager):
+    def case(compile):
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        model[0].weight = Weight(model[0].weight.data)
+        compiled = compile(model)
+        (compiled(torch.randn(4, 3)) * compiled(torch.randn(4, 3))).sum().backward()
+        return model[0].weight.grad, model[1].weight.grad, model[1].running_mean
+
+    same_as_eager(case)
+
+
+def test_result_between_two_checkpoints_may_be_overwritten_through_data(same_as_eager):
+    def program(w):
+        hidden = checkpoint(torch.exp, w, use_reentrant=False)
+        with torch.no_grad():
+            return hidden, checkpoint(lambda x: x @ w, hidden, use_reentrant=False)
+
+    def case(compile):
+        w = Weight(torch.randn(3, 3))
+        hidden, _ = compile(program)(w)
+        hidden.data.zero_()
+        hidden.sum().backward()
+        return w.grad
+
+    same_as_eager(case)
+
+
+def test_data_keeps_the_history_of_a_write_beside_its_own_data(same_result):
+    def program(w, factor):
+        data = w.data
+        data.mul_(factor)
+        return data, data.data
+
+    same_result(program, lambda: Weight(torch.ones(2)), lambda: torch.randn(2, requires_grad=True), graphs=None)
+
+
+def test_write_to_a_list_counts_before_the_instance_appears(same_as_eager):
+    def program(alias, w):
+        torch._foreach_mul_([alias], 2)
+        return [w]
+
+    def case(compile):
+        w = Weight(torch.ones(2), requires_grad=False)
+        return compile(program)(w.detach(), w), w._version > 0
+
+    same_as_eager(case, graphs=None)
+
+
+class Remember(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bank):
+        ctx.bank = bank
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.bank[:2] = 7
+        return grad, None
+
+
+def test_tensor_that_both_passes_write_to_is_right_or_refused(same_as_eager):
+    def program(w, bank):
+        result = Remember.apply(w * 1, bank)
+        bank[:1] = 1
+        return result
+
+    def case(compile):
+        bank = torch.zeros(3)
+        compile(program)(Weight(torch.ones(3)), bank).sum().backward()
+        return bank
+
+    same_as_eager(case, graphs=None)
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        case(Compiler())
+
+
+@pytest.mark.skipif(RELEASE != (2, 6), reason="earlier releases reuse no saved memory, and later ones raise")
+def test_retained_graph_gets_no_cached_pass_that_overwrites_what_is_saved(same_as_eager):
+    def program(x, w):
+        return (x @ w).sin()
+
+    def case(compile):
+        x, w = torch.randn(3, 4, requires_grad=True), Weight(torch.randn(4, 4))
+        compile(program)(x, w).sum().backward()
+        torch._dynamo.reset()
+        result = compile(program)(x, w)
+        result[0].sum().backward(retain_graph=True)
+        result[1].sum().backward()
+        return w.grad
+
+    same_as_eager(case, graphs=2, backend="inductor")
+
+
 def scaled(x, w):
     return (x * (w.scales * 2)).sum() + w.sum()
 

@@ -1,5 +1,6 @@
-"""A generator runs when an item is asked for. Up to torch 2.6, Dynamo would run it as soon as it is made."""
+"""A generator runs, and an iterator moves, when an item is asked for. Dynamo would often read ahead."""
 
+import collections
 import itertools
 
 import pytest
@@ -63,9 +64,59 @@ def is_never_started(w, log):
     return w * w.scale
 
 
+def extends_from_the_last(w, log):
+    log.append(w * w.scale)
+    log.extend(log[-1] * 2 for _ in range(2))
+    log += (log[-1] * 3 for _ in range(2))
+
+
+def extends_a_deque(w, log):
+    recent = collections.deque([w * w.scale])
+    recent.extend(recent[-1] * 2 for _ in range(2))
+    return list(recent)
+
+
+def updates_from_the_last(w, log):
+    table = {0: w * w.scale}
+    table.update((index, table.get(index - 1, w) * 2) for index in (1, 2))
+    return table
+
+
+def continues_an_iterator(w, log):
+    terms = iter([w * w.scale * index for index in range(7)])
+    return list(itertools.islice(terms, 2)), list(zip(range(2), terms)), next(terms), list(terms), list(terms)
+
+
+def takes_pairs(w, log):
+    terms = iter([w * w.scale * index for index in range(4)])
+    return list(zip(terms, terms))
+
+
+def loops_over_a_growing_list(w, log):
+    log.append(w * w.scale)
+    for term in log:
+        if len(log) < 3:
+            log.append(term * 2)
+
+
+def writes_ahead_of_a_loop(w, log):
+    terms = [w * w.scale, w + 0, w + 0]
+    for index, term in enumerate(terms):
+        if index < 2:
+            terms[index + 1] = term * 2
+    return terms
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        extends_from_the_last,
+        extends_a_deque,
+        updates_from_the_last,
+        continues_an_iterator,
+        takes_pairs,
+        loops_over_a_growing_list,
+        writes_ahead_of_a_loop,
         variable_changes_first,
         consumer_feeds_it,
         steps_alternate,
@@ -87,7 +138,8 @@ def cleans_up(w, log):
         finally:
             log.append("closed")
 
-    return next(terms())
+    first = next(terms())
+    return first * len(log)
 
 
 def spans_a_break(w, log):

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
@@ -62,8 +63,21 @@ def tracing_without_autocast(tx: Translator) -> Iterator[None]:
     if not active_autocasts() or has_failed(tx, _NEEDS_AUTOCAST) or not is_ours_by_the_end(tx, _TURNED_OFF):
         yield
         return
-    with torch._C._DisableAutocast(), _TURNED_OFF.of(tx.output):
+    noting_questions = watching(TorchInGraphFunctionVariable, "call_function", _note_question)
+    with torch._C._DisableAutocast(), _TURNED_OFF.of(tx.output), noting_questions:
         yield
+
+
+def _note_question(original: Callable[..., object], function: Any, tx: Translator, *rest: object) -> object:
+    if "autocast" in (name := getattr(function.value, "__name__", "")) and name.endswith("_enabled"):
+        _depend_on_autocast(tx, f"a backward calls `{name}`")
+    return original(function, tx, *rest)
+
+
+def _depend_on_autocast(tx: Translator, happened: str) -> None:
+    if not is_fullgraph(tx):
+        break_graph(Cause.BACKWARD_AUTOCAST, happened)
+    state_of(tx.output).assumptions.expect_no_autocast()
 
 
 def is_autocast_turned_off(tx: Translator) -> bool:
@@ -84,9 +98,7 @@ def check_traced_backward(tx: Translator, backward: Graph) -> None:
         depth += {"enter_autocast": 1, "exit_autocast": -1}.get(bare_name(node), 0)
         is_full = not depth and any(fake.dtype is torch.float32 for fake in tensors_of(node))
         if is_full and is_product(node) and not (_is_one_product(node) and _is_only_returned(node)):
-            if not is_fullgraph(tx):
-                break_graph(Cause.BACKWARD_AUTOCAST, f"a backward calls `{bare_name(node)}` in full precision")
-            state_of(tx.output).assumptions.expect_no_autocast()
+            _depend_on_autocast(tx, f"a backward calls `{bare_name(node)}` in full precision")
 
 
 def _is_one_product(node: Node) -> bool:
@@ -148,7 +160,8 @@ def _noting_autocasts(backward: Callable[..., object]) -> Callable[..., object]:
     def run(*args: object) -> object:
         outer, _caller.autocasts = _caller.autocasts, active_autocasts()
         try:
-            return backward(*args)
+            with torch._C._DisableAutocast():  # A backend that runs operators one by one would be subject to it.
+                return backward(*args)
         finally:
             _caller.autocasts = outer
 

@@ -55,7 +55,8 @@ def _save_what_is_computed_from(module: GraphModule, waiting: list[Node], saved:
         kept = saved.memory_saved_by(node for node in nodes if not is_checkpoint_node(node))
         kept |= written_memory(module.graph)
         given = (each for call in checkpoints for each in call.all_input_nodes)
-        kept |= memory_of(*(each for each in given if not _is_passed_whole(each)))
+        # The first checkpoint's backward would read such a result, which the program can write to if it is returned.
+        kept |= memory_of(*(each for each in given if not _is_passed_whole(each) or nodes[-1] in each.users))
         for call in calls:
             fakes = tensors_of(call, *call.all_input_nodes)
             for result in _results_of(call):

@@ -185,7 +185,10 @@ def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
 
 
 def _held_by(step: Any) -> Iterator[Tensor]:
-    for name in _saved_names(step.__class__):
+    names = _saved_names(step.__class__)
+    if getattr(step, "_saved_training", False):  # Such a batch norm never reads its statistics again.
+        names = [name for name in names if not name.startswith("_saved_running_")]
+    for name in names:
         with contextlib.suppress(RuntimeError):  # It has changed in place, which eager's backward refuses too.
             held = getattr(step, name)
             yield from (part for part in (held if isinstance(held, tuple) else [held]) if isinstance(part, Tensor))

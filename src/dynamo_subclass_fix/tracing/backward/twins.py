@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import effects
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
@@ -17,6 +18,8 @@ _NEGATIONS: dict[torch.dtype, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), torch.bitwise_not),
 }
 _COPY = define_operator("kept_copy", "(Tensor tensor) -> Tensor", torch.clone, torch.clone)
+# The compiler would put off any other operator until the backward pass, if nothing before that needs its result.
+effects._register_effectful_op(_COPY, effects._EffectType.ORDERED)
 torch.library.register_autograd(_COPY, lambda _, gradient: gradient, lib=LIBRARY)
 
 

@@ -33,7 +33,7 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     with_inference_results,
 )
 from dynamo_subclass_fix.tracing.boundary.linear_algebra import keep_checks
-from dynamo_subclass_fix.tracing.boundary.old_releases import keeping_results_apart
+from dynamo_subclass_fix.tracing.boundary.old_releases import keep_retained_pass_off_the_disk, keeping_results_apart
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach, written_inputs
 from dynamo_subclass_fix.tracing.boundary.untrained_views import remake_untrained_views
@@ -162,6 +162,8 @@ def _compile_for(
         compile = _within(functools.partial(keeping_results_apart, graph.graph), compile)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
+    for function in functions:
+        keep_retained_pass_off_the_disk(function)
     if functions:
         compiled = with_detached([place for place in gradientless if place not in operands], compiled)
     if noticed and has_inlined_modes(output):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch._dynamo.variables import VariableTracker, higher_order_ops
 from torch._functorch import config as functorch_config
 from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
+from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY, keeps_graph
 from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_trained_leaf, memory_of, tensors_of
@@ -112,3 +114,19 @@ def returns_a_written_leaf(graph: Graph, written: Iterable[Node]) -> bool:
     leaves = (node for node in written if MARKS_WRITTEN_INPUTS_DIRTY and any(map(is_trained_leaf, tensors_of(node))))
     results = (node for node in list(graph.nodes)[-1].all_input_nodes if any(map(has_history, tensors_of(node))))
     return bool(memory := memory_of(*leaves)) and bool(memory & memory_of(*results))
+
+
+def keep_retained_pass_off_the_disk(function: Any) -> None:
+    """On torch 2.6, Inductor's cache may serve a backward pass that overwrites what a retained graph needs again."""
+    if RELEASE != (2, 6):
+        return
+    backward = function.backward
+
+    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
+    def run(*args: object) -> object:
+        if function.compiled_bw is not None or not keeps_graph():
+            return backward(*args)
+        with importlib.import_module("torch._inductor.config").patch(fx_graph_cache=False, fx_graph_remote_cache=False):
+            return backward(*args)
+
+    function.backward = staticmethod(run)

@@ -179,8 +179,13 @@ def _refuse_writing_backward(tx: Translator, backward: torch.fx.Graph) -> None:
     written = memory_written_by(backward.nodes)
     nodes = tx.output.root_tracer.graph.nodes if written else ()
     is_writing_input = written & memory_of(*(node for node in nodes if node.op in ("placeholder", "get_attr")))
-    if is_writing_input and not is_fullgraph(tx) and is_ours_by_the_end(tx, _refuse_writing_backward):
+    if not is_writing_input or not is_ours_by_the_end(tx, _refuse_writing_backward):
+        return
+    if not is_fullgraph(tx):
         break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor from outside")
+    # The backward pass would write to the forward pass's new values, and not to the input.
+    if proved_wrong(tx, _WRITTEN_INPUTS, lambda: written & memory_written_by(nodes)):
+        break_graph(Cause.WRITE_IN_SUBGRAPH, "a backward writes to a tensor that the compiled code writes to as well")
 
 
 def _refuse_reading_written_inputs(tx: Translator, context: VariableTracker, used: list[torch.Tensor]) -> None:

@@ -93,9 +93,6 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
     try:
         return call_with_room(original, code, *args, **kwargs)
     except Exception as error:
-        for cause in causes_of(error):
-            if isinstance(cause, refusals.Unmatchable):
-                raise RuntimeError(str(cause)) from None
         classes = [cls for each in passes for cls in each.state.classes]
         if not classes and isinstance(error, (InternalTorchDynamoError, TorchRuntimeError)):
             classes = classes_met_before(code) or _classes_given(args)  # Torch alone may not have come this far.

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY
 from dynamo_subclass_fix.torch_api.memory import assigns_data, set_version
-from dynamo_subclass_fix.torch_api.targets import is_writing, targets_of
+from dynamo_subclass_fix.torch_api.targets import bare_name, is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import (
     counters_of,
     has_history,
@@ -43,8 +43,9 @@ Counts = list[tuple[int, list[int]]]
 
 
 def _uncounted(graph: Graph) -> set[int]:
-    """The memory that older releases write to with `tensor[index] = value`, without running that on the fake."""
-    targets = tensors_of(*(node.all_input_nodes[0] for node in graph.nodes if node.target is operator.setitem))
+    """Older releases count no write to a fake by `tensor[index] = value`, or by a `_foreach_` function."""
+    writes = (node for node in graph.nodes if node.target is operator.setitem or bare_name(node).startswith("foreach_"))
+    targets = tensors_of(*(target for node in writes for target in targets_of(node)))
     return set().union(*(storages_of(fake) for fake in targets if not fake.is_inference() and not fake._version))
 
 

@@ -20,7 +20,13 @@ from dynamo_subclass_fix.torch_api.autograd import with_history_of
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_with
-from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, steps_in_one_memory, written_memory
+from dynamo_subclass_fix.torch_api.memory import (
+    assigns_data,
+    cuts_history,
+    is_in_an_input,
+    steps_in_one_memory,
+    written_memory,
+)
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.targets import is_in_place, memory_written_by, targets_of
@@ -292,6 +298,8 @@ def _refuse_overwriting_saved(tx: Translator, instance: VariableTracker, alias: 
     def overwrites_saved() -> bool:
         if not _is_written(alias):
             return False
+        if has_history(alias.meta["example_value"]) and any(map(cuts_history, alias.users)):
+            return True  # The compiler would give the history to neither.
         steps = (step for step in alias.graph.nodes if not is_in_place(step))
         if has_history(node.meta["example_value"]) and memory_written_by(steps) & memory_of(alias):
             return True  # No result needs the steps that made it, so the compiler would put them off until backward.

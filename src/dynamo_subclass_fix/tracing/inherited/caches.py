@@ -1,11 +1,11 @@
 """Dynamo traces through `functools.lru_cache`, so each call runs the body that eager runs once.
 
-Where it can, the graph takes the cache's own result as an input instead, and asks the cache for it before each call.
+The graph takes the cache's own result as an input instead. That would need a graph for each size or object among the
+arguments, so with those it keeps the body, and a guard checks that the cache agrees.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.dispatch_state import has_own_modes
-from dynamo_subclass_fix.torch_api.refusals import Unmatchable, break_graph, summary_of
+from dynamo_subclass_fix.torch_api.refusals import break_graph, summary_of
 from dynamo_subclass_fix.torch_api.sources import cache_around, is_in_frame
 from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -34,22 +34,14 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.classes import is_from_torch
 from dynamo_subclass_fix.tracing.inherited.cached_bodies import Body
-from dynamo_subclass_fix.tracing.inherited.cached_results import Entry, is_value
+from dynamo_subclass_fix.tracing.inherited.cached_results import CacheCall
 from dynamo_subclass_fix.tracing.python.contents import is_container, items_in, made_within_reach, outliving
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 from dynamo_subclass_fix.tracing.trackers import leaves
 
-
-@dataclasses.dataclass
-class _Record:
-    """What the graphs so far have shown of one cache."""
-
-    #: For the graphs that follow a break, which would not see that its contents have changed.
-    is_changed: bool = False
-    #: Whether a graph runs the body for any size, so that the cache lacks entries which it has in eager.
-    is_bypassed: bool = False
-    first: Entry | None = None
+#: A note on a cache, for the graphs that follow a break, which would not see that its contents have changed.
+_IS_CHANGED = "dynamo_subclass_fix: its contents are changed"
 
 
 def call_cached(
@@ -62,47 +54,35 @@ def call_cached(
     body = Body(tx, lambda: original(function, tx, args, kwargs))
     args = [*getattr(function, "self_args", list)(), *args]
     given = [each.realize() for each in leaves([*args, *kwargs.values()])]
-    record = code_context.get_context(cache).setdefault(__name__, _Record())
     if body.effect:
         _refuse(cache, body.effect)
     if any(is_a(each, TensorVariable) for each in given) and not is_fullgraph(tx):
         _refuse(cache, "tells tensors apart by identity")
     if body.emits_output or body.asks_for_the_compiler or any(map(_is_new_key, given)):
-        return _traced_result(tx, cache, body, record)
+        if _would_show(tx, cache, body):
+            _refuse(cache, "what it uses or makes may change")
+        return body.result
     if body.reads_a_change or has_own_modes(tx):
         _refuse(cache, "depends on something that the compiled code has changed")
-    if not all(is_value(each) or each.source is not None for each in given):
+    if not all(is_a(each, SymNodeVariable) or each.is_python_constant() or each.source for each in given):
         _refuse(cache, "is given an object that the compiled code has made")
-    entry = Entry(tx, cache, args, kwargs)
-    if record.first is None and all(map(is_value, given)):
-        record.first = entry
-    sizes = [each for each in given if is_a(each, SymNodeVariable)]
+    call = CacheCall(tx, cache, args, kwargs)
+    is_general = bool(call.sources) and all(map(is_in_frame, call.sources)) and _depends_only_on(given, body)
     try:
-        if not sizes or not _depends_only_on(sizes, body):
-            for size in sizes:
-                size.evaluate_expr(tx.output)
-            return entry.as_input(tx)
-        is_outdated = entry.is_outdated(tx) or (record.first is not None and record.first.is_outdated(tx))
+        if is_general and not _would_show(tx, cache, body) and call.guard_agreement(tx):
+            return body.result
+        return call.as_input(tx, given)
     except TypeError as error:
         break_graph(Cause.FAILS_IN_EAGER, f"`{cache.__name__}` fails with {summary_of(error)}")
-    if is_outdated and record.is_bypassed:
-        raise Unmatchable(
-            f"dynamo_subclass_fix: `{cache.__name__}` is cached and would now give other results, but the compiled "
-            f"code has lost the old ones. Call `{cache.__name__}.cache_clear()` when you change what it depends on."
-        )
-    if is_outdated:
-        _refuse(cache, "would now give another result than the one that it has kept")
-    record.is_bypassed = True  # An entry would tie the graph to one size.
-    return _traced_result(tx, cache, body, record)
 
 
-def _depends_only_on(sizes: list[SymNodeVariable], body: Body) -> bool:
+def _depends_only_on(given: Arguments, body: Body) -> bool:
     """Any other input of the graph could change with no guard to tell, so each number among them gets one."""
     returned = [each.as_proxy().node for each in leaves([body.result]) if is_a(each, SymNodeVariable)]
     values = [node.meta.get("example_value") for node in (*body.operands, *returned)]
     if any(isinstance(value, Tensor) for value in values):
         return False
-    own = free_symbols([size.sym_num for size in sizes])
+    own = free_symbols([each.sym_num for each in given if is_a(each, SymNodeVariable)])
     for value in values:
         if isinstance(value, (torch.SymInt, torch.SymFloat)) and not free_symbols(value) <= own:
             guard_scalar(value)
@@ -122,18 +102,18 @@ def _is_new_key(tracker: VariableTracker) -> bool:
     return is_new_object(tracker) and tracker.python_type().__hash__ is object.__hash__
 
 
-def _traced_result(tx: Translator, cache: Any, body: Body, record: _Record) -> VariableTracker:
-    """The graph breaks where running the body again would show."""
+def _would_show(tx: Translator, cache: Any, body: Body) -> bool:
+    """Whether the program could tell that the graph runs the body again."""
     results = list(filter(_is_mutable, made_within_reach(tx, [body.result]).values()))
-    earlier = _contents_of(tx, results, body.operands)
+    earlier, notes = _contents_of(tx, results, body.operands), code_context.get_context(cache)
 
-    def is_wrong() -> bool:
-        record.is_changed |= _contents_of(tx, results, body.operands) != earlier
-        return record.is_changed or not (is_fullgraph(tx) or outliving(tx.output.root_tx).isdisjoint(map(id, results)))
+    def shows() -> bool:
+        if _contents_of(tx, results, body.operands) != earlier:
+            notes[_IS_CHANGED] = True
+        is_kept = not is_fullgraph(tx) and not outliving(tx.output.root_tx).isdisjoint(map(id, results))
+        return _IS_CHANGED in notes or is_kept
 
-    if proved_wrong(tx, _traced_result, is_wrong):
-        _refuse(cache, "what it uses or makes may change")
-    return body.result
+    return proved_wrong(tx, _would_show, shows)
 
 
 def _is_mutable(tracker: VariableTracker) -> bool:

@@ -28,29 +28,19 @@ from dynamo_subclass_fix.torch_api.trackers import (
     Keywords,
     Original,
     Translator,
+    call_pinned,
     const,
     is_a,
-    is_unrealised,
     new_tuple,
-    unrealised_value,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.python.contents import is_container
+from dynamo_subclass_fix.tracing.inherited.iteration import extend
+from dynamo_subclass_fix.tracing.inherited.iterators import is_lazy
+from dynamo_subclass_fix.tracing.python.contents import kind_of
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
-_MUTABLE = (list, set, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 _IN_PLACE = (operator.ior, operator.iand, operator.ixor, operator.isub, operator.imul)
-
-
-def _kind_of(tracker: VariableTracker) -> type | None:
-    """That of a container that can be changed."""
-    tracker = unwrapped(tracker)
-    if is_unrealised(tracker):
-        kind = type(unrealised_value(tracker))
-    else:
-        kind = tracker.python_type() if is_container(tracker) else object
-    return kind if kind in _MUTABLE else None
 
 
 def _may_be_one_module(pair: Arguments) -> bool:
@@ -63,7 +53,7 @@ def _may_be_one_module(pair: Arguments) -> bool:
 def compare_identities(tx: Translator, instruction: Instruction) -> bool:
     """Dynamo does not guard the answer of `is`. Older releases compare two lists by their items."""
     pair = tx.stack[-2:]
-    if not (all(map(_kind_of, pair)) or _may_be_one_module(pair)) or not is_ours_to_mend(tx, compare_identities):
+    if not (all(map(kind_of, pair)) or _may_be_one_module(pair)) or not is_ours_to_mend(tx, compare_identities):
         return False
     first, second = (each.realize() for each in tx.popn(2))
     is_same = first is second
@@ -77,8 +67,12 @@ def compare_identities(tx: Translator, instruction: Instruction) -> bool:
 
 def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Older releases answer `|=` or `*=` with a new container, and a size plus a tuple with a tuple."""
-    result, function = original(callee, tx, args, kwargs), callee.fn
-    if function in _IN_PLACE and (kind := _kind_of(args[0])):
+    function = callee.fn
+    if function is operator.iadd and is_lazy(args[1]) and kind_of(args[0]) and is_ours_to_mend(tx, operate):
+        call_pinned(tx, extend, *args)
+        return args[0]
+    result = original(callee, tx, args, kwargs)
+    if function in _IN_PLACE and (kind := kind_of(args[0])):
         target = args[0].realize()
         if unwrapped(result) is not target and is_ours_to_mend(tx, operate):
             target.call_method(tx, "clear", [], {})
@@ -137,7 +131,7 @@ def guard_changed_apart(output: OutputGraph) -> None:
     """Dynamo guards that two names of one container stay so, and not that two containers stay two."""
     by_kind: dict[type, Arguments] = collections.defaultdict(list)
     for tracker in output.side_effects.id_to_variable.values():
-        if tracker.source is not None and is_from_local_source(tracker.source) and (kind := _kind_of(tracker)):
+        if tracker.source is not None and is_from_local_source(tracker.source) and (kind := kind_of(tracker)):
             by_kind[kind] += [] if is_in_module(tracker.source) else [tracker]
     for kind, trackers in by_kind.items():
         changed = [at for at, each in enumerate(trackers) if is_changed(output.root_tx, each)]

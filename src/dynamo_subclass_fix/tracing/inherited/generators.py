@@ -28,7 +28,8 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.inherited.iteration import STEP_BY_STEP, contains, next_or_default
+from dynamo_subclass_fix.tracing.inherited.iteration import contains, next_or_default
+from dynamo_subclass_fix.tracing.inherited.iterators import step_by_step
 from dynamo_subclass_fix.tracing.inherited.unfinished import IS_UNFINISHED, cleans_up, refuse_generator
 from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 
@@ -137,19 +138,19 @@ def put_off(original: Callable[[Any], None], body: Any) -> None:
         original(body)  # It breaks the graph with a better reason.
     for reason in (_UNTRACEABLE, _RAISES, IS_UNFINISHED, _IS_READ_AHEAD):
         if has_failed(body, (items.site, reason)):
-            refuse_generator(body.f_code, reason)
-    if cleans_up(body.f_code) and proved_wrong(body, IS_UNFINISHED, lambda: items.is_started and not items.is_finished):
-        refuse_generator(body.f_code, IS_UNFINISHED)
+            refuse_generator(body.parent, body.f_code, reason)
     body.generated_items, body.symbolic_result = items, const(None)
     return None
 
 
-def make_generator(original: Original, *args: object) -> VariableTracker:
+def make_generator(original: Original, tx: Translator, *args: object) -> VariableTracker:
     """Wraps the inlining of a call."""
-    result = original(*args)
+    result = original(tx, *args)
     if type(result) is ListIteratorVariable and type(result.items) is _Items:
-        vars(result)["ready"] = vars(result).pop("items")
-        result.__class__ = Generator
+        items = vars(result)["ready"] = vars(result).pop("items")
+        result.__class__, code = Generator, items.body.f_code
+        if cleans_up(code) and proved_wrong(tx, make_generator, lambda: items.is_started and not items.is_finished):
+            refuse_generator(tx, code, IS_UNFINISHED)
     return result
 
 
@@ -168,8 +169,8 @@ def pass_generators(
         return tx.push(args[0])
     if function is next and len(args) == 2:
         return tx.push(call_pinned(tx, next_or_default, *args))
-    if step_by_step := next((ours for theirs, ours in STEP_BY_STEP.items() if theirs == function), None):
-        return original(tx, pinned(tx, step_by_step), args, kwargs)
+    if ours := step_by_step(function):
+        return original(tx, pinned(tx, ours), args, kwargs)
     if getattr(function, "__module__", None) == "itertools" and function not in _TAKE_ALL_AT_ONCE:
         generators[0].ready.give_up(_IS_READ_AHEAD)
     original(tx, callee, args, kwargs)

@@ -21,6 +21,27 @@ def next_or_default(iterator: Iterator[object], default: object) -> object:
     return default
 
 
+def rest_of(iterator: Iterator[object]) -> list[object]:
+    items: list[object] = []
+    extend(items, iterator)
+    return items
+
+
+def extend(target: Any, items: Iterable[object]) -> None:
+    for item in items:
+        target.append(item)
+
+
+def add_each(target: set[object], items: Iterable[object]) -> None:
+    for item in items:
+        target.add(item)
+
+
+def set_each(target: dict[object, object], pairs: Iterable[tuple[object, object]]) -> None:
+    for key, value in pairs:
+        target[key] = value
+
+
 def _any(items: Iterable[object]) -> bool:
     for item in items:  # noqa: SIM110 - this stands in for `any`
         if item:

@@ -10,7 +10,15 @@ from torch._dynamo.variables.lists import DequeVariable
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
 from dynamo_subclass_fix.torch_api.release import RELEASE
-from dynamo_subclass_fix.tracing.inherited import caches, containers, metaclasses, module_hooks, objects, unfinished
+from dynamo_subclass_fix.tracing.inherited import (
+    caches,
+    containers,
+    iterators,
+    metaclasses,
+    module_hooks,
+    objects,
+    unfinished,
+)
 
 _CALL = ("self", "tx", "args", "kwargs")
 _METHOD_CALL = ("self", "tx", "name")
@@ -48,6 +56,7 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(
             symbolic_convert.InstructionTranslatorBase, "call_function", generators.pass_generators, ("self", "fn")
         )
+    seams.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", iterators.read_lazily, ("self", "fn"))
     if RELEASE < (2, 6):
         seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))

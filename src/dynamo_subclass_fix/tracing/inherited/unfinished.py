@@ -1,4 +1,4 @@
-"""From torch 2.7, Dynamo runs a generator that outlives the graph to its end, and may forget one that is dropped."""
+"""From torch 2.7, Dynamo uses up a generator that outlives the graph, and closes a dropped one late or never."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dis
 import types
 from typing import Any, NoReturn
 
-from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.exc import SkipFrame
 from torch._dynamo.variables import VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
@@ -25,8 +25,11 @@ def cleans_up(code: types.CodeType) -> bool:
     return any(step.opname in _CLEANING_UP for step in dis.get_instructions(code))
 
 
-def refuse_generator(code: types.CodeType, reason: str) -> NoReturn:
-    break_graph(Cause.GENERATOR, f"the generator `{code.co_name}` {reason}")
+def refuse_generator(maker: Translator, code: types.CodeType, reason: str) -> NoReturn:
+    happened = f"the generator `{code.co_name}` {reason}"
+    if reason == IS_UNFINISHED and cleans_up(code) and maker is maker.output.root_tx and not is_fullgraph(maker):
+        raise SkipFrame(f"dynamo_subclass_fix: {happened}")  # After a break, the frame would keep it alive to its end.
+    break_graph(Cause.GENERATOR, happened)
 
 
 def make_finishing(
@@ -40,11 +43,10 @@ def make_finishing(
             return False
         if id(generator) in outliving(tx.output.root_tx) and not is_fullgraph(tx):
             return True
-        is_forgotten = not hasattr(OutputGraph, "close_local_generators")
-        return is_forgotten and not generator._is_generator_just_started() and cleans_up(generator.get_code())
+        return cleans_up(generator.get_code())
 
     if proved_wrong(tx, make_finishing, is_wrong):
-        refuse_generator(generator.get_code(), IS_UNFINISHED)
+        refuse_generator(tx, generator.get_code(), IS_UNFINISHED)
     return generator
 
 

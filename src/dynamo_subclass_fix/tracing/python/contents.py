@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import SetVariable
 from torch._dynamo.variables.lists import BaseListVariable
@@ -20,6 +22,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.python.objects import stored_values
 
+_MUTABLE = (list, set, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 _UNKNOWN = object()
 _HELD: Note[set[int]] = Note("ids of what outlives the graph", set)
 
@@ -68,3 +71,13 @@ def outliving(root: Translator) -> set[int]:
         variables = [*root.symbolic_globals.values(), *(() if is_returning else root.symbolic_locals.values())]
         held = _HELD.set(root.output, set(made_within_reach(root, [*root.stack, *variables, *outer])))
     return held
+
+
+def kind_of(tracker: VariableTracker) -> type | None:
+    """That of a container that can be changed."""
+    tracker = unwrapped(tracker)
+    if is_unrealised(tracker):
+        kind = type(unrealised_value(tracker))
+    else:
+        kind = tracker.python_type() if is_container(tracker) else object
+    return kind if kind in _MUTABLE else None

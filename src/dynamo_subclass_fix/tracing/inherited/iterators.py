@@ -1,0 +1,96 @@
+"""Dynamo reads a list or an iterator ahead of its consumer. Where that would show, it is read item by item."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable
+
+from torch._dynamo.variables import ListVariable, VariableTracker
+from torch._dynamo.variables.lists import ListIteratorVariable
+
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
+from dynamo_subclass_fix.torch_api.frames import frames_of
+from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
+    Keywords,
+    Translator,
+    call_pinned,
+    is_a,
+    known_value,
+    pinned,
+    unwrapped,
+)
+from dynamo_subclass_fix.tracing.inherited import iteration
+from dynamo_subclass_fix.tracing.python.contents import kind_of
+from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
+
+#: Each release has only some of these classes.
+_LAZY = ("Generator", "LocalGeneratorObjectVariable", "MapVariable", "FilterVariable")
+_USING_UP = (list, tuple, set, frozenset, dict, sum, sorted, min, max)
+_FILLING: dict[object, Callable[..., object]] = {
+    (list, "extend"): iteration.extend,
+    (collections.deque, "extend"): iteration.extend,
+    (set, "update"): iteration.add_each,
+    (dict, "update"): iteration.set_each,
+    (collections.OrderedDict, "update"): iteration.set_each,
+}
+
+
+def step_by_step(function: object) -> Callable[..., object] | None:
+    return next((ours for theirs, ours in iteration.STEP_BY_STEP.items() if theirs == function), None)
+
+
+def is_lazy(tracker: VariableTracker) -> bool:
+    """Whether asking it for an item runs code of the program's."""
+    kind = type(unwrapped(tracker)).__name__
+    return ("Generator" in kind and "Function" not in kind) or kind in ("MapVariable", "FilterVariable")
+
+
+def _filling_of(method: VariableTracker) -> Callable[..., object] | None:
+    fields = vars(method)
+    name = fields.get("name") or fields.get("method_name")
+    return _FILLING.get((kind_of(fields["obj"]), name)) if "obj" in fields else None
+
+
+def read_lazily(
+    original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
+) -> None:
+    """Wraps each call. In `items.extend(f(items[-1]) for f in steps)`, each step must see the items before it."""
+    is_one_lazy = len(args) == 1 and not kwargs and is_lazy(args[0])
+    if is_one_lazy and (filling := _filling_of(callee)) and is_ours_to_mend(tx, read_lazily):
+        return tx.push(call_pinned(tx, filling, vars(callee)["obj"], *args))
+    given = [each for each in map(unwrapped, args) if is_a(each, (ListIteratorVariable, ListVariable))]
+    function = known_value(callee.realize()) if given else None
+    ours = step_by_step(function) if callable(function) else None
+    if not (ours or function is iter or any(function is each for each in _USING_UP)):
+        return original(tx, callee, args, kwargs)
+    lists = [each for each in given if type(each) is ListVariable]
+    named = [each for each in given if is_a(each, ListIteratorVariable) and not is_lazy(each) and _is_named(tx, each)]
+    if function is iter:
+        original(tx, callee, args, kwargs)
+        if lists and is_a(tx.stack[-1], ListIteratorVariable) and _are_changed_later(tx, lists):
+            tx.stack[-1].items = lists[0].items
+        elif named and tx.stack[-1] is not named[0] and is_ours_to_mend(tx, read_lazily):  # Torch 2.4 copies it.
+            tx.stack[-1] = named[0]
+        return None
+    if (named and is_ours_to_mend(tx, read_lazily)) or (ours and lists and _are_changed_later(tx, lists)):
+        if ours:
+            return original(tx, pinned(tx, ours), args, kwargs)
+        args = [call_pinned(tx, iteration.rest_of, args[0]), *args[1:]] if unwrapped(args[0]) in named else args
+    return original(tx, callee, args, kwargs)
+
+
+def _is_named(tx: Translator, iterator: VariableTracker) -> bool:
+    """Only then can the program see how far it has been read."""
+    return any(each is iterator for frame in frames_of(tx) for each in frame.symbolic_locals.values())
+
+
+def _are_changed_later(tx: Translator, lists: list[ListVariable]) -> bool:
+    before = [list(each.items) for each in lists]
+
+    def are_changed() -> bool:
+        pairs = zip(before, (each.items for each in lists))
+        return any(len(old) != len(new) or any(map(operator.is_not, old, new)) for old, new in pairs)
+
+    return proved_wrong(tx, _are_changed_later, lambda: is_ours(tx.output) and are_changed())
