@@ -88,14 +88,11 @@ def _cut_off_saved_values(body: Graph, given: set[int]) -> None:
     nodes = list(body.nodes)
     _results, saved = nodes[-1].args[0]
     steps = _cheap_steps_to([each for each in tree_leaves(saved) if isinstance(each, Node)])
-    twins: dict[Node, Node] = {}
     for step in (node for node in nodes if node in steps and not memory_of(node, *targets_of(node)) & given):
         for operand in (each for each in step.all_input_nodes if memory_of(each) & given):
             with body.inserting_before(step):
-                twins[operand] = opaque_twin(operand)
-            step.replace_input_with(operand, twins[operand])
-    if twins:
-        body.owning_module.recompile()
+                step.replace_input_with(operand, opaque_twin(operand))
+    body.owning_module.recompile()
 
 
 def _may_be_computed_again(function: Node, memory: set[int]) -> bool:

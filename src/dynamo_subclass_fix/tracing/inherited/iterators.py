@@ -43,8 +43,7 @@ def step_by_step(function: object) -> Callable[..., object] | None:
 
 def is_lazy(tracker: VariableTracker) -> bool:
     """Whether asking it for an item runs code of the program's."""
-    kind = type(unwrapped(tracker)).__name__
-    return ("Generator" in kind and "Function" not in kind) or kind in ("MapVariable", "FilterVariable")
+    return type(unwrapped(tracker)).__name__ in _LAZY
 
 
 def _filling_of(method: VariableTracker) -> Callable[..., object] | None:
