@@ -171,6 +171,21 @@ def test_write_to_a_list_counts_before_the_instance_appears(same_as_eager):
     same_as_eager(case, graphs=None)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_written_input_that_is_returned_takes_no_other_results_place(same_as_eager, backend):
+    def program(w, hidden, count):
+        hidden.mul_(w)
+        return w.cos(), count.add_(1), hidden
+
+    def case(compile):
+        w = Weight(torch.randn(3))
+        results = compile(program)(w, w + 1, torch.zeros(3))
+        sum(results).sum().backward()
+        return results, w.grad
+
+    same_as_eager(case, backend=backend)
+
+
 class Remember(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, bank):

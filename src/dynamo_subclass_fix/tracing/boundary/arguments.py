@@ -33,7 +33,11 @@ from dynamo_subclass_fix.tracing.boundary.inference import (
     with_inference_results,
 )
 from dynamo_subclass_fix.tracing.boundary.linear_algebra import keep_checks
-from dynamo_subclass_fix.tracing.boundary.old_releases import keep_retained_pass_off_the_disk, keeping_results_apart
+from dynamo_subclass_fix.tracing.boundary.old_releases import (
+    keep_retained_pass_off_the_disk,
+    keeping_results_apart,
+    take_out_written_inputs,
+)
 from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach, written_inputs
 from dynamo_subclass_fix.tracing.boundary.untrained_views import remake_untrained_views
@@ -146,8 +150,8 @@ def _compile_for(
     noticed |= {place for place in reals if nodes[place] in behind} - operands  # With both, nothing is compiled.
     likenesses = noticed & operands
     detached = overlapping_to_detach(output, examples)
-    targets = written_inputs(output) if has_backward else set()
-    written = {place for place in reals if nodes[place] in targets}
+    targets = written_inputs(output)
+    written = {place for place in reals if has_backward and nodes[place] in targets}
     needs_grad_mode = has_backward and not torch.is_grad_enabled()
     keeping = Keeping(output, graph.graph, reals, likenesses, reassigned) if has_backward else None
     has_callables = any(callable(value) for place, value in enumerate(examples) if place not in reals)
@@ -160,8 +164,10 @@ def _compile_for(
         save_as_eager_does(graph, {*reals, *held}, SavedTensors.of(output))
         compile = functools.partial(compile_for_any_autocast, output, graph.graph, compile)
         compile = _within(functools.partial(keeping_results_apart, graph.graph), compile)
+    with_written_inputs = take_out_written_inputs(graph, targets)
     compiled, functions = (_within(torch._C.DisableTorchFunctionSubclass, compile) if is_quiet else compile)()
     is_uncompiled = getattr(compiled, "__self__", compiled) is graph
+    compiled = with_written_inputs(compiled)
     for function in functions:
         keep_retained_pass_off_the_disk(function)
     if functions:

@@ -1,17 +1,18 @@
-"""How releases differ in their higher-order operators: `checkpoint`, `autograd.Function`, `cond` and the like."""
+"""How releases differ in what they make of a graph, and of `checkpoint`, `autograd.Function` or `cond` within it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.variables import VariableTracker, higher_order_ops
 from torch._functorch import config as functorch_config
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY, keeps_graph
@@ -21,6 +22,7 @@ from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_train
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
+Compiled = Callable[..., Any]
 _REGIONS = "torch._dynamo.variables.invoke_subgraph"
 #: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
 BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)
@@ -130,3 +132,25 @@ def keep_retained_pass_off_the_disk(function: Any) -> None:
             return backward(*args)
 
     function.backward = staticmethod(run)
+
+
+def take_out_written_inputs(module: GraphModule, written: Collection[Node]) -> Callable[[Compiled], Compiled]:
+    """Before 2.16, AOTAutograd may put one that is returned in the place of another result, if several are written.
+
+    So the graph no longer returns them, and what this gives puts them back.
+    """
+    nodes = list(module.graph.nodes)
+    inputs, results = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]
+    places = {id(fake): at for at, node in enumerate(inputs) if node in written for fake in tensors_of(node)}
+    fakes = (node.meta.get("example_value") if isinstance(node, Node) else None for node in results)
+    taken = {at: places[id(fake)] for at, fake in enumerate(fakes) if id(fake) in places}
+    if RELEASE >= (2, 16) or len(written) < 2 or not taken:
+        return lambda compiled: compiled
+    nodes[-1].args = (tuple(node for at, node in enumerate(results) if at not in taken),)
+    module.recompile()
+
+    def put_back(compiled: Compiled, *given: object) -> list[object]:
+        rest = iter(compiled(*given))
+        return [given[taken[at]] if at in taken else next(rest) for at in range(len(results))]
+
+    return lambda compiled: functools.partial(put_back, compiled)
