@@ -123,6 +123,40 @@ def test_copy_that_only_the_backward_needs_is_made_in_the_forward_pass(same_as_e
     same_as_eager(case, backend=backend)
 
 
+def test_targets_may_change_although_inductor_rewrites_their_softmax(same_as_eager):
+    def case(compile):
+        w, targets = Weight(torch.randn(4, 4)), Weight(torch.randn(4, 4), requires_grad=False)
+        loss = compile(lambda w, targets: (w.log_softmax(1) * (targets / 2).softmax(1)).sum())(w, targets)
+        targets.data.normal_()
+        loss.backward()
+        return w.grad
+
+    same_as_eager(case, backend="inductor")
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.abs() < 1)
+        return x.clamp(-1, 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def test_function_in_a_checkpoint_may_save_an_instance_that_it_makes(same_as_eager):
+    def program(x, w):
+        return checkpoint(lambda x: Clip.apply(x * w).sin(), x, use_reentrant=False)
+
+    def case(compile):
+        w = Weight(torch.randn(9))
+        compile(program)(torch.randn(9).as_subclass(Tagged), w).sum().backward()
+        return w.grad
+
+    same_as_eager(case)
+
+
 def test_batch_norm_may_run_twice_before_one_backward(same_as_eager):
     def case(compile):
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))

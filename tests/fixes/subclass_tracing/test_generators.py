@@ -107,9 +107,29 @@ def writes_ahead_of_a_loop(w, log):
     return terms
 
 
+def writes_before_the_subclass_appears(w, log):
+    terms = [torch.ones(3), torch.ones(3)]
+    for index, term in zip(range(2), terms):
+        terms[index] = term * w
+    return torch.stack(terms)
+
+
+def drops_one_that_catches_other_errors(w, log):
+    def terms():
+        try:
+            yield w * w.scale
+            yield w
+        except (IndexError, KeyError):
+            log.append("caught")
+
+    return next(terms())
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        writes_before_the_subclass_appears,
+        drops_one_that_catches_other_errors,
         extends_from_the_last,
         extends_a_deque,
         updates_from_the_last,

@@ -24,6 +24,7 @@ from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_au
 from dynamo_subclass_fix.torch_api.memory import span_of, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
+from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward
 from dynamo_subclass_fix.tracing.backward.saved import (
     PACKED,
     USED_BY_BACKWARDS,
@@ -129,6 +130,9 @@ class Keeping:
             is_plain_leaf = is_plain and (not has_history(fake) or storages_of(fake) & written)  # or was, until a write
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in read)
+        # Inductor's own rewrites may lose a node's mark, and compute from an input what eager has saved.
+        unused = (place for place, use in self._uses.items() if not any(use) and not has_history(fakes[place]))
+        self._unused_by_eager = set() if has_traced_a_backward(output) else set(unused) - set(likenesses)
         self._read_through_views = [place for place, use in self._uses.items() if use.is_memory_read]
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
         self._leaves = {
@@ -186,7 +190,10 @@ class Keeping:
             if tensor is not instance and _memory(tensor) != _memory(instance):
                 continue
             is_only_object = use.keeps_object and not use.keeps_view
-            if is_only_object or (is_hooked and use.keeps_object) or place in self._likenesses:
+            if place in self._unused_by_eager:
+                copy = plain_leaf(tensor).detach().clone()
+                saved[index] = copy if _layout(copy) == _layout(tensor) else tensor
+            elif is_only_object or (is_hooked and use.keeps_object) or place in self._likenesses:
                 view = None if tensor is instance else _View.of(tensor, instance)
                 if view is None or (is_only_object and _lies_within(tensor, instance)):
                     objects.add(place)

@@ -234,6 +234,9 @@ def _unpack_saved(tx: Translator, context: VariableTracker, results: Arguments) 
         note_saved_by_a_function(tx, instance)
     is_hooked = bool(_HOOKED_CHECKPOINT.of(tx.output)) or are_hooks_set(tx)
     made = {id(each) for each in instances_in(results) if not is_within(tx.output.current_tracer, each.home)}
+    for instance in instances_in(box.tensors) if is_hooked else ():
+        if not is_within(tx.output.current_tracer, instance.home):  # From here on, only its values are used.
+            state_of(tx.output).owned_nodes.pop(instance.as_proxy().node, None)
     box.tensors = [to_plain(each) if is_hooked or id(each.unwrap()) in made else each for each in box.tensors]
 
 

@@ -92,4 +92,5 @@ def _are_changed_later(tx: Translator, lists: list[ListVariable]) -> bool:
         pairs = zip(before, (each.items for each in lists))
         return any(len(old) != len(new) or any(map(operator.is_not, old, new)) for old, new in pairs)
 
-    return proved_wrong(tx, _are_changed_later, lambda: is_ours(tx.output) and are_changed())
+    is_known = proved_wrong(tx, _are_changed_later, lambda: is_ours(tx.output) and are_changed())
+    return is_known and is_ours_to_mend(tx, read_lazily)  # The stand-ins rely on the other mends.

@@ -17,12 +17,18 @@ from dynamo_subclass_fix.tracing.python.contents import outliving
 from dynamo_subclass_fix.tracing.state import is_ours
 
 IS_UNFINISHED = "is left unfinished"
-_CLEANING_UP = ("SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO")
 
 
 def cleans_up(code: types.CodeType) -> bool:
-    """Whether a generator may run on when Python drops it."""
-    return any(step.opname in _CLEANING_UP for step in dis.get_instructions(code))
+    """Whether a generator may run on when Python drops it. An `except` for other errors does not."""
+    steps = [step for step in dis.get_instructions(code) if not step.opname.startswith(("LOAD_", "BUILD_TUPLE"))]
+    checks = {step.offset for step in steps if step.opname == "DUP_TOP"}  # That is how one starts up to Python 3.10.
+    return not {"GeneratorExit", "BaseException"}.isdisjoint(code.co_names) or any(
+        step.opname == "SETUP_WITH"
+        or (step.opname == "SETUP_FINALLY" and step.argval not in checks)
+        or (step.opname == "PUSH_EXC_INFO" and following.opname != "CHECK_EXC_MATCH")
+        for step, following in zip(steps, steps[1:])
+    )
 
 
 def refuse_generator(maker: Translator, code: types.CodeType, reason: str) -> NoReturn:
