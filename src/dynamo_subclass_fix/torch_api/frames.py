@@ -101,8 +101,15 @@ def call_with_room(function: Callable[..., object], /, *args: object, **kwargs: 
 
     From 3.11 a call that crosses the end of a block maps memory, and its return unmaps it. Where our wrappers put one
     of the compiler's loops at such an end, a compilation takes a third longer.
+
+    The wrappers also take two or three times the frames for each call that is inlined, so the limit on those is raised.
     """
-    return function(*args, **kwargs)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 2000)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 # A block is a power of two in size, so this frame leaves nearly half of its block free.

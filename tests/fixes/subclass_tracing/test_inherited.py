@@ -249,3 +249,10 @@ def test_storage_that_is_filled_and_freed_is_there_in_between():
 
     assert Compiler(fullgraph=False)(program)(w) == 2000
     assert gathered.untyped_storage().size() == 0
+
+
+def test_calls_may_nest_as_deep_as_torch_alone_can_inline(same_result):
+    def nested(w, depth=45):
+        return nested(w, depth - 1) + 1 if depth else w * w.scale
+
+    same_result(nested, lambda: Weight(torch.ones(2)))
