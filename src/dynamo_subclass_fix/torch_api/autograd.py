@@ -105,6 +105,11 @@ def is_function_node(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) and "autograd_function" in node.target.__name__
 
 
+def body_of(call: torch.fx.Node) -> torch.fx.Graph:
+    """That of a checkpoint, or the forward of an `autograd.Function`."""
+    return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
+
+
 def forbid_recomputing(node: torch.fx.Node) -> None:
     """If the compiled backward pass needs what this node of Dynamo's graph computes, the forward pass saves it."""
     checkpoint: Any = importlib.import_module("torch.utils.checkpoint")

@@ -221,7 +221,7 @@ class Cause(enum.Enum):
     )
     GENERATOR = (
         Topic.SUBCLASS,
-        "a generator that outlives the graph or is dropped in `try`; up to 2.6, one that raises or is used up twice",
+        "a generator that outlives the graph, is dropped in `try` or given `@no_grad()`; up to 2.6, one that raises",
         "Collect its items in a list",
     )
     PYTHON_STATE = (

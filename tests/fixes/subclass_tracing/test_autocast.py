@@ -1,9 +1,11 @@
 """A forward pass under autocast, and a backward pass outside it or inside."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 
@@ -176,3 +178,50 @@ def test_backward_that_asks_is_told_where_it_was_called(same_as_eager, is_inside
         return w.grad
 
     same_as_eager(case, graphs=None)
+
+
+def twice_through_one_weight(x, w):
+    return (x @ w).sin() + (x.cos() @ w).sin()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, w: (x @ w).sin() + x @ w.T,
+        twice_through_one_weight,
+        lambda x, w: (x.view(2, 15, 30) @ (x * w).view(2, 30, 15)).sin(),
+        function_with(lambda g, w: (w @ g.T).T),
+    ],
+)
+def test_forward_outside_serves_a_backward_inside_and_outside(same_as_eager, program, backend):
+    def case(compile):
+        compiled = compile(program)
+        return [gradient_of(compiled, False, inside)(lambda same: same) for inside in (True, False, True)]
+
+    same_as_eager(case, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, w: torch.utils.checkpoint.checkpoint(twice_through_one_weight, x, w, use_reentrant=False),
+        function_with(lambda gradient, w: gradient @ w.T * 3.3),
+        function_with(lambda gradient, w: gradient @ w.T, chooses_its_precision=True),
+        lambda x, w: Asking.apply(x * w),
+    ],
+)
+def test_forward_outside_refuses_a_backward_inside_that_does_more_than_round(same_as_eager, program):
+    same_as_eager(gradient_of(program, around_forward=False))
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match=r"`backward\(\)` is called under `autocast`"):
+        same_as_eager(gradient_of(program, around_forward=False, around_backward=True))
+
+
+def test_checkpoint_around_compiled_code_runs_again_in_full_precision(same_as_eager):
+    def case(compile):
+        compiled = compile(twice_through_one_weight)
+        around = functools.partial(torch.utils.checkpoint.checkpoint, compiled, use_reentrant=False)
+        return gradient_of(around, around_forward=False, around_backward=True)(lambda same: same)
+
+    same_as_eager(case)

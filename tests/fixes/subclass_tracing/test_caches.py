@@ -129,12 +129,29 @@ def test_each_size_keeps_its_result_for_as_long_as_in_eager(same_as_eager, step,
     same_as_eager(case, graphs=None)
 
 
-def test_write_to_a_cached_tensor_shows_for_its_size(same_as_eager):
+@pytest.mark.parametrize("route", [lambda table: table, lambda table: table.data], ids=["counted", "data"])
+def test_write_to_a_cached_tensor_shows_for_its_size(same_as_eager, route):
     def case(compile):
         run, _, table = tables(compile)
         results = [run(3), run(4)]
-        table(4).add_(1)
+        route(table(4)).add_(1)
         return *results, run(4), run(3)
+
+    same_as_eager(case, graphs=None)
+
+
+class Plan:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+def test_change_to_a_cached_object_shows_for_its_size(same_as_eager):
+    def case(compile):
+        plan, w = functools.cache(lambda size: Plan(size * 2)), Weight(torch.ones(1))
+        program = compile(lambda x, w: x * w.scale * plan(len(x)).factor, dynamic=True)
+        results = [program(torch.ones(size), w) for size in (3, 4)]
+        plan(4).factor = 100
+        return results, [program(torch.ones(size), w) for size in (3, 4)]
 
     same_as_eager(case, graphs=None)
 

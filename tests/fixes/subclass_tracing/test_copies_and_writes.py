@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from harness import Compiler, assert_same
@@ -123,10 +124,18 @@ def test_copy_that_only_the_backward_needs_is_made_in_the_forward_pass(same_as_e
     same_as_eager(case, backend=backend)
 
 
-def test_targets_may_change_although_inductor_rewrites_their_softmax(same_as_eager):
+@pytest.mark.inductor
+@pytest.mark.parametrize("has_function", [False, True])
+@pytest.mark.parametrize(
+    "form", [lambda t: Weight(t[:, :4].clone(), False), lambda t: t[:, :4].clone(), lambda t: t[:, 1::2]]
+)
+def test_targets_may_change_although_inductor_rewrites_their_softmax(same_as_eager, form, has_function):
+    def program(w, targets):
+        return ((Clip.apply(w) if has_function else w).log_softmax(1) * (targets / 2).softmax(1)).sum()
+
     def case(compile):
-        w, targets = Weight(torch.randn(4, 4)), Weight(torch.randn(4, 4), requires_grad=False)
-        loss = compile(lambda w, targets: (w.log_softmax(1) * (targets / 2).softmax(1)).sum())(w, targets)
+        w, targets = Weight(torch.randn(4, 4)), form(torch.randn(4, 8))
+        loss = compile(program)(w, targets)
         targets.data.normal_()
         loss.backward()
         return w.grad
@@ -385,3 +394,25 @@ def test_checkpoint_recomputes_in_code_that_the_compiler_cannot_take(same_as_eag
         return w.grad
 
     same_as_eager(case, graphs=None)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_result_of_a_view_without_history_requires_grad(same_result, mode):
+    def program(w):
+        doubled = w * 2
+        with mode():
+            view = doubled[:]
+        return view + 1
+
+    same_result(program, lambda: Weight(torch.ones(3)), graphs=None)
+
+
+def test_backward_may_run_under_a_dispatch_mode(same_as_eager):
+    def case(compile):
+        x, w = torch.randn(4, 4, requires_grad=True), Weight(torch.randn(4, 4))
+        loss = compile(lambda x, w: (x @ w).sin().sum())(x, w)
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return x.grad, w.grad, counter.get_total_flops()
+
+    same_as_eager(case)

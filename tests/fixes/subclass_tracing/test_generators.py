@@ -125,9 +125,32 @@ def drops_one_that_catches_other_errors(w, log):
     return next(terms())
 
 
+def maps_from_the_last(w, log):
+    terms = [w * w.scale]
+    terms.extend(map(lambda _: terms[-1] * 2, range(3)))  # noqa: C417 - `map` is the subject
+    return terms
+
+
+def shares_an_iterator_in_a_list(w, log):
+    return w * w.scale, list(zip(*[iter([1, 2, 3, 4])] * 2))
+
+
+class Cursor:
+    pass
+
+
+def keeps_an_iterator_in_an_object(w, log):
+    cursor = Cursor()
+    cursor.items = iter([1, 2, 3, 4])
+    return w * w.scale, list(itertools.islice(cursor.items, 2)), list(cursor.items), list(cursor.items)
+
+
 @pytest.mark.parametrize(
     "program",
     [
+        maps_from_the_last,
+        shares_an_iterator_in_a_list,
+        keeps_an_iterator_in_an_object,
         writes_before_the_subclass_appears,
         drops_one_that_catches_other_errors,
         extends_from_the_last,
@@ -148,6 +171,35 @@ def drops_one_that_catches_other_errors(w, log):
 )
 def test_steps_run_in_eagers_order_in_one_graph(same_result, program):
     same_result(program, weight, list)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda items: zip(items, items),
+        lambda items: enumerate(items),
+        lambda items: reversed(items),
+        lambda items: itertools.chain(items, items),
+        lambda items: itertools.islice(items, 2),
+    ],
+    ids=["zip", "enumerate", "reversed", "chain", "islice"],
+)
+def test_built_in_iterator_gives_each_item_once(same_result, make):
+    def program(w):
+        items = make([1, 2, 3])
+        for first in items:  # noqa: B007 - it is read after the loop
+            break
+        return w * w.scale, first, list(items), list(items)
+
+    same_result(program, weight)
+
+
+def is_decorated_with_no_grad(w, log):
+    @torch.no_grad()
+    def terms():
+        yield w * w.scale
+
+    return [(term, term * w) for term in terms()]
 
 
 def cleans_up(w, log):
@@ -183,7 +235,7 @@ def raises_midway(w, log):
         log.append("caught")
 
 
-@pytest.mark.parametrize("program", [cleans_up, spans_a_break, raises_midway])
+@pytest.mark.parametrize("program", [cleans_up, spans_a_break, raises_midway, is_decorated_with_no_grad])
 def test_generator_that_cannot_be_followed_runs_eagerly(same_result, program):
     same_result(program, weight, list, graphs=None)
 

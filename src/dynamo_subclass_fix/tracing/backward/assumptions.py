@@ -28,7 +28,7 @@ Check = Callable[[], "str | None"]
 Path = tuple[tuple[bool, Any], ...]
 
 _ABSENT = object()
-_COMPARED_BY_VALUE = (
+COMPARED_BY_VALUE = (
     int,
     float,
     complex,
@@ -202,7 +202,7 @@ def likeness_test(value: object) -> Callable[[object], bool]:
     if issubclass(kind, Tensor):
         reference = weakref.ref(value)
         return lambda now: now is reference()
-    if issubclass(kind, _COMPARED_BY_VALUE) or value is _ABSENT:
+    if issubclass(kind, COMPARED_BY_VALUE) or value is _ABSENT:
         return lambda now: now is value or (type(now) is kind and now == value)
     if isinstance(value, (list, tuple, dict, set, collections.deque)):
         length = len(value)

@@ -1,6 +1,7 @@
 """Eager's backward pass is under autocast if `backward()` is called there, whereas torch traces it as the forward pass.
 
-So it is traced without. That matters only to its products in full precision, and these ask when they run.
+So it is traced without. That matters only to its products in full precision, and these ask when they run. Asking costs
+time, so the products of a graph that has seen no autocast are ordinary ones, which `late_autocast` intercepts.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
 from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.backward.late_autocast import allow_late_autocast, forbid_late_autocast
 from dynamo_subclass_fix.tracing.state import Scope, is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.watching import watching
 
@@ -60,11 +62,11 @@ _PRODUCT = define_operator(
 @contextlib.contextmanager
 def tracing_without_autocast(tx: Translator) -> Iterator[None]:
     """For the backward of an `autograd.Function`, or a hook."""
-    if not active_autocasts() or has_failed(tx, _NEEDS_AUTOCAST) or not is_ours_by_the_end(tx, _TURNED_OFF):
-        yield
-        return
-    noting_questions = watching(TorchInGraphFunctionVariable, "call_function", _note_question)
-    with torch._C._DisableAutocast(), _TURNED_OFF.of(tx.output), noting_questions:
+    with contextlib.ExitStack() as scopes:
+        if active_autocasts() and not has_failed(tx, _NEEDS_AUTOCAST) and is_ours_by_the_end(tx, _TURNED_OFF):
+            scopes.enter_context(torch._C._DisableAutocast())
+            scopes.enter_context(_TURNED_OFF.of(tx.output))
+        scopes.enter_context(watching(TorchInGraphFunctionVariable, "call_function", _note_question))
         yield
 
 
@@ -75,9 +77,12 @@ def _note_question(original: Callable[..., object], function: Any, tx: Translato
 
 
 def _depend_on_autocast(tx: Translator, happened: str) -> None:
-    if not is_fullgraph(tx):
+    if not is_autocast_turned_off(tx):
+        forbid_late_autocast(tx.output)
+    elif is_fullgraph(tx):
+        state_of(tx.output).assumptions.expect_no_autocast()
+    else:
         break_graph(Cause.BACKWARD_AUTOCAST, happened)
-    state_of(tx.output).assumptions.expect_no_autocast()
 
 
 def is_autocast_turned_off(tx: Translator) -> bool:
@@ -91,14 +96,19 @@ def trace_again_with_autocast(tx: Translator) -> NoReturn:
 
 def check_traced_backward(tx: Translator, backward: Graph) -> None:
     """Under autocast the steps after a product would have its lower precision too, and only the product can ask."""
-    if not is_autocast_turned_off(tx):
-        return
     depth = 0
     for node in backward.nodes:
         depth += {"enter_autocast": 1, "exit_autocast": -1}.get(bare_name(node), 0)
-        is_full = not depth and any(fake.dtype is torch.float32 for fake in tensors_of(node))
-        if is_full and is_product(node) and not (_is_one_product(node) and _is_only_returned(node)):
+        if not is_product(node):
+            continue
+        if depth:  # Once it is compiled, nothing shows that this one has chosen its precision.
+            forbid_late_autocast(tx.output)
+        elif _is_in_full_precision(node) and not (_is_one_product(node) and _is_only_returned(node)):
             _depend_on_autocast(tx, f"a backward calls `{bare_name(node)}` in full precision")
+
+
+def _is_in_full_precision(node: Node) -> bool:
+    return any(fake.dtype is torch.float32 for fake in tensors_of(node))
 
 
 def _is_one_product(node: Node) -> bool:
@@ -119,8 +129,10 @@ def compile_for_any_autocast(
     """For a graph with a backward pass. `compile` gives the backend's result and AOTAutograd's functions."""
     is_turned_on = any(bare_name(node) == "enter_autocast" and node.args[2] for node in graph.nodes)
     is_chosen = getattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward") != "same_as_forward"
-    if not (active_autocasts() or is_turned_on) or is_chosen or has_failed(output.root_tx, _NEEDS_AUTOCAST):
+    if is_chosen or has_failed(output.root_tx, _NEEDS_AUTOCAST):
         return compile()
+    if not (active_autocasts() or is_turned_on):
+        return allow_late_autocast(output, graph, compile)
     make_cache_key_differ(
         next(node for node in graph.nodes if node.op.startswith("call_") and node.users), "any_autocast"
     )

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -19,18 +20,20 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
+from torch.utils._python_dispatch import _disable_current_modes
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
+from dynamo_subclass_fix.torch_api.frames import count_dispatch_modes
 from dynamo_subclass_fix.torch_api.memory import span_of, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
-from dynamo_subclass_fix.tracing.backward.gradients import has_traced_a_backward
 from dynamo_subclass_fix.tracing.backward.saved import (
     PACKED,
     USED_BY_BACKWARDS,
     SavedTensors,
     counted_writes_reach,
     ends_with_history,
+    inputs_unused_by_backward,
     saved_for_results,
     saves_on_the_way_to,
 )
@@ -95,6 +98,11 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(Tensor.size(tensor)), Tensor.stride(tensor)
 
 
+def _copy_of(tensor: Tensor) -> Tensor:
+    """The compiled pass relies on its strides, also where they have gaps."""
+    return tensor.as_strided((tensor.numel() and span_of(tensor),), (1,)).clone().as_strided(*_layout(tensor))
+
+
 def _memory(tensor: Tensor) -> object:
     is_dense = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
     return (storage_address(tensor), _dtype(tensor)) if is_dense else None
@@ -131,8 +139,8 @@ class Keeping:
             if is_plain_leaf and place not in reassigned and saved.holds(fake) and not saved.holds_a_view_of(fake):
                 self._uses[place] = _Use(keeps_object=True, keeps_view=False, is_read=id(fake) in read)
         # Inductor's own rewrites may lose a node's mark, and compute from an input what eager has saved.
-        unused = (place for place, use in self._uses.items() if not any(use) and not has_history(fakes[place]))
-        self._unused_by_eager = set() if has_traced_a_backward(output) else set(unused) - set(likenesses)
+        self._unused_by_eager = set(inputs_unused_by_backward(output, graph)) - set(likenesses)
+        self._uses.update(dict.fromkeys(self._unused_by_eager, _Use(False, False, False)))
         self._read_through_views = [place for place, use in self._uses.items() if use.is_memory_read]
         # A wrapper's `__torch_function__` runs above autograd, which may then save only some of the inner tensors.
         self._leaves = {
@@ -191,8 +199,7 @@ class Keeping:
                 continue
             is_only_object = use.keeps_object and not use.keeps_view
             if place in self._unused_by_eager:
-                copy = plain_leaf(tensor).detach().clone()
-                saved[index] = copy if _layout(copy) == _layout(tensor) else tensor
+                saved[index] = _copy_of(plain_leaf(tensor).detach())
             elif is_only_object or (is_hooked and use.keeps_object) or place in self._likenesses:
                 view = None if tensor is instance else _View.of(tensor, instance)
                 if view is None or (is_only_object and _lies_within(tensor, instance)):
@@ -249,7 +256,8 @@ class Keeping:
 
     def _load(self, ctx: Any) -> tuple[Tensor, ...]:
         saves, saved = self._saves, [] if getattr(ctx, "_may_repeat", False) else _unpack(ctx)
-        with torch._C.DisableTorchFunction():
+        # Under a dispatch mode, such as one that counts operations, torch 2.4 cannot make an alias.
+        with torch._C.DisableTorchFunction(), _disable_current_modes() if count_dispatch_modes() else nullcontext():
             if getattr(ctx, "_is_hooked", False):
                 _keep_hooks_of_leaves(ctx, saved)
                 saved, unpacked = saved[: ctx._count], saved[ctx._count :]

@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from dynamo_subclass_fix.torch_api.autograd import forbid_recomputing, is_checkpoint_node, is_function_node
+from dynamo_subclass_fix.torch_api.autograd import body_of, forbid_recomputing, is_checkpoint_node, is_function_node
 from dynamo_subclass_fix.torch_api.copies import copied_by
 from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.targets import is_product, targets_of
@@ -28,8 +28,8 @@ def save_as_eager_does(module: GraphModule, places: Collection[int], saved: Save
     unkept = (node for node in inputs if memory_of(node) - kept and not any(map(has_history, tensors_of(node))))
     _save_what_is_computed_from(module, list(dict.fromkeys([*(inputs[at] for at in places), *unkept])), saved)
     for function in filter(is_function_node, module.graph.nodes):
-        _cut_off_saved_values(_body_of(function), memory_of(*inputs))
-    _save_copies_of_inputs(module.graph, saved)
+        _cut_off_saved_values(body_of(function), memory_of(*inputs))
+    _save_copies_of_inputs(module.graph, kept)
     module.recompile()
 
 
@@ -65,10 +65,10 @@ def _save_what_is_computed_from(module: GraphModule, waiting: list[Node], saved:
                     _save_result(result)
 
 
-def _save_copies_of_inputs(graph: Graph, saved: SavedTensors) -> None:
+def _save_copies_of_inputs(graph: Graph, kept: set[int]) -> None:
     """Inductor would drop such a step as `queue.clone()`, and save the input, which the program may then change."""
     nodes = list(graph.nodes)
-    given, kept = memory_of(*(node for node in nodes if node.op == "placeholder")), saved.memory_saved_by(nodes)
+    given = memory_of(*(node for node in nodes if node.op == "placeholder"))
     for node in nodes:
         operand = copied_by(node)
         if operand is None or not memory_of(operand) & given:
@@ -77,10 +77,6 @@ def _save_copies_of_inputs(graph: Graph, saved: SavedTensors) -> None:
         if memory & kept:
             with graph.inserting_before(node):
                 node.replace_input_with(operand, saved_twin(operand))
-
-
-def _body_of(call: Node) -> Graph:
-    return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
 
 
 def _cut_off_saved_values(body: Graph, given: set[int]) -> None:
@@ -92,11 +88,12 @@ def _cut_off_saved_values(body: Graph, given: set[int]) -> None:
         for operand in (each for each in step.all_input_nodes if memory_of(each) & given):
             with body.inserting_before(step):
                 step.replace_input_with(operand, opaque_twin(operand))
-    body.owning_module.recompile()
+    if len(body.nodes) > len(nodes):
+        body.owning_module.recompile()
 
 
 def _may_be_computed_again(function: Node, memory: set[int]) -> bool:
-    results, _saved = list(_body_of(function).nodes)[-1].args[0]
+    results, _saved = list(body_of(function).nodes)[-1].args[0]
     steps = _cheap_steps_to([each for each in tree_leaves(results) if isinstance(each, Node)])
     return any(node.op == "placeholder" and memory_of(node) & memory for node in steps)
 
@@ -117,7 +114,7 @@ def _is_passed_whole(argument: Node) -> bool:
     """The compiler saves what goes straight from one checkpoint to the next, unless it is a view."""
     if argument.target is not operator.getitem or not is_checkpoint_node(call := argument.all_input_nodes[0]):
         return False
-    result = list(_body_of(call).nodes)[-1].args[0][argument.args[1]]
+    result = list(body_of(call).nodes)[-1].args[0][argument.args[1]]
     return not any(fake._is_view() for fake in tensors_of(result))
 
 

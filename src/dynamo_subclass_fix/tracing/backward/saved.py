@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,8 +19,17 @@ from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.targets import targets_of
-from dynamo_subclass_fix.torch_api.tensors import has_history, is_flattenable, storages_of, tensor_property, tensors_of
+from dynamo_subclass_fix.torch_api.tensors import (
+    has_history,
+    is_flattenable,
+    memory_of,
+    storages_of,
+    tensor_property,
+    tensors_of,
+)
 from dynamo_subclass_fix.torch_api.trackers import Translator
+from dynamo_subclass_fix.tracing.boundary.aliases import is_custom_operator
+from dynamo_subclass_fix.tracing.classes import is_torch_code
 
 
 class SavedTensors:
@@ -119,6 +129,24 @@ def saved_for_results(graph: torch.fx.Graph) -> set[int]:
     nodes, seen = list(graph.nodes), {None}
     ends = [*(node for node in nodes if node.op == "placeholder"), *nodes[-1].all_input_nodes]
     return {id(fake) for node in ends for fake in _saved_by(node, seen)}
+
+
+def inputs_unused_by_backward(output: OutputGraph, graph: torch.fx.Graph) -> Iterator[int]:
+    """The places of the inputs without a history whose memory eager's backward pass is certain not to read."""
+    saved, inputs = SavedTensors.of(output), [node for node in graph.nodes if node.op == "placeholder"]
+    read = memory_of(*(each for node in filter(_may_hold_operands, graph.nodes) for each in node.all_input_nodes))
+    read = read.union(*map(storages_of, USED_BY_BACKWARDS.of(output).values()))
+    for place, fake in enumerate(node.meta["example_value"] for node in inputs):
+        is_dense = type(fake) is FakeTensor and fake.layout is torch.strided
+        if is_dense and not (has_history(fake) or storages_of(fake) & read) and saved.first_to_save(fake) is None:
+            yield place
+
+
+def _may_hold_operands(node: Node) -> bool:
+    """The program's own code may keep them as attributes of a `ctx`, where autograd does not show them."""
+    is_own = isinstance(node.target, types.FunctionType) and not is_torch_code(node.target)
+    has_wrapper = any(type(fake) is not FakeTensor for fake in tensors_of(*node.all_input_nodes))
+    return (is_own or has_wrapper or is_custom_operator(node.target)) and any(map(has_history, tensors_of(node)))
 
 
 def ends_with_history(graph: torch.fx.Graph, written: set[int]) -> list[Node]:

@@ -94,14 +94,18 @@ def trace_regions_anew(seams: Seams) -> None:
 
 
 def loses_a_requires_grad(graph: Graph) -> bool:
-    """A view from `no_grad()` passes no gradient, yet its results require one. The compiler of 2.4 says they do not."""
+    """A view from `no_grad()` passes no gradient, yet its results require one. The compiler may say they do not."""
 
     def is_such_a_view(fake: Tensor) -> bool:
         return is_trained_leaf(fake) and base_of(fake) is not fake
 
-    steps = (node for node in graph.nodes if node.op != "placeholder") if RELEASE < (2, 5) else ()
+    def depends_on_them_alone(user: Node) -> bool:
+        return all(is_such_a_view(fake) for fake in tensors_of(*user.all_input_nodes) if fake.requires_grad)
+
+    steps = (node for node in graph.nodes if node.op != "placeholder")
     users = (user for node in steps if any(map(is_such_a_view, tensors_of(node))) for user in node.users)
-    return any(map(has_history, tensors_of(*users)))
+    recorded = (user for user in users if any(map(has_history, tensors_of(user))))
+    return any(RELEASE < (2, 5) or depends_on_them_alone(user) for user in recorded)
 
 
 def keeping_results_apart(graph: Graph) -> contextlib.AbstractContextManager[object]:
@@ -139,12 +143,14 @@ def take_out_written_inputs(module: GraphModule, written: Collection[Node]) -> C
 
     So the graph no longer returns them, and what this gives puts them back.
     """
+    if RELEASE >= (2, 16) or len(written) < 2:
+        return lambda compiled: compiled
     nodes = list(module.graph.nodes)
     inputs, results = [node for node in nodes if node.op == "placeholder"], nodes[-1].args[0]
     places = {id(fake): at for at, node in enumerate(inputs) if node in written for fake in tensors_of(node)}
     fakes = (node.meta.get("example_value") if isinstance(node, Node) else None for node in results)
     taken = {at: places[id(fake)] for at, fake in enumerate(fakes) if id(fake) in places}
-    if RELEASE >= (2, 16) or len(written) < 2 or not taken:
+    if not taken:
         return lambda compiled: compiled
     nodes[-1].args = (tuple(node for at, node in enumerate(results) if at not in taken),)
     module.recompile()

@@ -14,15 +14,16 @@ from torch._dynamo.source import AttrSource, Source
 from torch._dynamo.variables import SymNodeVariable, TupleVariable, VariableTracker
 from torch.utils._pytree import tree_leaves
 
+from dynamo_subclass_fix.torch_api.checksums import Checksum
 from dynamo_subclass_fix.torch_api.compilation import Note
 from dynamo_subclass_fix.torch_api.dispatch_state import modes_around
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame, set_frame_callback
 from dynamo_subclass_fix.torch_api.guards import guard_identity, guard_together
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, under_autocasts
 from dynamo_subclass_fix.torch_api.sources import is_in_frame, value_in
-from dynamo_subclass_fix.torch_api.tensors import has_values_of, tensor_property
+from dynamo_subclass_fix.torch_api.tensors import has_values_of, plain_leaf
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Translator, build, is_a, pin
-from dynamo_subclass_fix.tracing.backward.assumptions import likeness_test
+from dynamo_subclass_fix.tracing.backward.assumptions import COMPARED_BY_VALUE, likeness_test
 from dynamo_subclass_fix.tracing.boundary.inference import is_in_inference_mode
 
 Reader = Callable[[Sequence[object]], object]
@@ -136,12 +137,21 @@ def _identities(values: Sequence[object]) -> list[object]:
 
 
 def _are_alike(old: object, new: object) -> bool:
-    return has_values_of(old, new) if isinstance(old, Tensor) and isinstance(new, Tensor) else likeness_test(old)(new)
+    """Nothing tells that of other objects, so a result that holds one becomes an input of the graph."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        return has_values_of(old, new)
+    return old is new or (isinstance(old, COMPARED_BY_VALUE) and likeness_test(old)(new))
 
 
 def _sameness_test(value: object) -> Callable[[Any], bool]:
-    is_alike = likeness_test(value)
-    if not isinstance(value, Tensor) or value.is_inference():
-        return is_alike
-    version = tensor_property(value, "_version")
-    return lambda now: is_alike(now) and tensor_property(now, "_version") == version
+    if not isinstance(value, Tensor):
+        held = _held_weakly(value)
+        return likeness_test(value) if isinstance(value, COMPARED_BY_VALUE) else lambda now: now is held()
+    with torch._C.DisableTorchFunction():  # No version counts a write through `.data`, or in inference mode.
+        is_same_object, shape, checksum = likeness_test(value), value.shape, Checksum(plain_leaf(value))
+
+    def is_unchanged(now: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            return is_same_object(now) and now.shape == shape and checksum.matches(plain_leaf(now))
+
+    return is_unchanged

@@ -6,15 +6,16 @@ import collections
 import operator
 from collections.abc import Callable
 
-from torch._dynamo.variables import ListVariable, VariableTracker
+from torch._dynamo.variables import BuiltinVariable, ListVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.lists import ListIteratorVariable
 
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
-from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Keywords,
+    Original,
     Translator,
+    call_builtin,
     call_pinned,
     is_a,
     known_value,
@@ -65,24 +66,39 @@ def read_lazily(
     if not (ours or function is iter or any(function is each for each in _USING_UP)):
         return original(tx, callee, args, kwargs)
     lists = [each for each in given if type(each) is ListVariable]
-    named = [each for each in given if is_a(each, ListIteratorVariable) and not is_lazy(each) and _is_named(tx, each)]
+    iterators = [each for each in given if is_a(each, ListIteratorVariable) and not is_lazy(each)]
     if function is iter:
         original(tx, callee, args, kwargs)
         if lists and is_a(tx.stack[-1], ListIteratorVariable) and _are_changed_later(tx, lists):
             tx.stack[-1].items = lists[0].items
-        elif named and tx.stack[-1] is not named[0] and is_ours_to_mend(tx, read_lazily):  # Torch 2.4 copies it.
-            tx.stack[-1] = named[0]
+        elif iterators and tx.stack[-1] is not iterators[0] and is_ours_to_mend(tx, read_lazily):
+            tx.stack[-1] = iterators[0]  # Torch 2.4 copies it.
         return None
-    if (named and is_ours_to_mend(tx, read_lazily)) or (ours and lists and _are_changed_later(tx, lists)):
+    if (iterators and is_ours_to_mend(tx, read_lazily)) or (ours and lists and _are_changed_later(tx, lists)):
         if ours:
             return original(tx, pinned(tx, ours), args, kwargs)
-        args = [call_pinned(tx, iteration.rest_of, args[0]), *args[1:]] if unwrapped(args[0]) in named else args
+        args = [call_pinned(tx, iteration.rest_of, args[0]), *args[1:]] if unwrapped(args[0]) in iterators else args
     return original(tx, callee, args, kwargs)
 
 
-def _is_named(tx: Translator, iterator: VariableTracker) -> bool:
-    """Only then can the program see how far it has been read."""
-    return any(each is iterator for frame in frames_of(tx) for each in frame.symbolic_locals.values())
+def make_iterator(
+    original: Original, builtin: BuiltinVariable, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Wraps the call of a built-in function. For some, Dynamo gives a tuple, which can be read any number of times."""
+    result = original(builtin, tx, args, kwargs)
+    is_tuple = type(result) is TupleVariable and (builtin.fn is reversed or step_by_step(builtin.fn))
+    if is_tuple and tx.next_instruction.opname != "GET_ITER" and is_ours_to_mend(tx, make_iterator):
+        return call_builtin(tx, iter, result)
+    return result
+
+
+def put_off_mapping(
+    original: Original, builtin: BuiltinVariable, tx: Translator, args: Arguments, kwargs: Keywords
+) -> VariableTracker:
+    """Torch 2.4 calls the function for all items at once."""
+    if builtin.fn is map and is_ours_to_mend(tx, put_off_mapping):
+        return call_pinned(tx, step_by_step(map), *args)
+    return original(builtin, tx, args, kwargs)
 
 
 def _are_changed_later(tx: Translator, lists: list[ListVariable]) -> bool:

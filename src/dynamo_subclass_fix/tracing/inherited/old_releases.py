@@ -30,6 +30,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     seams.wrap(variables.UserDefinedClassVariable, "call_function", metaclasses.construct, _CALL)
     seams.wrap(variables.SuperVariable, "call_method", metaclasses.construct_through_super, _METHOD_CALL)
     seams.wrap(variables.NumpyVariable, "call_function", objects.draw_with_numpy, _CALL)
+    seams.wrap(variables.ctx_manager.ContextWrappingVariable, "call_function", unfinished.decorate, _CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
     if RELEASE >= (2, 5):
         seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", module_hooks.guard_hooks, ("self", "guard"))
@@ -37,6 +38,7 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.misc.RandomVariable, "call_method", objects.draw, _METHOD_CALL)
     if RELEASE < (2, 16):
         seams.wrap(DequeVariable, "call_method", containers.call_deque, _METHOD_CALL)
+        seams.wrap(variables.BuiltinVariable, "call_function", iterators.make_iterator, _CALL)
         precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
     if RELEASE < (2, 14):
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)
@@ -61,4 +63,5 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))
     if RELEASE < (2, 5):
+        seams.wrap(variables.BuiltinVariable, "call_function", iterators.put_off_mapping, _CALL)
         seams.wrap(PyCodegen, "__call__", caches.load_cache, ("self", "value"))

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import types
 from typing import Any, NoReturn
 
 from torch._dynamo.exc import SkipFrame
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import NestedUserFunctionVariable, UserFunctionVariable, VariableTracker
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator
 from dynamo_subclass_fix.tracing.python.contents import outliving
-from dynamo_subclass_fix.tracing.state import is_ours
+from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
 IS_UNFINISHED = "is left unfinished"
+_DEFINE_IT = "Use a `with` block around the steps in it"
 
 
 def cleans_up(code: types.CodeType) -> bool:
@@ -58,3 +60,14 @@ def make_finishing(
 
 def _is_finished(generator: Any) -> bool:
     return (getattr(generator, "_frame_state_finished", None) or generator._is_generator_exhausted)()
+
+
+def decorate(original: Original, context: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    """Wraps `@torch.no_grad()` and the like. Dynamo has left the context by the time that a generator's body runs."""
+    function: Any = args[0].realize() if args else None
+    is_per_step = type(context).__name__ != "AutocastModeVariable"  # That one leaves the body alone in eager too.
+    if is_per_step and issubclass(type(function), (UserFunctionVariable, NestedUserFunctionVariable)):
+        code = function.get_code()
+        if code.co_flags & inspect.CO_GENERATOR and is_ours_to_mend(tx, decorate):
+            break_graph(Cause.GENERATOR, f"the generator `{code.co_name}` is decorated with a context", _DEFINE_IT)
+    return original(context, tx, args, kwargs)

@@ -1,0 +1,94 @@
+"""A forward pass outside autocast whose `backward()` is called inside, where eager multiplies in lower precision."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import OutputGraph
+from torch._functorch._aot_autograd import runtime_wrappers
+from torch.fx import Graph
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dynamo_subclass_fix.torch_api.autograd import body_of, is_checkpoint_node
+from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.operators import active_autocasts
+from dynamo_subclass_fix.torch_api.targets import is_product
+from dynamo_subclass_fix.tracing.watching import watching
+
+_IS_FORBIDDEN = Note("a backward must not be under autocast", bool)
+_aten = torch.ops.aten
+_PRODUCTS = (_aten.mm, _aten.bmm, _aten.mv, _aten.dot)
+#: The compiler fuses a product with the sum that follows it, which eager computes in full precision.
+_FUSED = {_aten.addmm: _aten.mm, _aten.addmm_: _aten.mm, _aten.baddbmm: _aten.bmm, _aten.addmv: _aten.mv}
+
+
+class _LowerProducts(TorchDispatchMode):
+    """Rounds as autocast does, and converts back as autograd does. Inductor's calls have `out=`, so it skips them."""
+
+    def __init__(self, dtypes: dict[str, torch.dtype]) -> None:
+        super().__init__()
+        self._dtypes = dtypes
+
+    def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs, packet = kwargs or {}, operator.overloadpacket
+        if not (packet in _PRODUCTS or packet in _FUSED) or not self._is_lowered(args[-1]):
+            return operator(*args, **kwargs)
+        first, second = (each.to(self._dtypes[each.device.type]) for each in args[-2:])
+        result = _FUSED.get(packet, packet)(first, second).to(args[-1].dtype)
+        if packet in _FUSED:
+            result = kwargs.get("alpha", 1) * result + kwargs.get("beta", 1) * args[0]
+        target = args[0] if packet is _aten.addmm_ else kwargs.get("out")
+        return result if target is None else target.copy_(result)
+
+    def _is_lowered(self, operand: object) -> bool:
+        if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return False
+        return self._dtypes.get(operand.device.type, operand.dtype) != operand.dtype
+
+
+def forbid_late_autocast(output: OutputGraph) -> None:
+    """For a backward in which autocast would do more than round each product."""
+    _IS_FORBIDDEN.set(output, True)
+
+
+def allow_late_autocast(
+    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Callable[..., Any], list[Any]]]
+) -> tuple[Callable[..., Any], list[Any]]:
+    # Eager runs a checkpoint again without autocast, and its products look like those of the backward pass.
+    recomputed = (step for node in graph.nodes if is_checkpoint_node(node) for step in body_of(node).nodes)
+    is_forbidden = bool(_IS_FORBIDDEN.peek(output)) or any(map(is_product, recomputed))
+    compiled, functions = compile()
+    for function in functions:
+        function.backward = staticmethod(_minding_autocast(function, is_forbidden))
+    return compiled, functions
+
+
+def _minding_autocast(function: Any, is_forbidden: bool) -> Callable[..., object]:
+    backward = function.backward
+
+    @torch._dynamo.disable  # `backward()` may be called while Dynamo looks for frames.
+    def run(*args: object) -> object:
+        if not (autocasts := active_autocasts()):
+            return backward(*args)
+        if is_forbidden:
+            raise RuntimeError(
+                "dynamo_subclass_fix: `backward()` is called under `autocast`, but the forward pass ran outside it, "
+                "and its checkpoint or `autograd.Function` was compiled for that. Call it after the `with` block."
+            )
+        thread = threading.current_thread()
+
+        def lower(original: Callable[..., object], graph: object, *rest: object, **keywords: object) -> object:
+            """Before it comes to its graph, the pass may compile it, and may run a checkpoint's forward again."""
+            if graph is not function.compiled_bw or threading.current_thread() is not thread:
+                return original(graph, *rest, **keywords)
+            with torch._C._DisableAutocast(), _LowerProducts(dict(autocasts)):
+                return original(graph, *rest, **keywords)
+
+        with watching(runtime_wrappers, "call_func_at_runtime_with_args", lower):
+            return backward(*args)
+
+    return run
