@@ -20,34 +20,40 @@ from dynamo_subclass_fix.torch_api.targets import is_product
 from dynamo_subclass_fix.tracing.watching import watching
 
 _IS_FORBIDDEN = Note("a backward must not be under autocast", bool)
-_aten = torch.ops.aten
-_PRODUCTS = (_aten.mm, _aten.bmm, _aten.mv, _aten.dot)
+_PRODUCTS = ("mm", "bmm", "mv", "dot")
 #: The compiler fuses a product with the sum that follows it, which eager computes in full precision.
-_FUSED = {_aten.addmm: _aten.mm, _aten.addmm_: _aten.mm, _aten.baddbmm: _aten.bmm, _aten.addmv: _aten.mv}
+_FUSED = {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}
 
 
 class _LowerProducts(TorchDispatchMode):
-    """Rounds as autocast does, and converts back as autograd does. Inductor's calls have `out=`, so it skips them."""
+    """Autocast itself skips Inductor's calls, which have `out=`, and would not convert back as autograd does."""
 
     def __init__(self, dtypes: dict[str, torch.dtype]) -> None:
         super().__init__()
         self._dtypes = dtypes
 
     def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        kwargs, packet = kwargs or {}, operator.overloadpacket
-        if not (packet in _PRODUCTS or packet in _FUSED) or not self._is_lowered(args[-1]):
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        if operator.namespace not in ("aten", "inductor") or not (args and self._is_lowered(args[0])):
             return operator(*args, **kwargs)
-        first, second = (each.to(self._dtypes[each.device.type]) for each in args[-2:])
-        result = _FUSED.get(packet, packet)(first, second).to(args[-1].dtype)
-        if packet in _FUSED:
-            result = kwargs.get("alpha", 1) * result + kwargs.get("beta", 1) * args[0]
-        target = args[0] if packet is _aten.addmm_ else kwargs.get("out")
-        return result if target is None else target.copy_(result)
+        if name in _PRODUCTS:
+            result = self._multiply(name, *args)
+        elif name in _FUSED:
+            result = kwargs.get("beta", 1) * args[0] + kwargs.get("alpha", 1) * self._multiply(_FUSED[name], *args[1:])
+        elif name == "_mm_plus_mm":
+            return torch.add(self._multiply("mm", *args[:2]), self._multiply("mm", *args[2:4]), out=args[4])
+        else:
+            return operator(*args, **kwargs)
+        return kwargs["out"].copy_(result) if "out" in kwargs else result
 
     def _is_lowered(self, operand: object) -> bool:
         if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return False
         return self._dtypes.get(operand.device.type, operand.dtype) != operand.dtype
+
+    def _multiply(self, name: str, first: Tensor, second: Tensor) -> Tensor:
+        dtype = self._dtypes[first.device.type]
+        return getattr(torch, name)(first.to(dtype), second.to(dtype)).to(first.dtype)
 
 
 def forbid_late_autocast(output: OutputGraph) -> None:
