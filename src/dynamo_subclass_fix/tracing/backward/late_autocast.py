@@ -91,10 +91,11 @@ def _minding_autocast(function: Any, is_forbidden: bool) -> Callable[..., object
             """Before it comes to its graph, the pass may compile it, and may run a checkpoint's forward again."""
             if graph is not function.compiled_bw or threading.current_thread() is not thread:
                 return original(graph, *rest, **keywords)
-            with torch._C._DisableAutocast(), _LowerProducts(dict(autocasts)):
+            with _LowerProducts(dict(autocasts)):
                 return original(graph, *rest, **keywords)
 
-        with watching(runtime_wrappers, "call_func_at_runtime_with_args", lower):
+        # If the pass is compiled now, it must serve later calls outside autocast too.
+        with torch._C._DisableAutocast(), watching(runtime_wrappers, "call_func_at_runtime_with_args", lower):
             return backward(*args)
 
     return run
