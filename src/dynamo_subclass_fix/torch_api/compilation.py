@@ -14,6 +14,8 @@ from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
 
 Value = TypeVar("Value")
+#: What a backend makes of a graph.
+Compiled = Callable[..., Any]
 
 
 class Lifetime(enum.Enum):

@@ -21,7 +21,7 @@ from torch.fx import Graph, Node
 
 from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import Note, has_failed, is_fullgraph, restart
+from dynamo_subclass_fix.torch_api.compilation import Compiled, Note, has_failed, is_fullgraph, restart
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator, under_autocasts
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
@@ -124,8 +124,8 @@ def _is_only_returned(node: Node) -> bool:
 
 
 def compile_for_any_autocast(
-    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Callable[..., Any], list[Any]]]
-) -> tuple[Callable[..., Any], list[Any]]:
+    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Compiled, list[Any]]]
+) -> tuple[Compiled, list[Any]]:
     """For a graph with a backward pass. `compile` gives the backend's result and AOTAutograd's functions."""
     is_turned_on = any(bare_name(node) == "enter_autocast" and node.args[2] for node in graph.nodes)
     is_chosen = getattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward") != "same_as_forward"

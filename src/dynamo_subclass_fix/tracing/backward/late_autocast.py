@@ -14,7 +14,7 @@ from torch.fx import Graph
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_subclass_fix.torch_api.autograd import body_of, is_checkpoint_node
-from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.compilation import Compiled, Note
 from dynamo_subclass_fix.torch_api.operators import active_autocasts
 from dynamo_subclass_fix.torch_api.targets import is_product
 from dynamo_subclass_fix.tracing.watching import watching
@@ -62,8 +62,8 @@ def forbid_late_autocast(output: OutputGraph) -> None:
 
 
 def allow_late_autocast(
-    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Callable[..., Any], list[Any]]]
-) -> tuple[Callable[..., Any], list[Any]]:
+    output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Compiled, list[Any]]]
+) -> tuple[Compiled, list[Any]]:
     # Eager runs a checkpoint again without autocast, and its products look like those of the backward pass.
     recomputed = (step for node in graph.nodes if is_checkpoint_node(node) for step in body_of(node).nodes)
     is_forbidden = bool(_IS_FORBIDDEN.peek(output)) or any(map(is_product, recomputed))

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS, compile_finding_functions
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
+from dynamo_subclass_fix.torch_api.compilation import Compiled
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
 from dynamo_subclass_fix.torch_api.frames import never_a_root_frame
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
@@ -53,8 +54,6 @@ from dynamo_subclass_fix.tracing.classes import (
 )
 from dynamo_subclass_fix.tracing.mentions import names_used
 from dynamo_subclass_fix.tracing.state import existing_state, follows_an_instance, is_under_an_instance, state_of
-
-Compiled = Callable[..., Any]
 
 
 @never_a_root_frame

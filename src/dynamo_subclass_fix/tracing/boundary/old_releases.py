@@ -16,13 +16,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.patching.seams import Seams
 from dynamo_subclass_fix.torch_api.autograd import MARKS_WRITTEN_INPUTS_DIRTY, keeps_graph
-from dynamo_subclass_fix.torch_api.compilation import has_failed, restart
+from dynamo_subclass_fix.torch_api.compilation import Compiled, has_failed, restart
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.tensors import base_of, has_history, is_trained_leaf, memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator
 from dynamo_subclass_fix.tracing.state import has_met_a_subclass
 
-Compiled = Callable[..., Any]
 _REGIONS = "torch._dynamo.variables.invoke_subgraph"
 #: From 2.10 `checkpoint` and `autograd.Function` return the very trackers that their bodies made.
 BODIES_KEEP_THEIR_TRACKERS = RELEASE >= (2, 10)

@@ -25,7 +25,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from dynamo_subclass_fix.torch_api import refusals
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled, is_checkpoint_node
 from dynamo_subclass_fix.torch_api.causes import Cause
-from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
+from dynamo_subclass_fix.torch_api.compilation import Compiled, is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.tracing.backward.activations import may_be_differentiated_twice
@@ -35,7 +35,6 @@ from dynamo_subclass_fix.tracing.boundary.obstacles import known_obstacle
 from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
 from dynamo_subclass_fix.tracing.state import PASSES, Pass, classes_met_before, existing_state
 
-Compiled = Callable[..., Any]
 _OVERRIDE, _HOOKS = "__torch_function__", torch.Tensor._backward_hooks
 
 
