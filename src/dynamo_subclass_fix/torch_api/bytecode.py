@@ -32,12 +32,17 @@ def emit_pop(codegen: PyCodegen) -> None:
 
 
 def precede_instruction(seams: Seams, opname: str, handle: Callable[[Translator, Instruction], bool]) -> None:
-    """Leave to Dynamo only the instructions that `handle` declines. Each translator class has its own table."""
+    """Leave to Dynamo only the instructions that `handle` declines."""
 
     def handler(original: Callable[..., None], tx: Translator, instruction: Instruction) -> None:
         if not handle(tx, instruction):
             original(tx, instruction)
 
+    wrap_instruction(seams, opname, handler)
+
+
+def wrap_instruction(seams: Seams, opname: str, handler: Callable[..., None]) -> None:
+    """Each translator class has its own table."""
     for name in ("InstructionTranslator", "InliningInstructionTranslator", "InliningGeneratorInstructionTranslator"):
         table = seams.require(seams.require(symbolic_convert, name), "dispatch_table")
         seams.wrap_site(Site(table, dis.opmap[opname]), handler)

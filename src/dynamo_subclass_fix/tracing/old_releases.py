@@ -18,9 +18,11 @@ from torch._dynamo.variables import (
     ConstDictVariable,
     DeletedVariable,
     LazyVariableTracker,
+    NNModuleVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
     UnspecializedNNModuleVariable,
+    UserFunctionVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.builder import VariableBuilder
@@ -35,6 +37,7 @@ from dynamo_subclass_fix.torch_api.guards import distinct_tensors, guard_instanc
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.torch_api.sources import value_in
 from dynamo_subclass_fix.torch_api.trackers import (
+    Arguments,
     Original,
     Translator,
     const,
@@ -180,6 +183,9 @@ def _name_node(original: Callable[..., None], tracker: VariableTracker, name: st
         original(tracker, name)
 
 
+_HAS_MODULE_ARGUMENT = Note("has an argument that holds a subclass", bool)
+
+
 def _wrap_module(original: Original, builder: VariableBuilder, module: torch.nn.Module) -> VariableTracker:
     """Dynamo compiles anew for each module that is passed to a function, where later releases share the graph."""
     code, source = builder.tx.output.root_tx.f_code, builder.source
@@ -189,9 +195,26 @@ def _wrap_module(original: Original, builder: VariableBuilder, module: torch.nn.
     if not is_argument or builder.tx.output.export or not holds_subclass(module):
         return original(builder, module)
     guard_type(source)
+    _HAS_MODULE_ARGUMENT.set(builder.tx.output, True)
     return builder.tx.output.side_effects.track_object_existing(
         module, UnspecializedNNModuleVariable(module, source=source)
     )
+
+
+def _list_modules(
+    original: Original,
+    tracker: NNModuleVariable,
+    tx: Translator,
+    name: str,
+    args: Arguments,
+    *rest: Any,
+    **options: Any,
+) -> VariableTracker:
+    """The `parameters()` of such an argument pass a set on to its children, which Dynamo's model of them refuses."""
+    if name != "named_modules" or not args or not _HAS_MODULE_ARGUMENT.peek(tx.output):
+        return original(tracker, tx, name, args, *rest, **flags)
+    method = type(tx.output.get_submodule(tracker.module_key)).named_modules
+    return tx.inline_user_function_return(UserFunctionVariable(method), [tracker, *args], rest[0])
 
 
 def _clone_dict(
@@ -295,4 +318,5 @@ def mend_old_releases(seams: Seams) -> None:
             seams.wrap(module, "get_fake_value", _fake_result, ("node", "tx"))
         seams.wrap(OutputGraph, "call_user_compiler", _call_backend, ("self", "gm"))
         seams.wrap(VariableBuilder, "wrap_module", _wrap_module, ("self", "value"))
+        seams.wrap(NNModuleVariable, "call_method", _list_modules, ("self", "tx", "name", "args"))
         seams.wrap(OutputGraph, "call_cleanup_hooks", _leave_kernels_alone, ("self",))

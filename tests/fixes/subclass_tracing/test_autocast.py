@@ -180,6 +180,10 @@ def test_backward_that_asks_is_told_where_it_was_called(same_as_eager, is_inside
     same_as_eager(case, graphs=None)
 
 
+def convolution(x, w):
+    return torch.conv1d(x[None], w[..., None]).sin()
+
+
 def twice_through_one_weight(x, w):
     return (x @ w).sin() + (x.cos() @ w).sin()
 
@@ -192,6 +196,8 @@ def twice_through_one_weight(x, w):
         twice_through_one_weight,
         lambda x, w: (x.view(2, 15, 30) @ (x * w).view(2, 30, 15)).sin(),
         function_with(lambda g, w: (w @ g.T).T),
+        lambda x, w: (w @ x[0]).sin(),
+        lambda x, w: torch.utils.checkpoint.checkpoint(convolution, x, w, use_reentrant=False),
     ],
 )
 def test_forward_outside_serves_a_backward_inside_and_outside(same_as_eager, program, backend):
@@ -209,6 +215,7 @@ def test_forward_outside_serves_a_backward_inside_and_outside(same_as_eager, pro
         function_with(lambda gradient, w: gradient @ w.T * 3.3),
         function_with(lambda gradient, w: gradient @ w.T, chooses_its_precision=True),
         lambda x, w: Asking.apply(x * w),
+        lambda x, w: torch.utils.checkpoint.checkpoint(torch.rnn_tanh_cell, x, x, w * 1, w * 2, use_reentrant=False),
     ],
 )
 def test_forward_outside_refuses_a_backward_inside_that_does_more_than_round(same_as_eager, program):

@@ -244,3 +244,51 @@ def test_generator_that_cannot_be_followed_runs_eagerly(same_result, program):
 def test_unfinished_generator_is_refused_with_its_reason():
     with pytest.raises(torch._dynamo.exc.Unsupported, match="the generator `noting` is left unfinished"):
         Compiler()(lambda w: (w * w.scale, noting(w, [])))(weight())
+
+
+def test_starred_target_is_a_list_and_spreading_uses_an_iterator_up(same_result):
+    def program(w):
+        first, *rest, last = w * w.scale, w + 1, w + 2, w + 3
+        spread, unpacked = reversed(rest), iter(rest)
+        one, other = unpacked
+        return first, rest, last, [*spread], [*spread], one, other, list(unpacked)
+
+    same_result(program, weight)
+
+
+def test_reversed_tensor_is_a_tensor(same_result):
+    same_result(lambda w: reversed(w * w.scale), weight)
+
+
+def tied_layers():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    model[0].weight = model[1].weight = Weight(torch.ones(3, 3))
+    return model
+
+
+def test_tied_weight_is_visited_once_although_its_data_is_assigned(same_as_eager):
+    def step(model):
+        visits = 0
+        for parameter in model.parameters():
+            if isinstance(parameter, Weight):
+                parameter.data = parameter.data - 0.25
+                visits += 1
+        return visits
+
+    def case(compile):
+        model = tied_layers()
+        return compile(step)(model), model[0].weight
+
+    same_as_eager(case)
+
+
+def test_parameters_of_an_argument_are_listed_in_the_graph(same_result):
+    same_result(lambda model: [*map(torch.sum, model.parameters())], tied_layers)
+
+
+def test_break_within_a_list_display(same_result):
+    def terms(w):
+        repr(w)
+        return [w * w.scale]
+
+    same_result(lambda w: [*terms(w)], weight, graphs=None)

@@ -22,12 +22,17 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Compiled, Note, has_failed, is_fullgraph, restart
-from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator, under_autocasts
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
 from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
 from dynamo_subclass_fix.torch_api.trackers import Translator
-from dynamo_subclass_fix.tracing.backward.late_autocast import allow_late_autocast, forbid_late_autocast
+from dynamo_subclass_fix.tracing.backward.late_autocast import (
+    Autocasts,
+    allow_late_autocast,
+    forbid_late_autocast,
+    multiply_under,
+)
 from dynamo_subclass_fix.tracing.state import Scope, is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.watching import watching
 
@@ -40,15 +45,14 @@ _PRODUCTS = {getattr(torch.ops.aten, name).default: name for name in ("mm", "bmm
 
 class _Caller(threading.local):
     #: Those around the `backward()` that is running. The compiled pass sees neither them nor a context variable.
-    autocasts: tuple[tuple[str, torch.dtype], ...] = ()
+    autocasts: Autocasts = ()
 
 
 _caller = _Caller()
 
 
 def _multiply(name: str, first: Tensor, second: Tensor) -> Tensor:
-    with under_autocasts(_caller.autocasts):  # Autocast would keep its copy of a leaf for later steps.
-        return getattr(torch, name)(first.detach(), second.detach()).float()
+    return multiply_under(_caller.autocasts, name, first, second).float()
 
 
 _PRODUCT = define_operator(

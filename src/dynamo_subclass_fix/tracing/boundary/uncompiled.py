@@ -93,7 +93,7 @@ def compile_or_skip(original: Callable[..., object], code: CodeType, *args: obje
         return call_with_room(original, code, *args, **kwargs)
     except Exception as error:
         classes = [cls for each in passes for cls in each.state.classes]
-        if not classes and isinstance(error, (InternalTorchDynamoError, TorchRuntimeError)):
+        if not classes and isinstance(error, (InternalTorchDynamoError, TorchRuntimeError, AssertionError)):
             classes = classes_met_before(code) or _classes_given(args)  # Torch alone may not have come this far.
         is_export = any(each.output.export for each in passes)
         if not classes or isinstance(error, Unsupported) or is_export or is_autograd_compiled():

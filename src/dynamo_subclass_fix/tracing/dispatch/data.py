@@ -50,7 +50,7 @@ from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
 from dynamo_subclass_fix.tracing.dispatch.plain import graph_call, layout_of, to_plain
 from dynamo_subclass_fix.tracing.python import storage
-from dynamo_subclass_fix.tracing.python.objects import held_tensors, rehash_key
+from dynamo_subclass_fix.tracing.python.objects import held_tensors
 from dynamo_subclass_fix.tracing.state import follows_an_instance, has_met_a_subclass, is_ours_by_the_end, state_of
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, is_input
 
@@ -120,7 +120,6 @@ def assign_data(tx: Translator, instance: Instance, value: VariableTracker) -> N
     history = tensor_property(assigned, "grad_fn")
     if is_trained_leaf(old) or any(old is leaf for leaf in leaves_with_new_data(tx.output)):
         leaves_with_new_data(tx.output).append(assigned)
-    rehash_key(tx, instance)
 
 
 def _is_held_apart(output: OutputGraph, instance: Instance) -> bool:

@@ -27,6 +27,10 @@ def rest_of(iterator: Iterator[object]) -> list[object]:
     return items
 
 
+def flip(tensor: Any) -> object:
+    return tensor.flip(0) if tensor.dim() else tensor
+
+
 def extend(target: Any, items: Iterable[object]) -> None:
     for item in items:
         target.append(item)

@@ -6,7 +6,8 @@ import collections
 import operator
 from collections.abc import Callable
 
-from torch._dynamo.variables import BuiltinVariable, ListVariable, TupleVariable, VariableTracker
+from torch._dynamo.bytecode_transformation import Instruction
+from torch._dynamo.variables import BuiltinVariable, ListVariable, TensorVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.lists import ListIteratorVariable
 
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
@@ -19,6 +20,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_pinned,
     is_a,
     known_value,
+    new_list,
     pinned,
     unwrapped,
 )
@@ -28,6 +30,7 @@ from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
 #: Each release has only some of these classes.
 _LAZY = ("Generator", "LocalGeneratorObjectVariable", "MapVariable", "FilterVariable")
+_OVER_A_SEQUENCE = ("ListIteratorVariable", "TupleIteratorVariable")
 _USING_UP = (list, tuple, set, frozenset, dict, sum, sorted, min, max)
 _FILLING: dict[object, Callable[..., object]] = {
     (list, "extend"): iteration.extend,
@@ -85,11 +88,30 @@ def make_iterator(
     original: Original, builtin: BuiltinVariable, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Wraps the call of a built-in function. For some, Dynamo gives a tuple, which can be read any number of times."""
+    is_of_a_tensor = builtin.fn is reversed and len(args) == 1 and type(args[0].realize()) is TensorVariable
+    if is_of_a_tensor and is_ours_to_mend(tx, make_iterator):
+        return call_pinned(tx, iteration.flip, args[0])
     result = original(builtin, tx, args, kwargs)
     is_tuple = type(result) is TupleVariable and (builtin.fn is reversed or step_by_step(builtin.fn))
     if is_tuple and tx.next_instruction.opname != "GET_ITER" and is_ours_to_mend(tx, make_iterator):
         return call_builtin(tx, iter, result)
     return result
+
+
+def use_up_spread(tx: Translator, _: Instruction) -> bool:
+    """Precedes `[*items]` and `a, b = items`, after which Dynamo would leave the iterator full."""
+    if type(unwrapped(tx.stack[-1])).__name__ in _OVER_A_SEQUENCE and is_ours_to_mend(tx, use_up_spread):
+        tx.stack[-1] = call_pinned(tx, iteration.rest_of, tx.stack[-1])
+    return False
+
+
+def unpack_with_a_list(original: Callable[..., None], tx: Translator, instruction: Instruction) -> None:
+    """Wraps `first, *rest = items`, for which Dynamo makes a tuple."""
+    use_up_spread(tx, instruction)
+    original(tx, instruction)
+    place = -1 - instruction.argval % 256  # Its low byte counts the targets before the star.
+    if type(rest := tx.stack[place]) is TupleVariable and is_ours_to_mend(tx, unpack_with_a_list):
+        tx.stack[place] = new_list(tx, rest.items)
 
 
 def put_off_mapping(

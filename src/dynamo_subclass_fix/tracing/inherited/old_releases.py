@@ -8,7 +8,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.bytecode import precede_instruction
+from dynamo_subclass_fix.torch_api.bytecode import precede_instruction, wrap_instruction
 from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.tracing.inherited import (
     caches,
@@ -39,6 +39,9 @@ def mend_inherited_faults(seams: Seams) -> None:
     if RELEASE < (2, 16):
         seams.wrap(DequeVariable, "call_method", containers.call_deque, _METHOD_CALL)
         seams.wrap(variables.BuiltinVariable, "call_function", iterators.make_iterator, _CALL)
+        wrap_instruction(seams, "UNPACK_EX", iterators.unpack_with_a_list)
+        for spreading in ("LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE"):
+            precede_instruction(seams, spreading, iterators.use_up_spread)
         precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
     if RELEASE < (2, 14):
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)

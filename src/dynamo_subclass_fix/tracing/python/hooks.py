@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.variables import SuperVariable, UserDefinedObjectVariable, VariableTracker
@@ -20,7 +21,9 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_builtin,
     const,
     is_a,
+    key_wrapper,
     sequence_items,
+    unwrapped,
 )
 from dynamo_subclass_fix.tracing.boundary.carried import compare_with_none, load_unread, store_unread
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, hashes_by_identity
@@ -98,10 +101,26 @@ def realize_all(original: Original, cls: type, value: object, *args: object, **k
 
 def wrap_key(original: Original, key: object, vt: VariableTracker, *args: object, **kwargs: object) -> None:
     """Dynamo tells tensors, and trackers that it does not know, apart by identity alone."""
-    for part in leaves([vt]):
+    for part in (parts := list(leaves([vt]))):
         if is_a(part, BoundMethod) or (is_a(part, Instance) and not hashes_by_identity(part.class_type)):
             break_graph(Cause.KEY, f"a {part.python_type().__name__} with its own __hash__ is a key")
     original(key, vt, *args, **kwargs)
+    if instances := [part for part in parts if is_a(part, Instance)]:
+        # Dynamo hashes a tensor by its fake value, and an instance may take another while it is a key.
+        hashes = [vars(each).setdefault("first_hash", _hash_of(original, each)) for each in instances]
+        vars(key)["lasting_hash"] = hashes[0] if unwrapped(vt) is instances[0] else hash(tuple(hashes))
+        key.__class__ = _lasting_key()
+
+
+def _hash_of(initialise: Original, tensor: VariableTracker) -> int:
+    key: object = object.__new__(key_wrapper())
+    initialise(key, tensor)
+    return hash(key)
+
+
+@functools.cache
+def _lasting_key() -> type:
+    return type("LastingKey", (key_wrapper(),), {"__hash__": lambda key: key.lasting_hash})
 
 
 def _ask_own_bool(tx: Translator, _: Instruction) -> bool:

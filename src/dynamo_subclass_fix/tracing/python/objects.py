@@ -12,7 +12,7 @@ from torch._dynamo.variables import DeletedVariable, TensorVariable, UserDefined
 from dynamo_subclass_fix.torch_api.frames import frames_of
 from dynamo_subclass_fix.torch_api.guards import guard_with
 from dynamo_subclass_fix.torch_api.introspection import stored_attributes
-from dynamo_subclass_fix.torch_api.trackers import MUTATION_FIELD, Translator, is_a, lazy, pending_writes, unwrapped
+from dynamo_subclass_fix.torch_api.trackers import MUTATION_FIELD, Translator, is_a, lazy, pending_writes
 
 if TYPE_CHECKING:
     from typing_extensions import TypeGuard
@@ -78,18 +78,3 @@ def traced_attributes(tx: Translator, tracker: UserDefinedObjectVariable) -> dic
         found = {name: lazy(value, AttrSource(tracker.source, name)) for name, value in fields.items()}
     found.update(pending_writes(tx, tracker))
     return {name: value for name, value in found.items() if not is_a(value, DeletedVariable)}
-
-
-def rehash_key(tx: Translator, tensor: VariableTracker) -> None:
-    """Dynamo hashes a tensor by its fake value. After that has changed, mend the dicts and sets that it is a key of."""
-
-    def rehash(tracker: VariableTracker) -> None:
-        for name in ("items", "original_items"):
-            table = vars(tracker).get(name)
-            if isinstance(table, dict) and any(hasattr(key, "vt") and unwrapped(key.vt) is tensor for key in table):
-                entries = [(type(key)(key.vt), value) for key, value in table.items()]
-                table.clear()
-                table.update(entries)
-
-    effects, frames = tx.output.side_effects, [(frame.stack, frame.symbolic_locals) for frame in frames_of(tx)]
-    VariableTracker.visit(rehash, (frames, effects.id_to_variable, list(effects.store_attr_mutations.values())))
