@@ -212,7 +212,7 @@ def _list_modules(
 ) -> VariableTracker:
     """The `parameters()` of such an argument pass a set on to its children, which Dynamo's model of them refuses."""
     if name != "named_modules" or not args or not _HAS_MODULE_ARGUMENT.peek(tx.output):
-        return original(tracker, tx, name, args, *rest, **flags)
+        return original(tracker, tx, name, args, *rest, **options)
     method = type(tx.output.get_submodule(tracker.module_key)).named_modules
     return tx.inline_user_function_return(UserFunctionVariable(method), [tracker, *args], rest[0])
 
