@@ -226,7 +226,7 @@ class Cause(enum.Enum):
     )
     PYTHON_STATE = (
         Topic.SUBCLASS,
-        "`numpy.random`; drawing from an outer `random.Random`, up to torch 2.15; changing an outer deque, up to 2.5",
+        "`numpy.random`; text made of what changes; an outer `random.Random`, up to 2.15; an outer deque, up to 2.5",
         "Do that outside the compiled code",
     )
     FAILS_IN_EAGER = (

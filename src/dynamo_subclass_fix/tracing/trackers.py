@@ -333,13 +333,20 @@ def look_at(tracker: VariableTracker, containers: bool = False) -> VariableTrack
 
 def leaves(trackers: Iterable[VariableTracker]) -> Iterator[VariableTracker]:
     """The trackers, with lists and tuples opened, as torch opens them to look for overrides."""
+    return _leaves(trackers, {})
+
+
+def _leaves(trackers: Iterable[VariableTracker], nests: dict[int, VariableTracker]) -> Iterator[VariableTracker]:
+    """A sequence of sequences is opened once, since the ways through a history with shared steps double at each."""
     for tracker in trackers:
         tracker = look_at(tracker, containers=True)
         items = sequence_items(tracker)
         if items is None:
             yield tracker
-        else:
-            yield from leaves(items)
+        elif id(tracker) not in nests:
+            if any(sequence_items(unwrapped(item)) for item in items):
+                nests[id(tracker)] = tracker
+            yield from _leaves(items, nests)
 
 
 def without_sequences(trackers: Iterable[VariableTracker]) -> Arguments:

@@ -416,3 +416,51 @@ def test_backward_may_run_under_a_dispatch_mode(same_as_eager):
         return x.grad, w.grad, counter.get_total_flops()
 
     same_as_eager(case)
+
+
+def test_hooks_before_and_after_a_write_each_see_their_gradient(same_as_eager):
+    def program(w):
+        y = w * 2
+        y.register_hook(lambda gradient: gradient + 0.5)
+        y.mul_(3)
+        y.register_hook(lambda gradient: gradient.clamp(max=0.5))
+        return (y * 2).sum()
+
+    def case(compile):
+        compile(program)(w := Weight(torch.ones(2))).backward()
+        return w.grad
+
+    same_as_eager(case, graphs=None)
+
+
+@pytest.mark.inductor
+def test_result_that_copies_new_data_has_memory_of_its_own(same_as_eager):
+    def program(w, x):
+        w.data = x * 2
+        return w + 0
+
+    def case(compile):
+        snapshot = compile(program)(w := Weight(torch.zeros(4), False), torch.ones(4))
+        w.data.add_(100)
+        return snapshot, w
+
+    same_as_eager(case, backend="inductor")
+
+
+class Converting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        return (x * w).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3, None
+
+
+def test_function_may_end_in_a_conversion_that_changes_nothing(same_as_eager):
+    def case(compile):
+        x = torch.ones(2, requires_grad=True)
+        compile(lambda x, w: Converting.apply(x, w).sin())(x, Weight(torch.ones(2), False)).sum().backward()
+        return x.grad
+
+    same_as_eager(case)

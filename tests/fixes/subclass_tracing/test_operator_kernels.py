@@ -140,3 +140,22 @@ def test_kernel_gives_a_written_weight_a_new_attribute(same_as_eager):
         return run(torch.randn(3)), run(torch.randn(3)), w
 
     same_as_eager(case, graphs=None)
+
+
+def test_kernel_sees_a_write_to_what_the_weight_holds_under_another_name(same_as_eager):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = weight(torch.ones(2))
+            self.register_buffer("scale", torch.ones(2))
+            self.weight.scale = self.scale
+
+        def forward(self, x):
+            self.scale.add_(x)
+            return product(x, self.weight)
+
+    def case(compile):
+        layer = compile(Layer())
+        return [layer(torch.ones(2)) for _ in range(2)]
+
+    same_as_eager(case, graphs=None)

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from dynamo_subclass_fix.torch_api.autograd import is_autograd_compiled
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Lifetime, Note, is_fullgraph, proved_wrong
-from dynamo_subclass_fix.torch_api.memory import is_in_an_input, steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import is_in_an_input, steps_in_one_memory, written_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import memory_written_by
 from dynamo_subclass_fix.torch_api.tensors import has_history, storages_of, tensors_of
@@ -65,6 +65,19 @@ def refuse_watching_after_use(tx: Translator, tensor: VariableTracker) -> None:
     if _is_used(tensor.as_proxy().node) and not is_autograd_compiled():
         with _noting_a_break(tx):
             break_graph(Cause.TENSOR_PROPERTY, "the gradient of a value is watched after the graph has used the value")
+    if _is_an_input_with_new_history(tx, tensor):
+        with _noting_a_break(tx):
+            break_graph(Cause.TENSOR_PROPERTY, "the gradient of an input is watched, and the graph writes to it")
+
+
+def _is_an_input_with_new_history(tx: Translator, tensor: VariableTracker) -> bool:
+    """Dynamo registers its hook after the graph, and so on the history that it has by then."""
+    fake = fake_of(tensor)
+
+    def is_written() -> bool:
+        return has_history(fake) and bool(storages_of(fake) & written_memory(tx.output.root_tracer.graph))
+
+    return tensor.source is not None and proved_wrong(tx, _is_an_input_with_new_history, is_written)
 
 
 def is_rewritten_view(tx: Translator, tensor: VariableTracker) -> bool:

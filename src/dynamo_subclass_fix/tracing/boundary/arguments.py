@@ -39,7 +39,7 @@ from dynamo_subclass_fix.tracing.boundary.old_releases import (
     keeping_results_apart,
     take_out_written_inputs,
 )
-from dynamo_subclass_fix.tracing.boundary.results import repeated_results, with_repeats
+from dynamo_subclass_fix.tracing.boundary.results import copied_results, repeated_results, with_copies, with_repeats
 from dynamo_subclass_fix.tracing.boundary.sharing import overlapping_to_detach, written_inputs
 from dynamo_subclass_fix.tracing.boundary.untrained_views import remake_untrained_views
 from dynamo_subclass_fix.tracing.boundary.unused import inputs_without_a_gradient, with_detached
@@ -106,11 +106,12 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
         inference_results(graph.graph),
         repeated_results(graph.graph),
     )
+    copies = copied_results(graph.graph)
     replace_with_no_grad(graph)
     keep_checks(graph)
     with_untrained_views, with_views = remake_untrained_views(graph), take_views_afterwards(graph)
     compiled = with_untrained_views(with_views(with_versions(counts, _compile_for(output, graph, compile))))
-    return with_repeats(repeats, with_inference_results(made_in_inference, compiled))
+    return with_repeats(repeats, with_inference_results(made_in_inference, with_copies(copies, compiled)))
 
 
 def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kwargs: Any) -> Compiled:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from torch._dynamo import trace_rules, variables
 from torch._dynamo.bytecode_transformation import Instruction
@@ -61,9 +62,15 @@ def generate_unread(codegen: PyCodegen, tracker: VariableTracker, generate: Call
         return generate()
     if is_unrealised(tracker):
         return codegen(tracker.source)
+    with as_no_constant(tracker):
+        return generate()
+
+
+@contextlib.contextmanager
+def as_no_constant(tracker: VariableTracker) -> Iterator[None]:
     vars(tracker)["is_python_constant"] = lambda: False
     try:
-        return generate()
+        yield
     finally:
         vars(tracker).pop("is_python_constant", None)
 

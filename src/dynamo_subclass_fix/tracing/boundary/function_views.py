@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import collections
 import operator
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import is_function_node
@@ -39,6 +41,29 @@ def tell_results_from_arguments(call: Node) -> None:
     for node in (call, *call.users) if is_function_node(call) else ():
         if isinstance(fake := node.meta.get("example_value"), torch.Tensor) and id(fake) in given:
             node.meta["example_value"] = fake.view_as(fake)
+
+
+def hides_its_gradient(call: Node, modules: Mapping[str, Any]) -> list[int]:
+    """The places of the extra results of a function's forward that are the very tensor of a real result.
+
+    Torch 2.11 returns all that a forward computes, and autograd gives the gradient to the last place that a tensor has.
+    """
+    forward, backward = (modules[str(each.target)].graph for each in call.all_input_nodes[:2])
+    results = tree_leaves(list(forward.nodes)[-1].args[0][0])
+    fakes = [id(each.meta.get("example_value")) if isinstance(each, Node) else None for each in results]
+    is_extra = (node.name.startswith("unused") for node in backward.nodes)
+    return [at for at, extra in zip(range(len(fakes)), is_extra) if extra and fakes[at] in fakes[:at]]
+
+
+def detach_results(body: GraphModule, places: list[int]) -> None:
+    ending = list(body.graph.nodes)[-1]
+    results, saved = list(ending.args[0][0]), ending.args[0][1]
+    with body.graph.inserting_before(ending):
+        for at in places:
+            fake, results[at] = results[at].meta["example_value"], body.graph.call_method("detach", (results[at],))
+            results[at].meta["example_value"] = fake.detach()
+    ending.args = ((tuple(results), saved),)
+    body.recompile()
 
 
 def _calls_before(result: Node) -> list[Node]:

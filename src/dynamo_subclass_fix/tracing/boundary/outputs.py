@@ -28,7 +28,7 @@ from dynamo_subclass_fix.tracing.backward.lookups import assume_lookups_stay
 from dynamo_subclass_fix.tracing.backward.packing import guard_hooks_if_they_matter, refuse_hooks_that_read_the_base
 from dynamo_subclass_fix.tracing.backward.reentrant import assume_weights_stay_frozen
 from dynamo_subclass_fix.tracing.backward.settings import assume_settings_stay
-from dynamo_subclass_fix.tracing.boundary.carried import generate_unread, items_of
+from dynamo_subclass_fix.tracing.boundary.carried import as_no_constant, generate_unread, items_of
 from dynamo_subclass_fix.tracing.boundary.journal import make_writes, pack_write, use_codegen
 from dynamo_subclass_fix.tracing.boundary.sharing import guard_overlap
 from dynamo_subclass_fix.tracing.boundary.untrained_views import as_untrained_view
@@ -83,6 +83,8 @@ def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *
             emit_call(codegen, _data_of, functools.partial(original, codegen, copy.copy(tracker), *args, **kwargs))
             codegen.add_cache(tracker)
         return codegen.extend_output([codegen.create_load(codegen.tempvars[tracker])])
+    if _is_a_new_record(tracker):
+        return _generate_once(codegen, tracker, lambda: original(codegen, value, *args, **kwargs))
     if not is_a(tracker, Instance) or tracker.real is not None:
         return generate_unread(codegen, tracker, lambda: original(codegen, value, *args, **kwargs))
     # All are made before any is given its attributes, as those may lead through a long chain of others.
@@ -91,6 +93,22 @@ def generate(original: Callable[..., None], codegen: PyCodegen, value: object, *
         emit_call(codegen, make_writes, new_tuple(writes))
         emit_pop(codegen)
     return codegen.extend_output([codegen.create_load(codegen.tempvars[tracker])])
+
+
+def _is_a_new_record(tracker: VariableTracker) -> bool:
+    return "NamedTuple" in type(tracker).__name__ and tracker.source is None and bool(items_of(tracker))
+
+
+def _generate_once(codegen: PyCodegen, record: VariableTracker, generate: Callable[[], None]) -> None:
+    """Dynamo would walk and make a named tuple for each way that leads to it, as in a history with shared steps."""
+    if codegen.tempvars.get(record) is None:
+        with as_no_constant(record):
+            generate()
+        if codegen.tempvars.get(record) is not None:
+            return
+        codegen.add_cache(record)
+    codegen.extend_output([codegen.create_load(codegen.tempvars[record])])
+    codegen.clear_tos()
 
 
 def _is_plain_view_of_data(output: OutputGraph, tracker: VariableTracker) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.tensors import storages_of
+from dynamo_subclass_fix.torch_api.copies import copied_by
+from dynamo_subclass_fix.torch_api.tensors import memory_of, storages_of
 
 
 class Repeat(NamedTuple):
@@ -37,6 +38,32 @@ def repeated_results(graph: Graph) -> list[Repeat]:
             repeats += [Repeat(at, each, is_same=False) for each in sharers]
             sharers.append(at)
     return repeats
+
+
+def copied_results(graph: Graph) -> list[tuple[int, int]]:
+    """The position of each result that is a mere copy of another, as is `y + 0`, and the position of that other."""
+    results = [(at, node) for at, node in enumerate(list(graph.nodes)[-1].args[0]) if isinstance(node, Node)]
+    dense = [(at, node) for at, node in results if type(node.meta.get("example_value")) is FakeTensor]
+    places = {storage: at for at, node in dense for storage in memory_of(node)}
+    pairs = []
+    for at, node in dense:
+        step: Node | None = node
+        while step is not None and (step := copied_by(step)) is not None:
+            pairs += [(at, places[each]) for each in memory_of(step) - memory_of(node) if each in places]
+    return pairs
+
+
+def with_copies(pairs: list[tuple[int, int]], run: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    """Inductor may drop such a step, and return one memory twice."""
+
+    def run_and_copy(*inputs: object) -> list[object]:
+        results = list(run(*inputs))
+        for copy, original in pairs:
+            if storages_of(results[copy]) & storages_of(results[original]):
+                results[copy] = results[copy].clone()
+        return results
+
+    return run_and_copy if pairs else run
 
 
 def with_repeats(repeats: list[Repeat], run: Callable[..., Sequence[Any]]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import VariableTracker, higher_order_ops
 
 from dynamo_subclass_fix.patching.seams import Seams
-from dynamo_subclass_fix.torch_api.autograd import is_checkpoint_node
+from dynamo_subclass_fix.torch_api.autograd import is_checkpoint_node, is_function_node
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Note, is_fullgraph, proved_wrong
 from dynamo_subclass_fix.torch_api.frames import is_within
@@ -39,7 +39,12 @@ from dynamo_subclass_fix.tracing.backward.lookups import noting_lookups
 from dynamo_subclass_fix.tracing.backward.overrides import trace_backward
 from dynamo_subclass_fix.tracing.backward.packing import note_new, note_saved_by_a_function
 from dynamo_subclass_fix.tracing.backward.saved import USED_BY_BACKWARDS, are_hooks_set
-from dynamo_subclass_fix.tracing.boundary.function_views import note_views_of_arguments, tell_results_from_arguments
+from dynamo_subclass_fix.tracing.boundary.function_views import (
+    detach_results,
+    hides_its_gradient,
+    note_views_of_arguments,
+    tell_results_from_arguments,
+)
 from dynamo_subclass_fix.tracing.boundary.old_releases import (
     BODY_TRACERS,
     is_escaped_alias,
@@ -60,6 +65,7 @@ from dynamo_subclass_fix.tracing.state import (
     follows_an_instance,
     has_met_a_subclass,
     is_ours_by_the_end,
+    is_ours_to_mend,
     state_of,
 )
 from dynamo_subclass_fix.tracing.trackers import Instance, fake_of, instances_in, is_tensor
@@ -317,6 +323,9 @@ def _noting_what_the_body_does(
         if isinstance(body := tx.output.nn_modules.get(str(call.all_input_nodes[0].target)), torch.fx.GraphModule):
             note_writes_of_body(call, body.graph)
             note_views_of_arguments(call, body.graph)
+            places = hides_its_gradient(call, tx.output.nn_modules) if is_function_node(call) else []
+            if places and is_ours_to_mend(tx, hides_its_gradient):
+                detach_results(body, places)
         if has_met_a_subclass(tx.output):
             tell_results_from_arguments(call)
     return result

@@ -6,23 +6,28 @@ import dis
 import functools
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import TensorVariable
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS
 from dynamo_subclass_fix.torch_api.bytecode import variable_loaded_by
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import proved_wrong
+from dynamo_subclass_fix.torch_api.introspection import stored_attributes
+from dynamo_subclass_fix.torch_api.memory import written_memory
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import chain_of, is_in_frame, value_in
-from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of, times_written
-from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, dict_items, pending_writes
+from dynamo_subclass_fix.torch_api.tensors import has_history, memory_of, storages_of, tensors_of, times_written
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Translator, dict_items, is_a, pending_writes
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, is_noticed
 from dynamo_subclass_fix.tracing.boundary.sharing import written_inputs
+from dynamo_subclass_fix.tracing.boundary.written_views import real_input
 from dynamo_subclass_fix.tracing.classes import overridden_names
 from dynamo_subclass_fix.tracing.dispatch.data import is_written_through_data
 from dynamo_subclass_fix.tracing.mentions import IDENTITY, functions_among, mentions_of, names_of_class
@@ -132,7 +137,31 @@ def _runs_apart(tx: Translator, instance: Instance, operator: str, names: set[st
     if not read or (names is None and _is_written_in_cpp(operator)):
         return False
     places = {AttrSource(instance.source, name) for name in read if name.isidentifier()}
-    return proved_wrong(tx, (_runs_apart, instance.source), lambda: _is_any_changed(tx, places))
+    values = [value for name, value in storage.real_entries(instance.real).items() if name in read]
+
+    def is_changed_by_the_end() -> bool:
+        return _is_any_changed(tx, places) or _is_changed_by_another_name(tx, values)
+
+    return proved_wrong(tx, (_runs_apart, instance.source), is_changed_by_the_end)
+
+
+def _is_changed_by_another_name(tx: Translator, values: list[object]) -> bool:
+    """As is a module's buffer that its weight holds too."""
+    parts = tree_leaves([values, [stored_attributes(each) for each in values if not isinstance(each, torch.Tensor)]])
+    known = (tx.output.side_effects.id_to_variable.get(id(each)) for each in (*values, *parts))
+    if any(each is not None and not is_a(each, TensorVariable) and is_changed(tx, each) for each in known):
+        return True
+    graph = tx.output.root_tracer.graph
+    memory = written_memory(graph)
+    built_in = (node for node in graph.nodes if node.op == "get_attr" and memory_of(node) & memory)
+    held = (tx.output.nn_modules.get(str(node.target)) for node in built_in)
+    written = [*(real_input(tx.output, node) for node in written_inputs(tx.output)), *held]
+    return bool(_storages_among(parts) & _storages_among(written))
+
+
+def _storages_among(values: Iterable[object]) -> set[int]:
+    with torch._C.DisableTorchFunction():
+        return set().union(*(storages_of(each) for each in values if isinstance(each, torch.Tensor)))
 
 
 def _sets_an_attribute(kernel: types.FunctionType, held: set[str]) -> bool:

@@ -23,19 +23,11 @@ from dynamo_subclass_fix.torch_api.dispatch_state import has_own_modes
 from dynamo_subclass_fix.torch_api.refusals import break_graph, summary_of
 from dynamo_subclass_fix.torch_api.sources import cache_around, is_in_frame
 from dynamo_subclass_fix.torch_api.tensors import times_written
-from dynamo_subclass_fix.torch_api.trackers import (
-    Arguments,
-    Keywords,
-    Original,
-    Translator,
-    is_a,
-    pending_writes,
-    unwrapped,
-)
+from dynamo_subclass_fix.torch_api.trackers import Arguments, Keywords, Original, Translator, is_a
 from dynamo_subclass_fix.tracing.classes import is_from_torch
 from dynamo_subclass_fix.tracing.inherited.cached_bodies import Body
 from dynamo_subclass_fix.tracing.inherited.cached_results import CacheCall
-from dynamo_subclass_fix.tracing.python.contents import is_container, items_in, made_within_reach, outliving
+from dynamo_subclass_fix.tracing.python.contents import is_container, made_within_reach, outliving, snapshot_of
 from dynamo_subclass_fix.tracing.python.objects import is_new_object
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 from dynamo_subclass_fix.tracing.trackers import leaves
@@ -121,14 +113,7 @@ def _is_mutable(tracker: VariableTracker) -> bool:
 
 
 def _contents_of(tx: Translator, trackers: Arguments, nodes: list[Node]) -> list[object]:
-    """What differs once one of these tensors, containers or objects has been changed."""
-    contents: list[object] = list(map(times_written, nodes))
-    for tracker in trackers:
-        parts = [*pending_writes(tx, tracker).values(), *(items_in(tracker) if is_container(tracker) else ())]
-        contents += [[id(unwrapped(part)) for part in parts if part is not None]]
-        if is_a(tracker, TensorVariable):
-            contents.append(times_written(tracker.as_proxy().node))
-    return contents
+    return [*map(times_written, nodes), *snapshot_of(tx, trackers)]
 
 
 def load_cache(original: Callable[..., None], codegen: PyCodegen, value: Any, *args: object, **kwargs: object) -> None:

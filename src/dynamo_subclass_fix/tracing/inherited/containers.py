@@ -19,6 +19,7 @@ from torch._dynamo.variables.lists import DequeVariable, SizeVariable, TupleVari
 
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.causes import Cause
+from dynamo_subclass_fix.torch_api.compilation import proved_wrong
 from dynamo_subclass_fix.torch_api.guards import guard_together, guard_with
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.sources import is_in_module, value_in
@@ -31,12 +32,13 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_pinned,
     const,
     is_a,
+    new_list,
     new_tuple,
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.inherited.iteration import extend
 from dynamo_subclass_fix.tracing.inherited.iterators import is_lazy
-from dynamo_subclass_fix.tracing.python.contents import kind_of
+from dynamo_subclass_fix.tracing.python.contents import kind_of, snapshot_of
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
@@ -82,6 +84,23 @@ def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kw
         is_size = all(each.realize().python_type() in (int, torch.SymInt) for each in result.items)
         return SizeVariable(list(result.items)) if is_size and is_ours_to_mend(tx, operate) else result
     return result
+
+
+def copy_slice(original: Original, whole: VariableTracker, index: VariableTracker) -> VariableTracker:
+    """Torch 2.4 would slice the list again after the graph, and so lose what is done to the copy."""
+    part, tx = original(whole, index), Translator.current_tx()
+    is_read_again = is_a(index, variables.SliceVariable) and part.source is not None
+    return new_list(tx, vars(part)["items"]) if is_read_again and is_ours_to_mend(tx, copy_slice) else part
+
+
+def view_dictionary(original: Original, table: Any, tx: Translator, name: str, *rest: object) -> VariableTracker:
+    """For `items()` older releases give a tuple, which does not follow the dictionary."""
+    view = original(table, tx, name, *rest)
+    if name == "items" and type(view) is TupleVariable and tx.next_instruction.opname.startswith("STORE_"):
+        before = snapshot_of(tx, [table])
+        if proved_wrong(tx, view_dictionary, lambda: is_ours(tx.output) and snapshot_of(tx, [table]) != before):
+            break_graph(Cause.PYTHON_STATE, "a dictionary changes while its `items()` are kept")
+    return view
 
 
 def _bound_of(tx: Translator, deque: DequeVariable) -> int | None:

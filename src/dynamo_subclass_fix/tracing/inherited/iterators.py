@@ -25,6 +25,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.inherited import iteration
+from dynamo_subclass_fix.tracing.inherited.equality import order_as_python_does
 from dynamo_subclass_fix.tracing.python.contents import kind_of
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
@@ -60,6 +61,8 @@ def read_lazily(
     original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
 ) -> None:
     """Wraps each call. In `items.extend(f(items[-1]) for f in steps)`, each step must see the items before it."""
+    for each in (*args, *filter(None, [vars(callee).get("obj")])):
+        order_as_python_does(tx, each)
     is_one_lazy = len(args) == 1 and not kwargs and is_lazy(args[0])
     if is_one_lazy and (filling := _filling_of(callee)) and is_ours_to_mend(tx, read_lazily):
         return tx.push(call_pinned(tx, filling, vars(callee)["obj"], *args))

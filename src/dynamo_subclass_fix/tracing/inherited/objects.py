@@ -1,15 +1,23 @@
-"""Ordinary objects whose changes Dynamo gets wrong: through a setter, or by drawing random numbers."""
+"""Ordinary objects that Dynamo gets wrong: a setter, a missing attribute, or drawing random numbers."""
 
 from __future__ import annotations
 
+import inspect
 import types
 
-from torch._dynamo.variables import DeletedVariable, NumpyVariable, UserDefinedObjectVariable, VariableTracker
+from torch._dynamo.variables import (
+    DeletedVariable,
+    GetAttrVariable,
+    NumpyVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
 
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.trackers import Original, Translator, call_pinned, const, is_a, known_value, pinned
 from dynamo_subclass_fix.tracing.classes import find_in_mro
+from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object
 from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 
 
@@ -36,6 +44,16 @@ def assign(
     given = [owner] if is_deletion else [owner, value]
     call_pinned(tx, function, *(given if is_property else [pinned(tx, member), *given]))
     return const(None)
+
+
+def read_missing(original: Original, owner: UserDefinedObjectVariable, tx: Translator, name: str) -> VariableTracker:
+    """Torch 2.4 puts off reading an attribute that is not there, so no `except` sees the error."""
+    found = original(owner, tx, name)
+    is_put_off = type(found) is GetAttrVariable and tx.current_instruction.opname == "LOAD_ATTR"
+    is_missing = is_put_off and all(inspect.getattr_static(owner.value, n, tx) is tx for n in (name, "__getattr__"))
+    if is_missing and is_ordinary_object(owner) and is_ours_to_mend(tx, read_missing):
+        break_graph(Cause.FAILS_IN_EAGER, f"a {owner.python_type().__name__} has no attribute `{name}`")
+    return found
 
 
 def draw(original: Original, generator: VariableTracker, tx: Translator, name: str, *rest: object) -> VariableTracker:

@@ -13,10 +13,13 @@ from dynamo_subclass_fix.torch_api.release import RELEASE
 from dynamo_subclass_fix.tracing.inherited import (
     caches,
     containers,
+    equality,
     iterators,
     metaclasses,
     module_hooks,
+    numbers,
     objects,
+    strings,
     unfinished,
 )
 
@@ -32,6 +35,17 @@ def mend_inherited_faults(seams: Seams) -> None:
     seams.wrap(variables.NumpyVariable, "call_function", objects.draw_with_numpy, _CALL)
     seams.wrap(variables.ctx_manager.ContextWrappingVariable, "call_function", unfinished.decorate, _CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
+    precede_instruction(seams, "IS_OP", numbers.compare_identities)
+    for mend in (numbers.compute, equality.compare, strings.read_message):
+        seams.wrap(variables.BuiltinVariable, "call_function", mend, _CALL)
+    seams.wrap(variables.misc.StringFormatVariable, "create", strings.make_string)
+    for iterating in ("GET_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX"):
+        precede_instruction(seams, iterating, equality.order_top)
+    if hasattr(symbolic_convert.InstructionTranslatorBase, "_format_value"):
+        field = strings.format_by_value if RELEASE < (2, 8) else strings.format_field
+        seams.wrap(symbolic_convert.InstructionTranslatorBase, "_format_value", field, ("self", "fmt_spec", "flags"))
+    else:
+        precede_instruction(seams, "FORMAT_VALUE", strings.precede_field)
     if RELEASE >= (2, 5):
         seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", module_hooks.guard_hooks, ("self", "guard"))
     if (2, 5) <= RELEASE < (2, 16):
@@ -39,6 +53,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     if RELEASE < (2, 16):
         seams.wrap(DequeVariable, "call_method", containers.call_deque, _METHOD_CALL)
         seams.wrap(variables.BuiltinVariable, "call_function", iterators.make_iterator, _CALL)
+        seams.wrap(variables.BuiltinVariable, "call_function", numbers.index_range, _CALL)
         wrap_instruction(seams, "UNPACK_EX", iterators.unpack_with_a_list)
         for spreading in ("LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE"):
             precede_instruction(seams, spreading, iterators.use_up_spread)
@@ -54,6 +69,7 @@ def mend_inherited_faults(seams: Seams) -> None:
     else:
         from dynamo_subclass_fix.tracing.inherited import generators  # Later releases lack what it builds on.
 
+        seams.wrap(variables.ConstDictVariable, "call_method", containers.view_dictionary, _METHOD_CALL)
         seams.wrap(symbolic_convert.InliningGeneratorInstructionTranslator, "run", generators.put_off, ("self",))
         seams.wrap(
             symbolic_convert.InliningInstructionTranslator, "inline_call_", generators.make_generator, ("parent",)
@@ -67,4 +83,6 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))
     if RELEASE < (2, 5):
         seams.wrap(variables.BuiltinVariable, "call_function", iterators.put_off_mapping, _CALL)
+        seams.wrap(variables.ListVariable, "getitem_const", containers.copy_slice, ("self", "arg"))
+        seams.wrap(variables.UserDefinedObjectVariable, "var_getattr", objects.read_missing, _METHOD_CALL)
         seams.wrap(PyCodegen, "__call__", caches.load_cache, ("self", "value"))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TensorVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.builder import SetVariable
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from dynamo_subclass_fix.torch_api.compilation import Note
+from dynamo_subclass_fix.torch_api.tensors import times_written
 from dynamo_subclass_fix.torch_api.trackers import (
     Arguments,
     Translator,
@@ -49,8 +50,8 @@ def constant_of(tracker: VariableTracker | None) -> object:
     return tracker.value if is_a(tracker, ConstantVariable) else _UNKNOWN
 
 
-def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
-    """By id. What the code makes for itself is new in each run, and so is left out."""
+def within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
+    """By id, the trackers that these are or hold. Those that have not been read are left out."""
     made: dict[int, VariableTracker] = {}
     waiting: list[object] = list(roots)
     while waiting:
@@ -59,8 +60,25 @@ def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTra
         fresh = [each for each in found if id(each) not in made and not is_unrealised(each)]
         made.update({id(each): each for each in fresh})
         waiting = [value for each in fresh for value in pending_writes(tx, each).values()]
+    return made
+
+
+def made_within_reach(tx: Translator, roots: Arguments) -> dict[int, VariableTracker]:
+    """By id. What the code makes for itself is new in each run, and so is left out."""
+    found = within_reach(tx, roots).items()
     # Nothing can change a context once its forward has ended, and older releases then forget its attributes.
-    return {key: each for key, each in made.items() if not (each.source or is_a(each, AutogradFunctionContextVariable))}
+    return {key: each for key, each in found if not (each.source or is_a(each, AutogradFunctionContextVariable))}
+
+
+def snapshot_of(tx: Translator, trackers: Arguments) -> list[object]:
+    """What differs once one of these tensors, containers or objects has been changed."""
+    contents: list[object] = []
+    for tracker in trackers:
+        parts = [*pending_writes(tx, tracker).values(), *(items_in(tracker) if is_container(tracker) else ())]
+        contents += [[id(unwrapped(part)) for part in parts if part is not None]]
+        if is_a(tracker, TensorVariable):
+            contents.append(times_written(tracker.as_proxy().node))
+    return contents
 
 
 def outliving(root: Translator) -> set[int]:

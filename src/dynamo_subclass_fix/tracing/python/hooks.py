@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
+import enum
 import functools
+from typing import Any
 
 from torch._dynamo.bytecode_transformation import Instruction
 from torch._dynamo.variables import SuperVariable, UserDefinedObjectVariable, VariableTracker
@@ -29,7 +31,9 @@ from dynamo_subclass_fix.tracing.boundary.carried import compare_with_none, load
 from dynamo_subclass_fix.tracing.classes import has_own_torch_function, hashes_by_identity
 from dynamo_subclass_fix.tracing.python import attributes
 from dynamo_subclass_fix.tracing.python.class_lookup import find_member, is_overridden
+from dynamo_subclass_fix.tracing.python.contents import constant_of
 from dynamo_subclass_fix.tracing.python.exceptions import raise_traced
+from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 from dynamo_subclass_fix.tracing.trackers import (
     BoundMethod,
     Class,
@@ -110,6 +114,24 @@ def wrap_key(original: Original, key: object, vt: VariableTracker, *args: object
         hashes = [vars(each).setdefault("first_hash", _hash_of(original, each)) for each in instances]
         vars(key)["lasting_hash"] = hashes[0] if unwrapped(vt) is instances[0] else hash(tuple(hashes))
         key.__class__ = _lasting_key()
+    elif _is_mixed_enum(unwrapped(vt)) and is_ours_to_mend(Translator.current_tx(), wrap_key):
+        key.__class__ = _enum_key()
+
+
+def _is_mixed_enum(tracker: VariableTracker) -> bool:
+    return isinstance(value := vars(tracker).get("value"), enum.Enum) and isinstance(value, (str, int))
+
+
+@functools.cache
+def _enum_key() -> type:
+    """Such a member is equal to its value. Older releases hold that two keys of different types differ."""
+    base: Any = key_wrapper()
+
+    def is_equal(key: Any, other: Any) -> bool:
+        value = vars(unwrapped(key.vt))["value"]
+        return bool(base.__eq__(key, other)) or value == (constant_of(other.vt) if isinstance(other, base) else other)
+
+    return type("EnumKey", (base,), {"__eq__": is_equal, "__hash__": base.__hash__})
 
 
 def _hash_of(initialise: Original, tensor: VariableTracker) -> int:
