@@ -36,13 +36,13 @@ def mend_inherited_faults(seams: Seams) -> None:
     seams.wrap(variables.ctx_manager.ContextWrappingVariable, "call_function", unfinished.decorate, _CALL)
     precede_instruction(seams, "IS_OP", containers.compare_identities)
     precede_instruction(seams, "IS_OP", numbers.compare_identities)
-    for mend in (numbers.compute, equality.compare, strings.read_message):
+    for mend in (numbers.compute, equality.compare):
         seams.wrap(variables.BuiltinVariable, "call_function", mend, _CALL)
     seams.wrap(variables.misc.StringFormatVariable, "create", strings.make_string)
     for iterating in ("GET_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX"):
         precede_instruction(seams, iterating, equality.order_top)
     if hasattr(symbolic_convert.InstructionTranslatorBase, "_format_value"):
-        field = strings.format_by_value if RELEASE < (2, 8) else strings.format_field
+        field = strings.format_by_value if RELEASE < (2, 14) else strings.format_field
         seams.wrap(symbolic_convert.InstructionTranslatorBase, "_format_value", field, ("self", "fmt_spec", "flags"))
     else:
         precede_instruction(seams, "FORMAT_VALUE", strings.precede_field)
@@ -52,8 +52,8 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.misc.RandomVariable, "call_method", objects.draw, _METHOD_CALL)
     if RELEASE < (2, 16):
         seams.wrap(DequeVariable, "call_method", containers.call_deque, _METHOD_CALL)
-        seams.wrap(variables.BuiltinVariable, "call_function", iterators.make_iterator, _CALL)
-        seams.wrap(variables.BuiltinVariable, "call_function", numbers.index_range, _CALL)
+        for mend in (iterators.make_iterator, numbers.index_range, strings.read_message):
+            seams.wrap(variables.BuiltinVariable, "call_function", mend, _CALL)
         wrap_instruction(seams, "UNPACK_EX", iterators.unpack_with_a_list)
         for spreading in ("LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE"):
             precede_instruction(seams, spreading, iterators.use_up_spread)
@@ -62,6 +62,7 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
     if RELEASE < (2, 8):
+        seams.wrap(variables.GetAttrVariable, "call_function", containers.view_dictionary, _CALL)
         seams.wrap(variables.DefaultDictVariable, "reconstruct", containers.rebuild_defaultdict, ("self", "codegen"))
     if RELEASE >= (2, 7):
         maker = vars(variables.functions)["LocalGeneratorFunctionVariable"]
@@ -69,7 +70,6 @@ def mend_inherited_faults(seams: Seams) -> None:
     else:
         from dynamo_subclass_fix.tracing.inherited import generators  # Later releases lack what it builds on.
 
-        seams.wrap(variables.ConstDictVariable, "call_method", containers.view_dictionary, _METHOD_CALL)
         seams.wrap(symbolic_convert.InliningGeneratorInstructionTranslator, "run", generators.put_off, ("self",))
         seams.wrap(
             symbolic_convert.InliningInstructionTranslator, "inline_call_", generators.make_generator, ("parent",)

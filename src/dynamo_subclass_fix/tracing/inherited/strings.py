@@ -79,7 +79,8 @@ def read_message(
 
 
 def _refuse_lost_message(tx: Translator, trackers: Arguments) -> None:
-    """Where Dynamo raises an error in Python's stead, it leaves the message out."""
+    """Where Dynamo raises an error in Python's stead, it leaves the message out. That of a KeyError it gets wrong."""
     errors = (each for each in map(unwrapped, trackers) if type(each).__name__ == "ExceptionVariable")
-    if any(not vars(each)["args"] for each in errors) and is_ours_to_mend(tx, _refuse_lost_message):
+    is_lost = any(not vars(each)["args"] or vars(each)["exc_type"] is KeyError for each in errors)
+    if is_lost and is_ours_to_mend(tx, _refuse_lost_message):
         break_graph(Cause.PYTHON_STATE, "the message of a caught error is read")
