@@ -65,6 +65,7 @@ TRACED = {
     "order": lambda w, number: collections.OrderedDict(a=1, b=2) == collections.OrderedDict(b=2, a=1),
     "unequal": lambda w, number: Config(1) != w.config,
     "enum": lambda w, number: ({"fast": 1}.get(Mode.FAST), {Mode.FAST: 1}.get("fast")),
+    "keys": lambda w, number: list({2: "b", 1: "a"}.keys()),
     "set": lambda w, number: [index * 2 for index in {len(w), 0, 1}],
 }
 

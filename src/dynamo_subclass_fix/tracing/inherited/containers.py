@@ -95,13 +95,11 @@ def copy_slice(original: Original, whole: VariableTracker, index: VariableTracke
 
 def view_dictionary(original: Original, method: Any, tx: Translator, *rest: object) -> VariableTracker:
     """Wraps the call of a method. For `items()` older releases give a tuple, which does not follow the dictionary."""
-    view, table = original(method, tx, *rest), method.obj
+    view, table = original(method, tx, *rest), unwrapped(method.obj)
     is_stored = method.name == "items" and tx.next_instruction.opname.startswith("STORE_")
     if is_stored and type(view) is TupleVariable and kind_of(table):
-        before = snapshot_of(tx, [unwrapped(table)])
-        if proved_wrong(
-            tx, view_dictionary, lambda: is_ours(tx.output) and snapshot_of(tx, [unwrapped(table)]) != before
-        ):
+        before = snapshot_of(tx, [table])
+        if proved_wrong(tx, view_dictionary, lambda: is_ours(tx.output) and snapshot_of(tx, [table]) != before):
             break_graph(Cause.PYTHON_STATE, "a dictionary changes while its `items()` are kept")
     return view
 

@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from torch._dynamo.bytecode_transformation import Instruction
-from torch._dynamo.variables import ConstantVariable, VariableTracker
+from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import SetVariable
 
 from dynamo_subclass_fix.torch_api.trackers import (
@@ -20,11 +20,13 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_pinned,
     const,
     is_a,
+    is_unrealised,
     sequence_items,
+    unrealised_value,
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.classes import find_in_mro
-from dynamo_subclass_fix.tracing.python.contents import kind_of
+from dynamo_subclass_fix.tracing.python.contents import constant_of, kind_of
 from dynamo_subclass_fix.tracing.python.objects import is_ordinary_object
 from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 
@@ -55,20 +57,23 @@ def _pairs_of(table: dict[object, object]) -> list[tuple[object, object]]:
 
 
 def _negates_its_equality(tracker: VariableTracker) -> bool:
-    if not is_ordinary_object(tracker := tracker.realize()):
-        return False
-    equal, unequal = (find_in_mro(tracker.python_type(), name) for name in ("__eq__", "__ne__"))
+    if is_unrealised(tracker := unwrapped(tracker)):
+        kind = type(unrealised_value(tracker))
+    else:
+        kind = tracker.python_type() if is_ordinary_object(tracker) else object
+    equal, unequal = (find_in_mro(kind, name) for name in ("__eq__", "__ne__"))
     return isinstance(equal, types.FunctionType) and unequal is object.__ne__
 
 
 def order_as_python_does(tx: Translator, tracker: VariableTracker) -> None:
-    """Dynamo keeps a set's items in the order in which they were added."""
-    if not is_a(found := unwrapped(tracker), SetVariable) or found.source is not None:
+    """Dynamo keeps a set's items as they were added. Programs rely on Python's order for indices, which it sorts."""
+    if not is_a(found := unwrapped(tracker), SetVariable) or found.source is not None or found.python_type() is not set:
         return
-    keys = {key.vt.value: key for key in found.items if is_a(unwrapped(key.vt), ConstantVariable)}
-    order = list(set(iter(keys)))  # Given a dictionary, `set` would choose another size for its table.
-    if len(keys) == len(found.items) and order != list(keys) and is_ours_to_mend(tx, order_as_python_does):
-        found.items = {keys[value]: found.items[keys[value]] for value in order}
+    if all(type(constant_of(key.vt)) is int for key in found.items):
+        keys = {constant_of(key.vt): key for key in found.items}
+        order = list(set(iter(keys)))  # Given a dictionary, `set` would choose another size for its table.
+        if order != list(keys) and is_ours_to_mend(tx, order_as_python_does):
+            found.items = {keys[value]: found.items[keys[value]] for value in order}
 
 
 def order_top(tx: Translator, _: Instruction) -> bool:

@@ -51,17 +51,20 @@ def is_lazy(tracker: VariableTracker) -> bool:
     return type(unwrapped(tracker)).__name__ in _LAZY
 
 
-def _filling_of(method: VariableTracker) -> Callable[..., object] | None:
-    fields = vars(method)
-    name = fields.get("name") or fields.get("method_name")
-    return _FILLING.get((kind_of(fields["obj"]), name)) if "obj" in fields else None
+def _method_name(callee: VariableTracker) -> str | None:
+    fields = vars(callee)
+    return fields.get("name") or fields.get("method_name") if "obj" in fields else None
+
+
+def _filling_of(callee: VariableTracker) -> Callable[..., object] | None:
+    return _FILLING.get((kind_of(vars(callee)["obj"]), name)) if (name := _method_name(callee)) else None
 
 
 def read_lazily(
     original: Callable[..., None], tx: Translator, callee: VariableTracker, args: Arguments, kwargs: Keywords
 ) -> None:
     """Wraps each call. In `items.extend(f(items[-1]) for f in steps)`, each step must see the items before it."""
-    for each in (*args, *filter(None, [vars(callee).get("obj")])):
+    for each in [vars(callee)["obj"]] if _method_name(callee) == "pop" else args:
         order_as_python_does(tx, each)
     is_one_lazy = len(args) == 1 and not kwargs and is_lazy(args[0])
     if is_one_lazy and (filling := _filling_of(callee)) and is_ours_to_mend(tx, read_lazily):
