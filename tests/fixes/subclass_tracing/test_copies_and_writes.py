@@ -464,3 +464,27 @@ def test_function_may_end_in_a_conversion_that_changes_nothing(same_as_eager):
         return x.grad
 
     same_as_eager(case)
+
+
+class Reversing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def test_function_that_gives_back_a_written_weight_shares_its_memory(same_as_eager):
+    def program(w):
+        with torch.no_grad():
+            w.mul_(2)
+        return Reversing.apply(w)
+
+    def case(compile):
+        result = compile(program)(w := Weight(torch.ones(2)))
+        w.data.add_(1)
+        return result
+
+    same_as_eager(case, graphs=None)

@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from dynamo_subclass_fix.torch_api.autograd import is_function_node
-from dynamo_subclass_fix.torch_api.memory import steps_in_one_memory
+from dynamo_subclass_fix.torch_api.memory import steps_in_one_memory, written_memory
 from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
 
 #: On the node of such a function, or of a checkpoint around one: the memory of the arguments that it gives back.
@@ -88,6 +88,7 @@ def loses_a_backward(graph: Graph) -> bool:
             # It knows a view of an input that comes straight from a function.
             step = result.all_input_nodes[0] if result.target is operator.getitem else result
             is_known = step is calls[0] and (step is result or not isinstance(step.meta["example_value"], torch.Tensor))
+            is_known = is_known and not memory & written_memory(graph)  # After a write it would be a view of a copy.
             if (not is_known) if memory & given else any(sharers[each] > 1 for each in memory):
                 return True
     return False
