@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from subclass_zoo import Reversed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -466,21 +467,11 @@ def test_function_may_end_in_a_conversion_that_changes_nothing(same_as_eager):
     same_as_eager(case)
 
 
-class Reversing(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
 def test_function_that_gives_back_a_written_weight_shares_its_memory(same_as_eager):
     def program(w):
         with torch.no_grad():
             w.mul_(2)
-        return Reversing.apply(w)
+        return Reversed.apply(w)
 
     def case(compile):
         result = compile(program)(w := Weight(torch.ones(2)))
