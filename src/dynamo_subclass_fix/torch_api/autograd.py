@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -108,6 +108,12 @@ def is_function_node(node: torch.fx.Node) -> bool:
 def body_of(call: torch.fx.Node) -> torch.fx.Graph:
     """That of a checkpoint, or the forward of an `autograd.Function`."""
     return getattr(call.graph.owning_module, str(call.all_input_nodes[0].target)).graph
+
+
+def nodes_within(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
+    """Its own, and those of its subgraphs."""
+    parts: Iterator[Any] = graph.owning_module.modules()
+    return (node for part in parts if hasattr(part, "graph") for node in part.graph.nodes)
 
 
 def forbid_recomputing(node: torch.fx.Node) -> None:

@@ -221,12 +221,14 @@ class Cause(enum.Enum):
     )
     GENERATOR = (
         Topic.SUBCLASS,
-        "a generator that outlives the graph, is dropped in `try` or given `@no_grad()`; up to 2.6, one that raises",
+        "a generator that outlives the graph, is dropped in `try` or given `@no_grad()`; "
+        "up to 2.6, one that raises or that two consumers read in turns",
         "Collect its items in a list",
     )
     PYTHON_STATE = (
         Topic.SUBCLASS,
-        "`numpy.random`; text made of what changes; an outer `random.Random`, up to 2.15; an outer deque, up to 2.5",
+        "`numpy.random`; text made of what changes; up to 2.15, an outer `random.Random`, an error's message, or a "
+        "dictionary that changes under a loop or while its `items()` are kept; up to 2.5, an outer deque",
         "Do that outside the compiled code",
     )
     FAILS_IN_EAGER = (

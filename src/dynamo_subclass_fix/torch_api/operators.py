@@ -63,6 +63,20 @@ def active_autocasts() -> tuple[tuple[str, torch.dtype], ...]:
     return (*cpu, *cuda)
 
 
+def has_autocast_rule(name: str, device: torch.device) -> bool:
+    """Whether autocast converts the operands of ATen's operator of this name."""
+    if device.type not in _AUTOCAST_DEVICES or not hasattr(getattr(torch.ops.aten, name, None), "default"):
+        return False
+    qualified, key = f"aten::{name}", f"Autocast{device.type.upper()}"
+    return torch._C._dispatch_has_kernel(qualified) and torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key)
+
+
+def autocast_depth() -> int:
+    """How many blocks are open, enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 @contextlib.contextmanager
 def under_autocasts(autocasts: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
     with contextlib.ExitStack() as modes:

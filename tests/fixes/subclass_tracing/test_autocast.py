@@ -232,3 +232,18 @@ def test_checkpoint_around_compiled_code_runs_again_in_full_precision(same_as_ea
         return gradient_of(around, around_forward=False, around_backward=True)(lambda same: same)
 
     same_as_eager(case)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, w: torch.bilinear(x, x.cos(), w.view(1, 30, 30)),
+        lambda x, w: torch.addmm(x, x, w, alpha=0.3),
+        lambda x, w: torch.linalg.pinv(x[:4] * w[:4]),
+    ],
+)
+def test_formula_that_computes_on_with_a_product_refuses_a_backward_inside(same_as_eager, program):
+    same_as_eager(gradient_of(program, around_forward=False))
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match=r"called under `autocast`, but the gradient of `\w+` was compiled"):
+        same_as_eager(gradient_of(program, around_forward=False, around_backward=True))

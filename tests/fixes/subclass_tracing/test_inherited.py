@@ -256,3 +256,44 @@ def test_calls_may_nest_as_deep_as_torch_alone_can_inline(same_result):
         return nested(w, depth - 1) + 1 if depth else w * w.scale
 
     same_result(nested, lambda: Weight(torch.ones(2)))
+
+
+def sum_while_changing(read, change):
+    table, total = {1: 1, 2: 2}, 0
+    for item in read(table):
+        change(table)
+        total += item[-1] if isinstance(item, tuple) else item
+    return total
+
+
+@pytest.mark.parametrize(
+    "read", [lambda d: d, lambda d: d.items(), lambda d: d.values(), lambda d: enumerate(d.values()), lambda d: iter(d)]
+)
+@pytest.mark.parametrize("change", [lambda d: d.update({2: 10}), lambda d: d.update({3: 3}), lambda d: d.pop(2, 0)])
+def test_loop_sees_what_changes_in_its_dictionary(same_as_eager, read, change):
+    def case(compile):
+        program = compile(lambda w: w * w.scale * sum_while_changing(read, change))
+        try:
+            return program(Weight(torch.ones(2)))
+        except RuntimeError as error:
+            return str(error)
+
+    same_as_eager(case, graphs=None)
+
+
+def test_loop_that_replaces_the_values_it_has_read_is_traced(same_result):
+    def program(w):
+        table = {"first": w, "second": w * w.scale}
+        for name, value in table.items():
+            table[name] = value + 1
+        return table
+
+    same_result(program, lambda: Weight(torch.ones(2)))
+
+
+def test_spreading_an_iterator_into_a_call_uses_it_up(same_result):
+    def program(w):
+        first, second = iter([1, 2]), iter([3, 4])
+        return w * max(*first) * (lambda a, b, c: a + b + c)(*second, c=1), list(first), list(second)
+
+    same_result(program, lambda: Weight(torch.ones(2)))

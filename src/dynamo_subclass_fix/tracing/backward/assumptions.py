@@ -84,15 +84,16 @@ class Assumptions:
         self.is_needed = False
         #: Whether overrides fire in the backward pass, for each part of it whose result depends on that.
         self._dispatch: set[bool] = set()
-        self._forbids_autocast = False
+        #: The part of the backward pass that forbids autocast, if one does.
+        self._in_full_precision = ""
         self._latest = threading.local()
 
     def expect_dispatch(self, is_on: bool) -> None:
         self.is_needed = True
         self._dispatch.add(is_on)
 
-    def expect_no_autocast(self) -> None:
-        self.is_needed = self._forbids_autocast = True
+    def expect_no_autocast(self, part: str) -> None:
+        self.is_needed, self._in_full_precision = True, part
 
     def attach(self, results: object) -> None:
         """Have the checks of this call run before any gradient flows back from its results."""
@@ -117,11 +118,11 @@ class Assumptions:
     next = property(None, _add)
 
     def _check_autocast(self) -> str | None:
-        if not (self._forbids_autocast and active_autocasts()):
+        if not (self._in_full_precision and active_autocasts()):
             return None
         return (
-            "`backward()` is called under `autocast`, but an `autograd.Function`'s backward or a hook was compiled in "
-            "full precision. Call it after the `with` block, or decorate that backward with `torch.amp.custom_bwd`"
+            f"`backward()` is called under `autocast`, but {self._in_full_precision} was compiled in full precision. "
+            "Call it after the `with` block, or decorate a backward of your own with `torch.amp.custom_bwd`"
         )
 
     def _check_dispatch(self) -> str | None:

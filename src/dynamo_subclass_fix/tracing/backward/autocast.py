@@ -19,10 +19,10 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torch.fx import Graph, Node
 
-from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ
+from dynamo_subclass_fix.torch_api.autograd import make_cache_key_differ, nodes_within
 from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import Compiled, Note, has_failed, is_fullgraph, restart
-from dynamo_subclass_fix.torch_api.operators import active_autocasts, define_operator
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, autocast_depth, define_operator
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_product, is_writing
 from dynamo_subclass_fix.torch_api.tensors import memory_of, tensors_of
@@ -41,6 +41,8 @@ _TURNED_OFF = Note("autocast is turned off", Scope)
 _NEEDS_AUTOCAST = "a backward needs autocast"
 #: Autograd's own formulas multiply with these.
 _PRODUCTS = {getattr(torch.ops.aten, name).default: name for name in ("mm", "bmm", "mv")}
+_LONG_FORMULAS = {"bilinear", "addbmm", "cdist", "eigh", "svd", "pinv", "pinverse", "lu", "lu_factor", "lu_with_info"}
+_LONG_FORMULAS |= {"householder_product", "orgqr", "ormqr"}
 
 
 class _Caller(threading.local):
@@ -84,7 +86,7 @@ def _depend_on_autocast(tx: Translator, happened: str) -> None:
     if not is_autocast_turned_off(tx):
         forbid_late_autocast(tx.output)
     elif is_fullgraph(tx):
-        state_of(tx.output).assumptions.expect_no_autocast()
+        state_of(tx.output).assumptions.expect_no_autocast("an `autograd.Function`'s backward or a hook")
     else:
         break_graph(Cause.BACKWARD_AUTOCAST, happened)
 
@@ -127,6 +129,13 @@ def _is_only_returned(node: Node) -> bool:
     )
 
 
+def _computes_on_with_a_product(node: Node) -> bool:
+    """Whether autograd's own formula for it does."""
+    name = bare_name(node).removeprefix("linalg_").removesuffix("_ex") if node.op.startswith("call_") else ""
+    is_such = name in _LONG_FORMULAS or (is_product(node) and bool(node.kwargs.get("alpha", 1) != 1))
+    return is_such and _is_in_full_precision(node) and any(fake.requires_grad for fake in tensors_of(node))
+
+
 def compile_for_any_autocast(
     output: OutputGraph, graph: Graph, compile: Callable[[], tuple[Compiled, list[Any]]]
 ) -> tuple[Compiled, list[Any]]:
@@ -135,6 +144,8 @@ def compile_for_any_autocast(
     is_chosen = getattr(torch._functorch.config, "backward_pass_autocast", "same_as_forward") != "same_as_forward"
     if is_chosen or has_failed(output.root_tx, _NEEDS_AUTOCAST):
         return compile()
+    if formula := next(filter(_computes_on_with_a_product, nodes_within(graph)), None):
+        state_of(output).assumptions.expect_no_autocast(f"the gradient of `{bare_name(formula)}`")
     if not (active_autocasts() or is_turned_on):
         return allow_late_autocast(output, graph, compile)
     make_cache_key_differ(
@@ -152,23 +163,18 @@ def _differentiate(compiler: threading.Thread, original: Callable[..., object], 
     caller = sys._getframe(2).f_globals.get("__name__", "")  # The frame between is that of the wrap.
     if threading.current_thread() is not compiler or not caller.startswith("torch._functorch._aot_autograd"):
         return original(*args, **kwargs)
-    depth = _autocast_depth()
+    depth = autocast_depth()
 
     def record(create: Callable[..., Node], graph: Graph, *args: Any, **kwargs: Any) -> Node:
         node = create(graph, *args, **kwargs)
         # A backward that enters `autocast` itself, as with `custom_bwd`, has chosen its precision.
-        is_open = threading.current_thread() is compiler and node.target in _PRODUCTS and _autocast_depth() == depth
+        is_open = threading.current_thread() is compiler and node.target in _PRODUCTS and autocast_depth() == depth
         if is_open and node.all_input_nodes[0].meta["val"].dtype is torch.float32:
             node.target, node.args = _PRODUCT, (_PRODUCTS[node.target], *node.args)
         return node
 
     with torch._C._DisableAutocast(), watching(Graph, "create_node", record):
         return original(*args, **kwargs)
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
 
 
 def _noting_autocasts(backward: Callable[..., object]) -> Callable[..., object]:

@@ -199,7 +199,24 @@ def _hides_its_last_step(fake: Tensor) -> bool:
     return fake.requires_grad and tensor_property(fake, "_base") is not None
 
 
+def has_overwritten_a_save(graph: torch.fx.Graph) -> bool:
+    """Whether eager's backward pass from what a finished graph returns would raise for that reason."""
+    seen: set[object] = {None}
+    for step in (step for node in list(graph.nodes)[-1].all_input_nodes for step in _steps_to(node, seen)):
+        try:
+            for name in _saved_names(step.__class__):
+                getattr(step, name)
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                return True
+    return False
+
+
 def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
+    return (held for step in _steps_to(node, seen) for held in _held_by(step))
+
+
+def _steps_to(node: Node, seen: set[Any]) -> Iterator[Any]:
     waiting: list[Any] = []
     for result in (tensor for tensor in tensors_of(node) if tensor.requires_grad):
         with contextlib.suppress(RuntimeError):  # Some views cannot say, once their base has changed in place.
@@ -209,7 +226,7 @@ def _saved_by(node: Node, seen: set[Any]) -> Iterator[Tensor]:
         if step not in seen:
             seen.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
-            yield from _held_by(step)
+            yield step
 
 
 def _held_by(step: Any) -> Iterator[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, Source, TensorPropertySource
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS, compile_finding_functions
+from dynamo_subclass_fix.torch_api.autograd import DETACHES_FROZEN_INPUTS, compile_finding_functions, nodes_within
 from dynamo_subclass_fix.torch_api.bytecode import emit_call
 from dynamo_subclass_fix.torch_api.compilation import Compiled
 from dynamo_subclass_fix.torch_api.dispatch_state import has_inlined_modes, modes_suspended
@@ -28,6 +28,7 @@ from dynamo_subclass_fix.tracing.backward.keeping import Keeping, call_with_foll
 from dynamo_subclass_fix.tracing.backward.partitioning import save_as_eager_does
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
 from dynamo_subclass_fix.tracing.boundary.aliases import MOVES, Aliases, inputs_behind_operands, is_noticed
+from dynamo_subclass_fix.tracing.boundary.cached_casts import share_cached_casts
 from dynamo_subclass_fix.tracing.boundary.inference import (
     inference_results,
     replace_with_no_grad,
@@ -106,12 +107,12 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
         inference_results(graph.graph),
         repeated_results(graph.graph),
     )
-    copies = copied_results(graph.graph)
+    copies, with_casts = copied_results(graph.graph), share_cached_casts(graph)
     replace_with_no_grad(graph)
     keep_checks(graph)
     with_untrained_views, with_views = remake_untrained_views(graph), take_views_afterwards(graph)
     compiled = with_untrained_views(with_views(with_versions(counts, _compile_for(output, graph, compile))))
-    return with_repeats(repeats, with_inference_results(made_in_inference, with_copies(copies, compiled)))
+    return with_casts(with_repeats(repeats, with_inference_results(made_in_inference, with_copies(copies, compiled))))
 
 
 def attach_assumptions(original: Compiled, output: OutputGraph, *args: Any, **kwargs: Any) -> Compiled:
@@ -198,20 +199,15 @@ def _call_backend_late(
     return functools.partial(aliases.call, original(output, graph, aliases.of(example_inputs)))
 
 
-def _all_nodes(graph: GraphModule) -> Iterator[Node]:
-    parts: Iterator[Any] = graph.modules()
-    return (node for part in parts if hasattr(part, "graph") for node in part.graph.nodes)
-
-
 def _records_history(graph: GraphModule) -> bool:
     """Whether a backward pass may follow."""
-    computed = (node for node in _all_nodes(graph) if node.op != "placeholder")
+    computed = (node for node in nodes_within(graph.graph) if node.op != "placeholder")
     return any(has_history(tensor) for node in computed for tensor in tensors_of(node))
 
 
 def _names_called(graph: GraphModule) -> set[str]:
     """The methods that the graph, its subgraphs and its Python functions call."""
-    targets = [node.target for node in _all_nodes(graph)]
+    targets = [node.target for node in nodes_within(graph.graph)]
     functions = {target for target in targets if isinstance(target, types.FunctionType)}
     return {target for target in targets if isinstance(target, str)}.union(*map(names_used, functions))
 

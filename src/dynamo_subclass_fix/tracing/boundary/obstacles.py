@@ -12,7 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx import Graph, GraphModule, Node
 
 from dynamo_subclass_fix.torch_api.memory import assigns_data, is_in_an_input, may_overlap
-from dynamo_subclass_fix.torch_api.targets import bare_name, called_name, is_in_place, is_writing, memory_written_by
+from dynamo_subclass_fix.torch_api.targets import called_name, is_in_place
 from dynamo_subclass_fix.torch_api.tensors import (
     base_of,
     has_history,
@@ -25,9 +25,11 @@ from dynamo_subclass_fix.torch_api.tensors import (
     times_written,
 )
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation, may_be_differentiated_twice
+from dynamo_subclass_fix.tracing.backward.saved import has_overwritten_a_save
 from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
+from dynamo_subclass_fix.tracing.boundary.cached_casts import outdates_a_cast
 from dynamo_subclass_fix.tracing.boundary.function_views import loses_a_backward
-from dynamo_subclass_fix.tracing.boundary.inference import switches_inference_mode
+from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad, returns_a_written_leaf
 from dynamo_subclass_fix.tracing.boundary.sharing import overlap_beyond_the_compiler, written_inputs
 from dynamo_subclass_fix.tracing.boundary.unused import nodes_in_use
@@ -81,28 +83,20 @@ def _calls_a_hook_with_none(output: OutputGraph, graph: Graph) -> bool:
     return any(map(has_history, tensors_of(*list(graph.nodes)[-1].all_input_nodes)))
 
 
-def _outdates_a_cached_cast(output: OutputGraph, graph: Graph) -> bool:
-    """Autocast casts a trained leaf once, and goes on using that copy after a write."""
-    cast: set[int] = set()
-    outdated: set[int] = set()
-    leaves = {node for node in written_inputs(output) if any(map(is_trained_leaf, tensors_of(node)))}
-    for node in graph.nodes if leaves else ():
-        if is_writing(node):
-            outdated |= cast & memory_written_by([node])
-        elif any(fake.dtype in (torch.float16, torch.bfloat16) for fake in tensors_of(node)):
-            given = (each for each in leaves.intersection(node.all_input_nodes))
-            memory = memory_of(*(each for each in given if tensors_of(each)[0].dtype is torch.float32))
-            if memory & outdated and bare_name(node) not in ("to", "half", "bfloat16", "type_as"):
-                return True
-            cast |= memory
-    return False
-
-
 def _views_a_leaf_that_is_a_view(output: OutputGraph, graph: Graph) -> bool:
     """Such a view from `no_grad()` requires grad only if the leaf's base does, which its stand-in does not have."""
     bases = {id(base_of(fake)) for fake in tensors_of(*graph.nodes) if is_no_grad_view(fake) and fake.requires_grad}
     inputs = (node for node in graph.nodes if node.op == "placeholder" and id(node.meta.get("example_value")) in bases)
     return any(has_untrained_base(output, node) for node in inputs)
+
+
+def _outdates_a_view_in_inference_mode(output: OutputGraph, graph: Graph) -> bool:
+    """Autograd refuses to use such a view of a trained tensor. The compiler would make it after the write."""
+    written = written_inputs(output) if IS_CALLED_IN_INFERENCE_MODE.get() else ()
+    trained = [node for node in written if tensor_property(real_input(output, node), "requires_grad")]
+    memory, whole = memory_of(*trained), set(map(id, tensors_of(*trained)))
+    results = tensors_of(*list(graph.nodes)[-1].all_input_nodes) if trained else ()
+    return any(id(fake) not in whole and storages_of(fake) & memory for fake in results)
 
 
 def _gives_operators_both_forms(output: OutputGraph, graph: Graph) -> bool:
@@ -183,8 +177,11 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     _writes_to_an_inference_input: "the graph enters inference mode and writes to an inference tensor from outside",
     _writes_to_data_of_a_leafs_view: "the graph writes through `.data` to a view of a leaf that requires grad",
     _calls_a_hook_with_none: "the graph assigns `data` of a plain tensor that has a hook",
-    _outdates_a_cached_cast: "the graph writes to a weight between two uses under autocast, which keeps its first cast",
+    lambda _, graph: outdates_a_cast(graph): (
+        "the graph writes to a weight between two uses under autocast, which keeps its first cast"
+    ),
     _views_a_leaf_that_is_a_view: "the graph takes a view under `no_grad()` of a leaf that is itself a view",
+    _outdates_a_view_in_inference_mode: "the graph writes to a trained tensor in inference mode, and returns a view",
     _gives_operators_both_forms: "custom operators are given both an instance and a plain tensor with its values",
     _returns_a_trained_alias: (
         "the graph writes a value that requires grad to a detached alias of an input, and returns it"
@@ -194,6 +191,9 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     ),
     _records_a_write_to_viewed_list: "a `_foreach_` function gives a history to a tensor that has views",
     _writes_to_a_list_that_overlaps: "a `_foreach_` function writes to memory that a later item of its lists shares",
+    lambda _, graph: _writes_to_lists(graph) and has_overwritten_a_save(graph): (
+        "a `_foreach_` function writes to a tensor that the backward pass needs"
+    ),
     _resizes_a_storage: "the graph resizes a tensor's storage",
     _loses_a_version: "the code goes on to read `_version`, and the graph writes to a tensor that it has made",
     lambda _, graph: loses_a_requires_grad(graph): "the graph computes with a view that `no_grad()` has made",

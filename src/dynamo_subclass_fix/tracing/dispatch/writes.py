@@ -81,7 +81,8 @@ def note_write(tx: Translator, target: Node) -> None:
     def fails() -> bool:
         if not follows_an_instance(output):
             return False
-        if has_grad and id(base) in state_of(output).viewed_by_functions:
+        # Under `no_grad()` the write succeeds, and autograd then refuses to use the view.
+        if (has_grad or not is_fullgraph(tx)) and id(base) in state_of(output).viewed_by_functions:
             return True
         if has_grad and fake.requires_grad and _is_viewed_without_grad(output, target):
             return True

@@ -38,6 +38,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.inherited.iteration import extend
 from dynamo_subclass_fix.tracing.inherited.iterators import is_lazy
+from dynamo_subclass_fix.tracing.inherited.loops import note_items
 from dynamo_subclass_fix.tracing.python.contents import kind_of, snapshot_of
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
@@ -96,8 +97,10 @@ def copy_slice(original: Original, whole: VariableTracker, index: VariableTracke
 def view_dictionary(original: Original, method: Any, tx: Translator, *rest: object) -> VariableTracker:
     """Wraps the call of a method. For `items()` older releases give a tuple, which does not follow the dictionary."""
     view, table = original(method, tx, *rest), unwrapped(method.obj)
-    is_stored = method.name == "items" and tx.next_instruction.opname.startswith("STORE_")
-    if is_stored and type(view) is TupleVariable and kind_of(table):
+    if method.name != "items" or type(view) is not TupleVariable or not kind_of(table):
+        return view
+    note_items(tx, view, table)
+    if tx.next_instruction.opname.startswith("STORE_"):
         before = snapshot_of(tx, [table])
         if proved_wrong(tx, view_dictionary, lambda: is_ours(tx.output) and snapshot_of(tx, [table]) != before):
             break_graph(Cause.PYTHON_STATE, "a dictionary changes while its `items()` are kept")

@@ -104,10 +104,11 @@ def make_iterator(
     return result
 
 
-def use_up_spread(tx: Translator, _: Instruction) -> bool:
-    """Precedes `[*items]` and `a, b = items`, after which Dynamo would leave the iterator full."""
-    if type(unwrapped(tx.stack[-1])).__name__ in _OVER_A_SEQUENCE and is_ours_to_mend(tx, use_up_spread):
-        tx.stack[-1] = call_pinned(tx, iteration.rest_of, tx.stack[-1])
+def use_up_spread(tx: Translator, instruction: Instruction) -> bool:
+    """Precedes `[*items]`, `f(*items)` and `a, b = items`, after which Dynamo would leave the iterator full."""
+    place = -2 if instruction.opname == "CALL_FUNCTION_EX" and instruction.argval != 0 else -1  # Keywords lie on top.
+    if type(unwrapped(tx.stack[place])).__name__ in _OVER_A_SEQUENCE and is_ours_to_mend(tx, use_up_spread):
+        tx.stack[place] = call_pinned(tx, iteration.rest_of, tx.stack[place])
     return False
 
 

@@ -15,6 +15,7 @@ from dynamo_subclass_fix.tracing.inherited import (
     containers,
     equality,
     iterators,
+    loops,
     metaclasses,
     module_hooks,
     numbers,
@@ -55,8 +56,11 @@ def mend_inherited_faults(seams: Seams) -> None:
         for mend in (iterators.make_iterator, numbers.index_range, strings.read_message):
             seams.wrap(variables.BuiltinVariable, "call_function", mend, _CALL)
         wrap_instruction(seams, "UNPACK_EX", iterators.unpack_with_a_list)
-        for spreading in ("LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE"):
+        for spreading in ("LIST_EXTEND", "SET_UPDATE", "UNPACK_SEQUENCE", "CALL_FUNCTION_EX"):
             precede_instruction(seams, spreading, iterators.use_up_spread)
+        seams.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", loops.make_reader, ("self", "fn"))
+        wrap_instruction(seams, "GET_ITER", loops.start_loop)
+        precede_instruction(seams, "FOR_ITER", loops.check_step)
         precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
     if RELEASE < (2, 14):
         seams.wrap(variables.BuiltinVariable, "call_function", containers.operate, _CALL)

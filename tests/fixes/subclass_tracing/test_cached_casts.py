@@ -1,0 +1,140 @@
+"""Weights that change within one autocast block, where eager goes on using its first cast of them."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore:dynamo_subclass_fix. a weight has changed")
+
+
+class Weight(nn.Parameter):
+    pass
+
+
+class Overriding(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def counted(w):
+    with torch.no_grad():
+        w.add_(1)
+
+
+def through_data(w):
+    w.data.add_(1)
+
+
+def by_assignment(w):
+    w.data = w.data + 1
+
+
+WRITES = [counted, through_data, by_assignment]
+
+
+def product(x, w):
+    return x @ w
+
+
+def whole_numbers(*size):
+    """Their products are exact in the lower precision, in whatever order they are summed."""
+    return torch.randint(-2, 3, size).float()
+
+
+def blocks(first, second, write, cls=Weight, quiet_blocks=0):
+    def case(compile):
+        x, w, results = whole_numbers(4, 4), cls(whole_numbers(4, 4)), []
+        calls = {"compiled": compile(product), "eager": product}
+        for block in range(quiet_blocks + 3):
+            with torch.autocast("cpu"):
+                results.append(calls[first](x, w))
+                if block >= quiet_blocks:
+                    write(w)
+                results.append(calls[second](x, w))
+            (results[-1] + results[-2]).sum().backward()
+        return [each.detach() for each in results], w.grad
+
+    return case
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("cls", [Weight, Overriding])
+@pytest.mark.parametrize("write", WRITES)
+def test_second_call_uses_the_first_cast(same_as_eager, write, cls, backend):
+    same_as_eager(blocks("compiled", "compiled", write, cls), backend=backend)
+
+
+@pytest.mark.parametrize("calls", [("compiled", "eager"), ("eager", "compiled")])
+def test_cast_is_shared_with_uncompiled_code(same_as_eager, calls):
+    same_as_eager(blocks(*calls, counted))
+
+
+def test_old_values_are_warned_of():
+    with pytest.warns(UserWarning, match="goes on using its old values"):
+        blocks("compiled", "compiled", counted)(lambda program: torch.compile(program, backend="aot_eager"))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_change_that_starts_in_a_later_block_raises(same_as_eager, write):
+    with pytest.raises(RuntimeError, match="has changed since its first use in this block"):
+        same_as_eager(blocks("compiled", "compiled", write, quiet_blocks=1))
+
+
+def around_a_write(program, **settings):
+    def case(compile):
+        compiled, x, w = compile(program), whole_numbers(4, 4), Weight(whole_numbers(4, 4))
+        with torch.autocast("cpu", **settings):
+            first = compiled(x, w)
+            counted(w)
+            return first.detach(), compiled(x, w).detach()
+
+    return case
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, w: x @ w.t(),
+        lambda x, w: x @ w.as_subclass(torch.Tensor),
+        lambda x, w: x @ w.data,
+        lambda x, w: x @ w.bfloat16(),
+        lambda x, w: F.linear(x, w),
+        lambda x, w: w.mm(x),
+        lambda x, w: torch.einsum("ij,jk->ik", x, w),
+        lambda x, w: torch.tensordot(x, w, 1),
+        lambda x, w: torch.linalg.matmul(x, w),
+        lambda x, w: F.layer_norm(x.bfloat16(), (4, 4), w),
+    ],
+)
+def test_only_what_eager_keeps_stays_old(same_as_eager, program):
+    same_as_eager(around_a_write(program))
+
+
+def test_without_the_cache_the_new_values_are_used(same_as_eager):
+    same_as_eager(around_a_write(product, cache_enabled=False))
+
+
+def test_weight_that_is_also_needed_as_it_is_raises(same_as_eager):
+    with pytest.raises(RuntimeError, match="is used both cast and as it is"):
+        same_as_eager(around_a_write(lambda x, w: x @ w + w))
+
+
+def test_changes_between_blocks_are_seen_and_nothing_is_held(same_as_eager):
+    def case(compile):
+        compiled, x, w, results = compile(product), whole_numbers(4, 4), Weight(whole_numbers(4, 4)), []
+        for write in WRITES:
+            with torch.autocast("cpu"):
+                results += [compiled(x, w).detach() for _ in range(2)]
+            write(w)
+        reference = weakref.ref(w)
+        del w
+        gc.collect()
+        return results, reference() is None
+
+    same_as_eager(case)
