@@ -1,5 +1,7 @@
 """Writes that eager accepts, and for which autograd raises only later."""
 
+import re
+
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -9,7 +11,7 @@ def error_of(action):
     try:
         action()
     except RuntimeError as error:
-        return str(error)[:40]
+        return re.sub(r"^Output 0 of \w+ ", "", str(error))[:40]  # The steps have other names.
     return None
 
 
