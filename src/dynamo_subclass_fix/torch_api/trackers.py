@@ -120,6 +120,11 @@ def unrealised_value(tracker: VariableTracker) -> object:
     return getattr(vars(tracker)["_cache"], "value", None)
 
 
+def unread_type(tracker: VariableTracker) -> type | None:
+    """That of a value which has not been read, without a guard on it. None for any other."""
+    return type(unrealised_value(tracker)) if is_unrealised(tracker) else None
+
+
 def build(tx: Translator, value: object, source: Source | None = None) -> VariableTracker:
     return SourcelessBuilder.create(tx, value) if source is None else VariableBuilder(tx, source)(value)
 

@@ -1,4 +1,4 @@
-"""Writes that eager accepts, and for which autograd raises only later."""
+"""Steps that eager accepts, and whose results it refuses to use later."""
 
 import re
 
@@ -57,5 +57,16 @@ def test_view_of_a_weight_is_stale_after_a_write_in_inference_mode(same_as_eager
         with torch.inference_mode():
             view = compile(lambda w: w.as_subclass(torch.Tensor).mul_(2))(w)
         return view.requires_grad, error_of(lambda: view.grad_fn)
+
+    same_as_eager(case, graphs=None)
+
+
+def test_result_has_no_version_in_inference_mode(same_as_eager):
+    def case(compile):
+        program, w = compile(lambda w: w + (w * 2)._version), torch.ones(2).as_subclass(Spreading)
+        with torch.no_grad():
+            result = program(w)
+        with torch.inference_mode():
+            return result, error_of(lambda: program(w))
 
     same_as_eager(case, graphs=None)

@@ -82,13 +82,13 @@ def loses_a_backward(graph: Graph) -> bool:
     trained = (node for node in nodes[-1].all_input_nodes if any(fake.requires_grad for fake in tensors_of(node)))
     results = {node: _true_memory(node) for node in trained}
     sharers = collections.Counter(storage for memory in results.values() for storage in memory)
-    given = memory_of(*(node for node in nodes if node.op == "placeholder"))
+    given, written = memory_of(*(node for node in nodes if node.op == "placeholder")), written_memory(graph)
     for result, memory in results.items():
         if calls := _calls_before(result):
             # It knows a view of an input that comes straight from a function.
             step = result.all_input_nodes[0] if result.target is operator.getitem else result
             is_known = step is calls[0] and (step is result or not isinstance(step.meta["example_value"], torch.Tensor))
-            is_known = is_known and not memory & written_memory(graph)  # After a write it would be a view of a copy.
+            is_known = is_known and not memory & written  # After a write it would be a view of a copy.
             if (not is_known) if memory & given else any(sharers[each] > 1 for each in memory):
                 return True
     return False

@@ -44,7 +44,12 @@ from dynamo_subclass_fix.torch_api.trackers import DATA_HAS_OWN_VERSION, Origina
 from dynamo_subclass_fix.tracing.backward.assumptions import data_stays
 from dynamo_subclass_fix.tracing.backward.later_writes import note_assigned
 from dynamo_subclass_fix.tracing.backward.saved import SavedTensors
-from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, is_in_inference_mode
+from dynamo_subclass_fix.tracing.boundary.inference import (
+    IS_CALLED_IN_INFERENCE_MODE,
+    guard_inference_mode,
+    is_in_inference_mode,
+    made_in_inference_mode,
+)
 from dynamo_subclass_fix.tracing.boundary.journal import assume, record_write
 from dynamo_subclass_fix.tracing.classes import is_users_wrapper
 from dynamo_subclass_fix.tracing.dispatch.identity import note_attribute
@@ -391,6 +396,10 @@ def read_version(tx: Translator, instance: VariableTracker) -> VariableTracker:
     count = times_written(node := instance.as_proxy().node)
     is_given = is_input(instance) or is_in_an_input(tx.output.root_tracer.graph, fake_of(instance))
     if count is not None and not is_given:
+        guard_inference_mode(tx)
+        graph = tx.output.root_tracer.graph
+        if IS_CALLED_IN_INFERENCE_MODE.get() or memory_of(node) & made_in_inference_mode(graph):
+            break_graph(Cause.TENSOR_PROPERTY, "`_version` of an inference tensor is read")
         return const(count)  # The graph has made it, and so every write to it.
     source = node.meta["grapharg"].source if node.op == "placeholder" and "grapharg" in node.meta else None
     if count is None or source is None or not is_fullgraph(tx):

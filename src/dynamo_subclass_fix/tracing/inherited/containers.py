@@ -43,7 +43,7 @@ from dynamo_subclass_fix.tracing.python.contents import kind_of, snapshot_of
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
 
-_IN_PLACE = (operator.ior, operator.iand, operator.ixor, operator.isub, operator.imul)
+IN_PLACE = (operator.ior, operator.iand, operator.ixor, operator.isub, operator.imul)
 
 
 def _may_be_one_module(pair: Arguments) -> bool:
@@ -75,7 +75,7 @@ def operate(original: Original, callee: Any, tx: Translator, args: Arguments, kw
         call_pinned(tx, extend, *args)
         return args[0]
     result = original(callee, tx, args, kwargs)
-    if function in _IN_PLACE and (kind := kind_of(args[0])):
+    if function in IN_PLACE and (kind := kind_of(args[0])):
         target = args[0].realize()
         if unwrapped(result) is not target and is_ours_to_mend(tx, operate):
             target.call_method(tx, "clear", [], {})

@@ -20,9 +20,8 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_pinned,
     const,
     is_a,
-    is_unrealised,
     sequence_items,
-    unrealised_value,
+    unread_type,
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.classes import find_in_mro
@@ -32,9 +31,7 @@ from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 
 
 def compare(original: Original, builtin: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """Wraps the call of a built-in function."""
-    if builtin.fn is not operator.eq and builtin.fn is not operator.ne:
-        return original(builtin, tx, args, kwargs)
+    """For `==` and `!=`."""
     kinds = list(map(kind_of, args))
     is_mixed = list in kinds and any(kind is None and _is_a_tuple(each) for kind, each in zip(kinds, args))
     if is_mixed and is_ours_to_mend(tx, compare):
@@ -57,10 +54,8 @@ def _pairs_of(table: dict[object, object]) -> list[tuple[object, object]]:
 
 
 def _negates_its_equality(tracker: VariableTracker) -> bool:
-    if is_unrealised(tracker := unwrapped(tracker)):
-        kind = type(unrealised_value(tracker))
-    else:
-        kind = tracker.python_type() if is_ordinary_object(tracker) else object
+    tracker = unwrapped(tracker)
+    kind = unread_type(tracker) or (tracker.python_type() if is_ordinary_object(tracker) else object)
     equal, unequal = (find_in_mro(kind, name) for name in ("__eq__", "__ne__"))
     return isinstance(equal, types.FunctionType) and unequal is object.__ne__
 

@@ -93,12 +93,12 @@ def read_lazily(
 def make_iterator(
     original: Original, builtin: BuiltinVariable, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
-    """Wraps the call of a built-in function. For some, Dynamo gives a tuple, which can be read any number of times."""
+    """For `reversed`, `zip` and their kin, Dynamo may give a tuple, which can be read any number of times."""
     is_of_a_tensor = builtin.fn is reversed and len(args) == 1 and type(args[0].realize()) is TensorVariable
     if is_of_a_tensor and is_ours_to_mend(tx, make_iterator):
         return call_pinned(tx, iteration.flip, args[0])
     result = original(builtin, tx, args, kwargs)
-    is_tuple = type(result) is TupleVariable and (builtin.fn is reversed or step_by_step(builtin.fn))
+    is_tuple = type(result) is TupleVariable
     if is_tuple and tx.next_instruction.opname != "GET_ITER" and is_ours_to_mend(tx, make_iterator):
         return call_builtin(tx, iter, result)
     return result
@@ -125,7 +125,7 @@ def put_off_mapping(
     original: Original, builtin: BuiltinVariable, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
     """Torch 2.4 calls the function for all items at once."""
-    if builtin.fn is map and is_ours_to_mend(tx, put_off_mapping):
+    if is_ours_to_mend(tx, put_off_mapping):
         return call_pinned(tx, step_by_step(map), *args)
     return original(builtin, tx, args, kwargs)
 

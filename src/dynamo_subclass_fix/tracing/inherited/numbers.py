@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from torch._dynamo.bytecode_transformation import Instruction
@@ -18,9 +17,8 @@ from dynamo_subclass_fix.torch_api.trackers import (
     call_builtin,
     const,
     is_a,
-    is_unrealised,
     sequence_items,
-    unrealised_value,
+    unread_type,
     unwrapped,
 )
 from dynamo_subclass_fix.tracing.python.contents import kind_of
@@ -40,9 +38,7 @@ def as_constant(tx: Translator, tracker: VariableTracker) -> VariableTracker:
 
 def _number_type(tracker: VariableTracker) -> type | None:
     """Without a guard on a value that has not been read."""
-    if is_unrealised(tracker := unwrapped(tracker)):
-        kind = type(unrealised_value(tracker))
-    else:
+    if (kind := unread_type(tracker := unwrapped(tracker))) is None:
         kind = tracker.sym_num.node.pytype if is_a(tracker, SymNodeVariable) else type(vars(tracker).get("value"))
     return kind if kind in (int, float) else None
 
@@ -52,13 +48,12 @@ def _needs_values(function: object, args: Arguments) -> bool:
         return len(args) == 2 and all(map(_number_type, args))
     if function is min or function is max:  # The result has the type of the one that wins.
         return {int, float} <= set(map(_number_type, args))
-    if function is operator.mul:  # Each repeat of a list's item is the same object.
-        return any(kind_of(each) is list and any(map(kind_of, sequence_items(each.realize()) or ())) for each in args)
-    return False
+    # Each repeat of a list's item is the same object.
+    return any(kind_of(each) is list and any(map(kind_of, sequence_items(each.realize()) or ())) for each in args)
 
 
 def compute(original: Original, builtin: Any, tx: Translator, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """Wraps the call of a built-in function."""
+    """For `round`, `min`, `max` and `*`."""
     if _needs_values(builtin.fn, args) and is_ours_to_mend(tx, compute):
         args = [as_constant(tx, each) for each in args]
         if builtin.fn is round and all(each.is_python_constant() for each in args):  # Torch 2.6 keeps one digit.
@@ -76,7 +71,7 @@ def compare_identities(tx: Translator, _: Instruction) -> bool:
 
 def index_range(original: Original, builtin: Any, tx: Translator, args: Any, kwargs: Keywords) -> VariableTracker:
     """Torch 2.4 takes the item or the slice from a range's three bounds, and later releases fail on a symbol."""
-    if not (builtin.fn is operator.getitem and is_a(args[0], RangeVariable) and is_ours_to_mend(tx, index_range)):
+    if not (is_a(args[0], RangeVariable) and is_ours_to_mend(tx, index_range)):
         return original(builtin, tx, args, kwargs)
 
     def values(*trackers: VariableTracker) -> list[Any]:

@@ -72,8 +72,8 @@ def _use_value(tx: Translator, place: int) -> None:
 def read_message(
     original: Original, builtin: Any, tx: Translator, args: Arguments, kwargs: Keywords
 ) -> VariableTracker:
-    """Wraps the call of a built-in function."""
-    if builtin.fn in (str, repr) or (builtin.fn is getattr and constant_of(args[1]) == "args"):
+    """For `str`, `repr` and `getattr`."""
+    if builtin.fn is not getattr or constant_of(args[1]) == "args":
         _refuse_lost_message(tx, args[:1])
     return original(builtin, tx, args, kwargs)
 

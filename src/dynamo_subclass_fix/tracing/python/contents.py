@@ -18,6 +18,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     is_a,
     is_unrealised,
     pending_writes,
+    unread_type,
     unrealised_value,
     unwrapped,
 )
@@ -94,8 +95,5 @@ def outliving(root: Translator) -> set[int]:
 def kind_of(tracker: VariableTracker) -> type | None:
     """That of a container that can be changed."""
     tracker = unwrapped(tracker)
-    if is_unrealised(tracker):
-        kind = type(unrealised_value(tracker))
-    else:
-        kind = tracker.python_type() if is_container(tracker) else object
+    kind = unread_type(tracker) or (tracker.python_type() if is_container(tracker) else object)
     return kind if kind in _MUTABLE else None
