@@ -333,3 +333,22 @@ def test_finaliser_of_an_input_runs_without_a_collection_after_a_break():
         assert "input" in ended
     finally:
         gc.enable()
+
+
+def test_result_shares_the_dictionary_in_which_it_is_stored(same_as_eager):
+    class Sharing(torch.Tensor):
+        def twin(self):
+            twin = self.detach()
+            twin.__dict__ = self.__dict__
+            return twin
+
+    def program(x):
+        x.other = x.twin()
+
+    def case(compile):
+        x = torch.ones(2).as_subclass(Sharing)
+        x.scale = 2
+        compile(program)(x)
+        return vars(x.other) is vars(x), x.other.scale
+
+    same_as_eager(case)

@@ -41,6 +41,8 @@ def make_writes(writes: Iterable[tuple[Any, ...]]) -> None:
 
 
 def pack_write(target: VariableTracker, name: str, value: VariableTracker | None) -> VariableTracker:
+    if name == "__dict__" and value is not None and value.source is not None:
+        value = _Unexamined(value.source)  # While torch 2.12 updates a dictionary, a new one stands for it.
     return new_tuple([target, const(name)] if value is None else [target, const(name), value])
 
 
