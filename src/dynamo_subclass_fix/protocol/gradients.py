@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from dynamo_subclass_fix.protocol.wrapper import Geometry, Wrapper, assemble, build, laid_out, values_of
+from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
 from dynamo_subclass_fix.torch_api.schemas import Args, Kwargs, OperatorCall, tensors_in
 from dynamo_subclass_fix.torch_api.tensors import is_autograd_recording, storages_of
 
@@ -28,7 +28,7 @@ class _AlsoBackwardThrough(torch.autograd.Function):
         return tuple(gradient if needed else None for needed in ctx.needs_input_grad)
 
 
-class _WithoutEffects(TorchDispatchMode):
+class _WithoutEffects(OwnThreadsMode):
     """Stops a call that repeats a rule's work from drawing other random numbers, or writing an argument again."""
 
     def __init__(self, function: object, wrapper: Wrapper, arguments: Sequence[Tensor]) -> None:

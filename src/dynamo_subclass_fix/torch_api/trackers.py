@@ -173,7 +173,10 @@ def new_list(tx: Translator, items: Iterable[VariableTracker]) -> VariableTracke
 
 
 def new_dict(tx: Translator, items: Mapping[str, VariableTracker]) -> VariableTracker:
-    return builtin(tx, dict).call_function(tx, [], dict(items))
+    """The values are put in afterwards, as the call would read them."""
+    table: Any = builtin(tx, dict).call_function(tx, [], dict.fromkeys(items, const(None)))
+    table.items.update(zip(list(table.items), items.values()))
+    return table
 
 
 def dict_items(tracker: VariableTracker) -> list[tuple[VariableTracker, VariableTracker]]:

@@ -1,12 +1,16 @@
 """Weights that change within one autocast block, where eager goes on using its first cast of them."""
 
 import gc
+import threading
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
 
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_subclass_fix. a weight has changed")
 
@@ -35,11 +39,19 @@ def by_assignment(w):
     w.data = w.data + 1
 
 
-WRITES = [counted, through_data, by_assignment]
+def negated(w):
+    w.data.neg_()
+
+
+WRITES = [counted, through_data, by_assignment, negated]
 
 
 def product(x, w):
     return x @ w
+
+
+def second_product(x, other, w):
+    return x @ other + x @ w
 
 
 def whole_numbers(*size):
@@ -50,13 +62,14 @@ def whole_numbers(*size):
 def blocks(first, second, write, cls=Weight, quiet_blocks=0):
     def case(compile):
         x, w, results = whole_numbers(4, 4), cls(whole_numbers(4, 4)), []
-        calls = {"compiled": compile(product), "eager": product}
+        other, compiled = cls(torch.zeros(4, 4)), compile(second_product)
+        calls = {"compiled": compiled, "eager": second_product}
         for block in range(quiet_blocks + 3):
             with torch.autocast("cpu"):
-                results.append(calls[first](x, w))
+                results.append(calls[first if block >= quiet_blocks else "compiled"](x, other, w))
                 if block >= quiet_blocks:
                     write(w)
-                results.append(calls[second](x, w))
+                results.append(calls[second](x, other, w))
             (results[-1] + results[-2]).sum().backward()
         return [each.detach() for each in results], w.grad
 
@@ -121,7 +134,7 @@ def test_without_the_cache_the_new_values_are_used(same_as_eager):
 
 
 def test_weight_that_is_also_needed_as_it_is_raises(same_as_eager):
-    with pytest.raises(RuntimeError, match="is used both cast and as it is"):
+    with pytest.raises(RuntimeError, match="is needed in another size, in full precision"):
         same_as_eager(around_a_write(lambda x, w: x @ w + w))
 
 
@@ -138,3 +151,62 @@ def test_changes_between_blocks_are_seen_and_nothing_is_held(same_as_eager):
         return results, reference() is None
 
     same_as_eager(case)
+
+
+def test_write_that_changes_no_value_is_no_change(same_as_eager):
+    same_as_eager(blocks("compiled", "compiled", torch.no_grad()(lambda w: w.clamp_(-9, 9)), quiet_blocks=1))
+
+
+def test_cast_is_shared_once_uncompiled_code_comes_first(same_as_eager):
+    same_as_eager(blocks("eager", "compiled", through_data, quiet_blocks=2))
+
+
+def test_cache_that_the_compiled_code_turns_off_is_not_used(same_as_eager):
+    def program(x, w):
+        with torch.autocast("cpu", cache_enabled=False):
+            return x @ w
+
+    same_as_eager(around_a_write(program))
+
+
+def test_weight_that_the_graph_constrains_is_cast_afterwards(same_as_eager):
+    def program(x, w):
+        with torch.no_grad():
+            w.clamp_(-1, 1)
+        return x @ w
+
+    def case(compile):
+        compiled, x, w = compile(program), whole_numbers(4, 4), Weight(whole_numbers(4, 4))
+        with torch.autocast("cpu"):
+            return [each(x, w).detach() for each in (compiled, product, compiled)]
+
+    same_as_eager(case)
+
+
+def test_data_from_inference_mode(same_as_eager):
+    def case(compile):
+        compiled, x, w = compile(product), whole_numbers(4, 4), Weight(whole_numbers(4, 4))
+        with torch.inference_mode(), torch.autocast("cpu"):
+            first = compiled(x, w)
+            by_assignment(w)
+            return first, compiled(x, w)
+
+    same_as_eager(case, graphs=None)
+
+
+def test_threads_that_overlap_leave_no_mode_behind(monkeypatch):
+    monkeypatch.setattr("torch.utils._python_dispatch._is_in_torch_dispatch_mode", False)
+    has_entered, may_leave = threading.Event(), threading.Event()
+
+    def use_a_mode():
+        with OwnThreadsMode():
+            has_entered.set()
+            may_leave.wait()
+
+    thread = threading.Thread(target=use_a_mode)
+    with OwnThreadsMode():
+        thread.start()
+        has_entered.wait()
+    may_leave.set()
+    thread.join()
+    assert not is_in_torch_dispatch_mode()

@@ -352,3 +352,21 @@ def test_result_shares_the_dictionary_in_which_it_is_stored(same_as_eager):
         return vars(x.other) is vars(x), x.other.scale
 
     same_as_eager(case)
+
+
+def test_value_that_is_found_in_the_dictionary_is_only_carried(same_as_eager):
+    class Named(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            if isinstance(result, cls) and "origin" in args[0].__dict__:
+                result.origin = args[0].origin
+            return result
+
+    def case(compile):
+        compiled, inputs = compile(lambda x: x.sin() + 1), [torch.ones(2).as_subclass(Named) for _ in range(4)]
+        for x, origin in zip(inputs, "abc"):
+            x.origin = origin
+        return [getattr(compiled(x), "origin", None) for x in inputs]
+
+    same_as_eager(case, graphs=2)

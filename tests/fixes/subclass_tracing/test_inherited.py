@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import random
 
 import numpy
@@ -267,7 +268,17 @@ def sum_while_changing(read, change):
 
 
 @pytest.mark.parametrize(
-    "read", [lambda d: d, lambda d: d.items(), lambda d: d.values(), lambda d: enumerate(d.values()), lambda d: iter(d)]
+    "read",
+    [
+        lambda d: d,
+        lambda d: d.items(),
+        lambda d: d.values(),
+        lambda d: enumerate(d.values()),
+        lambda d: iter(d),
+        lambda d: map(abs, d.values()),
+        lambda d: (v for _, (_, v) in enumerate(d.items())),
+        lambda d: itertools.chain(d.values(), [0]),
+    ],
 )
 @pytest.mark.parametrize("change", [lambda d: d.update({2: 10}), lambda d: d.update({3: 3}), lambda d: d.pop(2, 0)])
 def test_loop_sees_what_changes_in_its_dictionary(same_as_eager, read, change):
@@ -297,3 +308,13 @@ def test_spreading_an_iterator_into_a_call_uses_it_up(same_result):
         return w * max(*first) * (lambda a, b, c: a + b + c)(*second, c=1), list(first), list(second)
 
     same_result(program, lambda: Weight(torch.ones(2)))
+
+
+def test_next_sees_what_has_changed_in_its_dictionary(same_result):
+    def program(w):
+        table = {"first": w * w.scale, "second": w}
+        values = iter(table.values())
+        table["second"] = next(values) + 1
+        return next(values)
+
+    same_result(program, lambda: Weight(torch.ones(2)), graphs=None)

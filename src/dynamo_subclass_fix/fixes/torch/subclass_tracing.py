@@ -14,6 +14,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.variables import (
     AutogradFunctionVariable,
     BuiltinVariable,
+    ConstDictVariable,
     LazyVariableTracker,
     NestedUserFunctionVariable,
     NNModuleVariable,
@@ -34,7 +35,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.backward import activations
 from dynamo_subclass_fix.tracing.boundary import arguments, inputs, outputs, subgraphs
-from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep_closure_unread
+from dynamo_subclass_fix.tracing.boundary.carried import holds_no_constant, keep_closure_unread, search_unread
 from dynamo_subclass_fix.tracing.boundary.uncompiled import compile_or_keep, compile_or_skip
 from dynamo_subclass_fix.tracing.dispatch import calls, data, failures, plain, stale_facts
 from dynamo_subclass_fix.tracing.dispatch.unrecorded import apply_unrecorded
@@ -73,6 +74,7 @@ def install(seams: Seams) -> None:
     seams.wrap(LazyVariableTracker, "realize_all", hooks.realize_all, ("value",))
     seams.wrap(BuiltinVariable, "_call_min_max_binary", refuse_ordering, ("self", "tx", "a", "b"))
     seams.wrap(key_wrapper(), "__init__", hooks.wrap_key, ("self", "vt"))
+    seams.wrap(ConstDictVariable, "__contains__", search_unread, ("self", "vt"))
     hooks.precede_instructions(seams)
     for tracker in native_callable_trackers():
         seams.wrap(tracker, "call_function", calls.intercept, _CALL)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch.fx import Graph
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dynamo_subclass_fix.torch_api.autograd import is_checkpoint_node
 from dynamo_subclass_fix.torch_api.compilation import Compiled, Note
+from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, under_autocasts
 from dynamo_subclass_fix.tracing.watching import watching
 
@@ -25,7 +25,7 @@ _PRODUCTS = ("mm", "bmm", "mv")
 _FUSED = {"addmm": "mm", "baddbmm": "bmm", "addmv": "mv"}
 
 
-class _LowerProducts(TorchDispatchMode):
+class _LowerProducts(OwnThreadsMode):
     """Autocast itself skips Inductor's calls, which have `out=`, and would not convert back as autograd does."""
 
     def __init__(self, autocasts: Autocasts, has_checkpoint: bool) -> None:

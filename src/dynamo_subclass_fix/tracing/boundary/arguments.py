@@ -107,7 +107,7 @@ def call_backend(original: Compiled, output: OutputGraph, graph: GraphModule, *a
         inference_results(graph.graph),
         repeated_results(graph.graph),
     )
-    copies, with_casts = copied_results(graph.graph), share_cached_casts(graph)
+    copies, with_casts = copied_results(graph.graph), share_cached_casts(graph.graph)
     replace_with_no_grad(graph)
     keep_checks(graph)
     with_untrained_views, with_views = remake_untrained_views(graph), take_views_afterwards(graph)

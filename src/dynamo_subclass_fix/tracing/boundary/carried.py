@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from torch._dynamo import trace_rules, variables
 from torch._dynamo.bytecode_transformation import Instruction
@@ -21,6 +22,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     const,
     is_a,
     is_unrealised,
+    key_wrapper,
     pending_writes,
     sequence_items,
     unrealised_value,
@@ -106,6 +108,13 @@ def compare_with_none(tx: Translator, instruction: Instruction) -> bool:
         guard_type(value.source)
         tx.stack[-depth] = const(None if unrealised_value(value) is None else "")
     return False
+
+
+def search_unread(original: Callable[..., bool], table: VariableTracker, key: VariableTracker) -> bool:
+    """Wraps the search of a dictionary, in which Dynamo would read the value that it finds."""
+    is_name = type(key) is variables.ConstantVariable and type(key.value) is str
+    value: Any = vars(table)["items"].get(key_wrapper()(key)) if is_name else None
+    return (is_unrealised(value) and _is_unread(Translator.current_tx().output, value)) or original(table, key)
 
 
 def _stores_plainly(tx: Translator, owner: VariableTracker, name: str) -> bool:

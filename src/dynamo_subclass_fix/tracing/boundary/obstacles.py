@@ -27,7 +27,7 @@ from dynamo_subclass_fix.torch_api.tensors import (
 from dynamo_subclass_fix.tracing.backward.activations import has_watched_activation, may_be_differentiated_twice
 from dynamo_subclass_fix.tracing.backward.saved import has_overwritten_a_save
 from dynamo_subclass_fix.tracing.boundary.aliases import inputs_behind_operands
-from dynamo_subclass_fix.tracing.boundary.cached_casts import outdates_a_cast
+from dynamo_subclass_fix.tracing.boundary.cast_leaves import outdates_a_cast
 from dynamo_subclass_fix.tracing.boundary.function_views import loses_a_backward
 from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE, switches_inference_mode
 from dynamo_subclass_fix.tracing.boundary.old_releases import loses_a_requires_grad, returns_a_written_leaf
@@ -178,7 +178,7 @@ _OBSTACLES: dict[Callable[[OutputGraph, Graph], object], str] = {
     _writes_to_data_of_a_leafs_view: "the graph writes through `.data` to a view of a leaf that requires grad",
     _calls_a_hook_with_none: "the graph assigns `data` of a plain tensor that has a hook",
     lambda _, graph: outdates_a_cast(graph): (
-        "the graph writes to a weight between two uses under autocast, which keeps its first cast"
+        "the graph writes to a weight between or around its uses under autocast, which keeps its first cast"
     ),
     _views_a_leaf_that_is_a_view: "the graph takes a view under `no_grad()` of a leaf that is itself a view",
     _outdates_a_view_in_inference_mode: "the graph writes to a trained tensor in inference mode, and returns a view",

@@ -38,7 +38,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
 )
 from dynamo_subclass_fix.tracing.inherited.iteration import extend
 from dynamo_subclass_fix.tracing.inherited.iterators import is_lazy
-from dynamo_subclass_fix.tracing.inherited.loops import note_items
+from dynamo_subclass_fix.tracing.inherited.loops import ITEMS
 from dynamo_subclass_fix.tracing.python.contents import kind_of, snapshot_of
 from dynamo_subclass_fix.tracing.python.objects import is_changed
 from dynamo_subclass_fix.tracing.state import is_ours, is_ours_to_mend
@@ -99,7 +99,7 @@ def view_dictionary(original: Original, method: Any, tx: Translator, *rest: obje
     view, table = original(method, tx, *rest), unwrapped(method.obj)
     if method.name != "items" or type(view) is not TupleVariable or not kind_of(table):
         return view
-    note_items(tx, view, table)
+    ITEMS.of(tx.output)[id(view)] = view, table
     if tx.next_instruction.opname.startswith("STORE_"):
         before = snapshot_of(tx, [table])
         if proved_wrong(tx, view_dictionary, lambda: is_ours(tx.output) and snapshot_of(tx, [table]) != before):

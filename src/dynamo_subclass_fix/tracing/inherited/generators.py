@@ -28,8 +28,7 @@ from dynamo_subclass_fix.torch_api.trackers import (
     pinned,
     unwrapped,
 )
-from dynamo_subclass_fix.tracing.inherited.iteration import contains, next_or_default
-from dynamo_subclass_fix.tracing.inherited.iterators import step_by_step
+from dynamo_subclass_fix.tracing.inherited.iteration import contains, next_or_default, step_by_step
 from dynamo_subclass_fix.tracing.inherited.unfinished import IS_UNFINISHED, cleans_up, refuse_generator
 from dynamo_subclass_fix.tracing.state import is_ours_to_mend
 

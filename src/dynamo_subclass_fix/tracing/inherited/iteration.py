@@ -126,3 +126,7 @@ STEP_BY_STEP: dict[object, Callable[..., object]] = {
     itertools.islice: _islice,
     itertools.accumulate: _accumulate,
 }
+
+
+def step_by_step(function: object) -> Callable[..., object] | None:
+    return next((ours for theirs, ours in STEP_BY_STEP.items() if theirs == function), None)

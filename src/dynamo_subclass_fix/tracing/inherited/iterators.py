@@ -42,10 +42,6 @@ _FILLING: dict[object, Callable[..., object]] = {
 }
 
 
-def step_by_step(function: object) -> Callable[..., object] | None:
-    return next((ours for theirs, ours in iteration.STEP_BY_STEP.items() if theirs == function), None)
-
-
 def is_lazy(tracker: VariableTracker) -> bool:
     """Whether asking it for an item runs code of the program's."""
     return type(unwrapped(tracker)).__name__ in _LAZY
@@ -71,7 +67,7 @@ def read_lazily(
         return tx.push(call_pinned(tx, filling, vars(callee)["obj"], *args))
     given = [each for each in map(unwrapped, args) if is_a(each, (ListIteratorVariable, ListVariable))]
     function = known_value(callee.realize()) if given else None
-    ours = step_by_step(function) if callable(function) else None
+    ours = iteration.step_by_step(function) if callable(function) else None
     if not (ours or function is iter or any(function is each for each in _USING_UP)):
         return original(tx, callee, args, kwargs)
     lists = [each for each in given if type(each) is ListVariable]
@@ -126,7 +122,7 @@ def put_off_mapping(
 ) -> VariableTracker:
     """Torch 2.4 calls the function for all items at once."""
     if is_ours_to_mend(tx, put_off_mapping):
-        return call_pinned(tx, step_by_step(map), *args)
+        return call_pinned(tx, iteration.step_by_step(map), *args)
     return original(builtin, tx, args, kwargs)
 
 

@@ -41,7 +41,7 @@ _BUILTINS: dict[object, Callable[..., VariableTracker]] = {
 }
 if RELEASE < (2, 16):
     _BUILTINS.update(dict.fromkeys((reversed, *iteration.STEP_BY_STEP), iterators.make_iterator))
-    _BUILTINS.update(dict.fromkeys((str, repr, getattr), strings.read_message))
+    _BUILTINS.update(dict.fromkeys(list[object]((str, repr, getattr)), strings.read_message))
     _BUILTINS[operator.getitem] = numbers.index_range
 if RELEASE < (2, 14):
     _BUILTINS.update(dict.fromkeys((operator.add, operator.iadd, *containers.IN_PLACE), containers.operate))
@@ -83,7 +83,7 @@ def mend_inherited_faults(seams: Seams) -> None:
             precede_instruction(seams, spreading, iterators.use_up_spread)
         seams.wrap(symbolic_convert.InstructionTranslatorBase, "call_function", loops.make_reader, ("self", "fn"))
         wrap_instruction(seams, "GET_ITER", loops.start_loop)
-        precede_instruction(seams, "FOR_ITER", loops.check_step)
+        precede_instruction(seams, "FOR_ITER", loops.precede_step)
         precede_instruction(seams, "LOAD_ATTR", containers.read_bound)
     if RELEASE < (2, 14):
         seams.wrap(variables.UserDefinedObjectVariable, "method_setattr_standard", objects.assign, _METHOD_CALL)
