@@ -210,3 +210,16 @@ def test_threads_that_overlap_leave_no_mode_behind(monkeypatch):
     may_leave.set()
     thread.join()
     assert not is_in_torch_dispatch_mode()
+
+
+def test_autocast_that_is_turned_on_without_a_block(same_as_eager):
+    def case(compile):
+        compiled, x, w = compile(product), whole_numbers(4, 4), Weight(whole_numbers(4, 4))
+        torch.set_autocast_enabled("cpu", True)
+        try:
+            return compiled(x, w).detach(), counted(w), compiled(x, w).detach()
+        finally:
+            torch.set_autocast_enabled("cpu", False)
+            torch.clear_autocast_cache()
+
+    same_as_eager(case)

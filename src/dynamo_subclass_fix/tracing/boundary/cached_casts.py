@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from dynamo_subclass_fix.torch_api.compilation import Compiled
 from dynamo_subclass_fix.torch_api.frames import count_dispatch_modes
 from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
-from dynamo_subclass_fix.torch_api.operators import autocast_depth
+from dynamo_subclass_fix.torch_api.operators import active_autocasts, autocast_depth
 from dynamo_subclass_fix.torch_api.tensors import bytes_of
 from dynamo_subclass_fix.tracing.boundary.cast_leaves import CastLeaf, cast_leaves
 
@@ -40,9 +40,13 @@ class _EagersCast(OwnThreadsMode):
     def __init__(self, leaf: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
         self.was_cached, nothing = True, Tensor.new_empty(leaf, 0, 0, dtype=dtype)
-        # Without grad mode, older releases would keep a cast that has no history, and lose later gradients.
-        with torch.enable_grad(), torch.autocast(nothing.device.type, dtype), self:
-            torch.addmm(leaf, nothing, nothing)
+        torch.autocast_increment_nesting()  # The program may have turned autocast on without a block.
+        try:
+            # Without grad mode, older releases would keep a cast that has no history, and lose later gradients.
+            with torch.enable_grad(), torch.autocast(nothing.device.type, dtype), self:
+                torch.addmm(leaf, nothing, nothing)
+        finally:
+            torch.autocast_decrement_nesting()
 
     def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if operator is torch.ops.aten.addmm.default:
@@ -69,6 +73,11 @@ def _version_of(leaf: Tensor) -> int:
         return vars(torch._C.TensorBase)["_version"].__get__(leaf)
     except RuntimeError:  # Its data was made in inference mode.
         return -1
+
+
+def _has_values(leaf: Tensor) -> bool:
+    """Sharding frees a weight's memory between uses."""
+    return bool(Tensor.numel(leaf) and Tensor.untyped_storage(leaf).nbytes())
 
 
 def _fingerprints(leaves: list[Tensor]) -> Tensor:
@@ -122,7 +131,7 @@ class _Group:
         if (block := getattr(_current, "block", None)) is None or not block.is_open:
             block = _current.block = _Block()
         block.groups.setdefault(self, False)
-        given = {id(leaf): (leaf, about) for about in self._leaves if Tensor.numel(leaf := inputs[about.place])}
+        given = {id(leaf): (leaf, about) for about in self._leaves if _has_values(leaf := inputs[about.place])}
         if not given:
             return
         now, is_repeated = _fingerprints([leaf for leaf, _ in given.values()]), not block.uses.keys().isdisjoint(given)
@@ -170,7 +179,7 @@ def _refuse(happened: str) -> NoReturn:
 
 
 def _as_eager_sees(groups: list[_Group], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if not (groups and autocast_depth() and torch.is_autocast_cache_enabled()):
+    if not (groups and (autocast_depth() or active_autocasts()) and torch.is_autocast_cache_enabled()):
         return inputs
     seen = list(inputs)
     with (
