@@ -247,3 +247,14 @@ def test_formula_that_computes_on_with_a_product_refuses_a_backward_inside(same_
     torch._dynamo.reset()
     with pytest.raises(RuntimeError, match=r"called under `autocast`, but the gradient of `\w+` was compiled"):
         same_as_eager(gradient_of(program, around_forward=False, around_backward=True))
+
+
+def test_device_without_autocast_is_compiled_under_it(recwarn):
+    class OnMeta(nn.Parameter):
+        pass
+
+    compiled = torch.compile(lambda x, w: torch.nn.functional.linear(x, w), backend="aot_eager")
+    x, w = torch.empty(3, 4, device="meta"), OnMeta(torch.empty(4, 4, device="meta"))
+    with torch.autocast("cpu"):
+        assert compiled(x, w).dtype is torch.float32
+    assert not [each for each in recwarn if "runs eagerly" in str(each.message)]

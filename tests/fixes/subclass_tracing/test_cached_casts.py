@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
+from dynamo_subclass_fix.tracing.boundary import cached_casts
 
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_subclass_fix. a weight has changed")
 
@@ -223,3 +224,12 @@ def test_autocast_that_is_turned_on_without_a_block(same_as_eager):
             torch.clear_autocast_cache()
 
     same_as_eager(case)
+
+
+def test_block_that_another_thread_ends_halfway(same_as_eager, monkeypatch):
+    """On older releases the end of any thread's block empties the cache of all."""
+    first_use = cached_casts._Group._first_use
+    monkeypatch.setattr(
+        cached_casts._Group, "_first_use", lambda *args: (first_use(*args), torch.clear_autocast_cache())[0]
+    )
+    same_as_eager(blocks("compiled", "compiled", lambda w: None))

@@ -111,14 +111,22 @@ class _Block:
             weakref.finalize(_EagersCast(_marker(), torch.bfloat16).cast.untyped_storage(), self._end).atexit = False
 
     def _end(self) -> None:
-        with torch._C.DisableTorchFunction():
-            is_written = any(_version_of(use.leaf) != use.version for use in self.uses.values())
-        for group, has_mattered in self.groups.items():
-            group.shares_casts = is_written or has_mattered
+        """Older releases have one cache for all threads, so this may run while the block's own thread uses it."""
+        uses, groups = list(self.uses.values()), self.groups.copy()
         self.is_open, self.uses, self.groups = False, {}, {}
+        with torch._C.DisableTorchFunction():
+            is_written = any(_version_of(use.leaf) != use.version for use in uses)
+        for group, has_mattered in groups.items():
+            group.shares_casts = is_written or has_mattered
 
 
 _current = threading.local()
+
+
+def _open_block() -> _Block:
+    if (block := getattr(_current, "block", None)) is None or not block.is_open:
+        block = _current.block = _Block()
+    return block
 
 
 class _Group:
@@ -128,31 +136,32 @@ class _Group:
         self._leaves, self.shares_casts = leaves, True
 
     def put_in_eagers_values(self, inputs: list[Tensor]) -> None:
-        if (block := getattr(_current, "block", None)) is None or not block.is_open:
-            block = _current.block = _Block()
-        block.groups.setdefault(self, False)
-        given = {id(leaf): (leaf, about) for about in self._leaves if _has_values(leaf := inputs[about.place])}
-        if not given:
+        if not (present := [about for about in self._leaves if _has_values(inputs[about.place])]):
             return
-        now, is_repeated = _fingerprints([leaf for leaf, _ in given.values()]), not block.uses.keys().isdisjoint(given)
-        for (key, (leaf, about)), row in zip(given.items(), now.unbind() if given.keys() - block.uses.keys() else ()):
-            if key not in block.uses:
-                use = block.uses[key] = _FirstUse(leaf, _version_of(leaf), row)
-                # The first is always shared, to show whether uncompiled code has come before.
-                if self.shares_casts or about is self._leaves[0]:
-                    found = _EagersCast(leaf, about.dtype)
-                    use.cast, use.is_eagers = found.cast, found.was_cached
-                    self.shares_casts |= found.was_cached
-        uses = [block.uses[key] for key in given]
-        # A comparison waits for the device, so there is one for all.
-        changes = (torch.stack([use.fingerprint for use in uses]) != now).any(1).tolist() if is_repeated else []
-        for at, (use, (leaf, about)) in enumerate(zip(uses, given.values())):
-            is_changed = is_repeated and changes[at]
+        block, leaves = _open_block(), [inputs[about.place] for about in present]
+        known, groups, now = block.uses, block.groups, _fingerprints(leaves)
+        groups.setdefault(self, False)
+        new = [at for at, leaf in enumerate(leaves) if id(leaf) not in known]
+        rows = now.unbind() if new else ()
+        for at in new:
+            known.setdefault(id(leaves[at]), self._first_use(leaves[at], present[at], rows[at]))
+        uses, changes = [known[id(leaf)] for leaf in leaves], [False] * len(leaves)
+        if len(new) < len(leaves):  # A comparison waits for the device, so there is one for all.
+            changes = (torch.stack([use.fingerprint for use in uses]) != now).any(1).tolist()
+        for use, about, is_changed in zip(uses, present, changes):
             if use.cast is None and is_changed:
                 _refuse("has changed since its first use in this block")
-            if use.cast is not None and (is_changed or use.is_eagers or _version_of(leaf) != use.version):
-                block.groups[self] = True
-                inputs[about.place] = _with_values_of(use.cast, leaf, about.is_only_cast)
+            if use.cast is not None and (is_changed or use.is_eagers or _version_of(use.leaf) != use.version):
+                groups[self] = True
+                inputs[about.place] = _with_values_of(use.cast, use.leaf, about.is_only_cast)
+
+    def _first_use(self, leaf: Tensor, about: CastLeaf, fingerprint: Tensor) -> _FirstUse:
+        # The first leaf is always shared, to show whether uncompiled code has come before.
+        if not self.shares_casts and about is not self._leaves[0]:
+            return _FirstUse(leaf, _version_of(leaf), fingerprint)
+        found = _EagersCast(leaf, about.dtype)
+        self.shares_casts |= found.was_cached
+        return _FirstUse(leaf, _version_of(leaf), fingerprint, found.cast, found.was_cached)
 
 
 def _with_values_of(cast: Tensor, leaf: Tensor, is_only_cast: bool) -> Tensor:

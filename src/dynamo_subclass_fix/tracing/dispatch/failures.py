@@ -17,6 +17,7 @@ from dynamo_subclass_fix.torch_api.causes import Cause
 from dynamo_subclass_fix.torch_api.compilation import is_fullgraph
 from dynamo_subclass_fix.torch_api.frames import frames_of, has_except_clause
 from dynamo_subclass_fix.torch_api.memory import assigns_data
+from dynamo_subclass_fix.torch_api.operators import active_autocasts
 from dynamo_subclass_fix.torch_api.refusals import break_graph
 from dynamo_subclass_fix.torch_api.targets import bare_name, is_in_place, is_product, is_writing, targets_of
 from dynamo_subclass_fix.torch_api.tensors import counting_the_write, tensors_of
@@ -115,7 +116,7 @@ def _mixes_dtypes(node: Node) -> bool:
     if not is_product(node) and not bare_name(node).endswith("_norm"):
         return False
     fakes = tensors_of(*node.all_input_nodes)
-    is_cast = all(fake.is_floating_point() and torch.is_autocast_enabled(fake.device.type) for fake in fakes)
+    is_cast = all(fake.is_floating_point() and fake.device.type in dict(active_autocasts()) for fake in fakes)
     return len({fake.dtype for fake in fakes}) > 1 and not is_cast
 
 
