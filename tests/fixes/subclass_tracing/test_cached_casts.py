@@ -51,7 +51,7 @@ def product(x, w):
     return x @ w
 
 
-def second_product(x, other, w):
+def two_products(x, other, w):
     return x @ other + x @ w
 
 
@@ -63,11 +63,11 @@ def whole_numbers(*size):
 def blocks(first, second, write, cls=Weight, quiet_blocks=0):
     def case(compile):
         x, w, results = whole_numbers(4, 4), cls(whole_numbers(4, 4)), []
-        other, compiled = cls(torch.zeros(4, 4)), compile(second_product)
-        calls = {"compiled": compiled, "eager": second_product}
+        other, compiled = cls(torch.zeros(4, 4)), compile(two_products)
+        calls = {"compiled": compiled, "eager": two_products}
         for block in range(quiet_blocks + 3):
             with torch.autocast("cpu"):
-                results.append(calls[first if block >= quiet_blocks else "compiled"](x, other, w))
+                results.append(calls[first](x, other, w))
                 if block >= quiet_blocks:
                     write(w)
                 results.append(calls[second](x, other, w))
@@ -95,9 +95,9 @@ def test_old_values_are_warned_of():
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_change_that_starts_in_a_later_block_raises(same_as_eager, write):
-    with pytest.raises(RuntimeError, match="has changed since its first use in this block"):
-        same_as_eager(blocks("compiled", "compiled", write, quiet_blocks=1))
+@pytest.mark.parametrize("calls", [("compiled", "compiled"), ("compiled", "eager"), ("eager", "compiled")])
+def test_change_may_start_in_a_later_block(same_as_eager, calls, write):
+    same_as_eager(blocks(*calls, write, quiet_blocks=1))
 
 
 def around_a_write(program, **settings):
@@ -135,7 +135,7 @@ def test_without_the_cache_the_new_values_are_used(same_as_eager):
 
 
 def test_weight_that_is_also_needed_as_it_is_raises(same_as_eager):
-    with pytest.raises(RuntimeError, match="is needed in another size, in full precision"):
+    with pytest.raises(RuntimeError, match="is also needed in full precision"):
         same_as_eager(around_a_write(lambda x, w: x @ w + w))
 
 
@@ -156,10 +156,6 @@ def test_changes_between_blocks_are_seen_and_nothing_is_held(same_as_eager):
 
 def test_write_that_changes_no_value_is_no_change(same_as_eager):
     same_as_eager(blocks("compiled", "compiled", torch.no_grad()(lambda w: w.clamp_(-9, 9)), quiet_blocks=1))
-
-
-def test_cast_is_shared_once_uncompiled_code_comes_first(same_as_eager):
-    same_as_eager(blocks("eager", "compiled", through_data, quiet_blocks=2))
 
 
 def test_cache_that_the_compiled_code_turns_off_is_not_used(same_as_eager):
@@ -228,8 +224,6 @@ def test_autocast_that_is_turned_on_without_a_block(same_as_eager):
 
 def test_block_that_another_thread_ends_halfway(same_as_eager, monkeypatch):
     """On older releases the end of any thread's block empties the cache of all."""
-    first_use = cached_casts._Group._first_use
-    monkeypatch.setattr(
-        cached_casts._Group, "_first_use", lambda *args: (first_use(*args), torch.clear_autocast_cache())[0]
-    )
+    measure = cached_casts._fingerprints
+    monkeypatch.setattr(cached_casts, "_fingerprints", lambda some: (torch.clear_autocast_cache(), measure(some))[1])
     same_as_eager(blocks("compiled", "compiled", lambda w: None))

@@ -1,20 +1,18 @@
 """Autocast casts a trained leaf once in its outermost block, and goes on using that copy. A compiled graph casts anew.
 
-Sharing eager's copies costs a second cast and its memory. So a graph shares them in its first block, and for as long as
-that proves to matter. Otherwise it only makes sure that its leaves stay as they were at their first use.
+So a call puts the copies into autocast's cache, as eager would, and is given their values once the leaves have changed.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,28 +30,38 @@ _REMEDY = "End the block before that, or give it `cache_enabled=False`"
 _SAMPLES = 16
 
 
-class _EagersCast(OwnThreadsMode):
-    """The cache shows itself only in an operator's operands. This call saves none for autograd, and is cut short."""
+class _Cast(NamedTuple):
+    values: Tensor
+    was_cached: bool
 
-    cast: Tensor
 
-    def __init__(self, leaf: Tensor, dtype: torch.dtype) -> None:
+class _TakingOperands(OwnThreadsMode):
+    def __init__(self) -> None:
         super().__init__()
-        self.was_cached, nothing = True, Tensor.new_empty(leaf, 0, 0, dtype=dtype)
-        torch.autocast_increment_nesting()  # The program may have turned autocast on without a block.
-        try:
-            # Without grad mode, older releases would keep a cast that has no history, and lose later gradients.
-            with torch.enable_grad(), torch.autocast(nothing.device.type, dtype), self:
-                torch.addmm(leaf, nothing, nothing)
-        finally:
-            torch.autocast_decrement_nesting()
+        self.casts: list[_Cast] = []
+        self._has_cast = False
 
     def __torch_dispatch__(self, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        if operator is torch.ops.aten.addmm.default:
-            self.cast = args[0]
-            return args[1].clone()
-        self.was_cached = False
-        return operator(*args, **(kwargs or {}))
+        if operator is not torch.ops.aten.addmm.default:
+            self._has_cast = True
+            return operator(*args, **(kwargs or {}))
+        self.casts.append(_Cast(args[0], not self._has_cast))
+        self._has_cast = False
+        return args[1].clone()
+
+
+def _eagers_casts(leaves: list[Tensor], dtype: torch.dtype) -> list[_Cast]:
+    """The cache shows itself only in an operator's operands. This call saves none for autograd, and is cut short."""
+    nothing = Tensor.new_empty(leaves[0], 0, 0, dtype=dtype)
+    torch.autocast_increment_nesting()  # The program may have turned autocast on without a block.
+    try:
+        # Without grad mode, older releases would keep a cast that has no history, and lose later gradients.
+        with torch.enable_grad(), torch.autocast(nothing.device.type, dtype), _TakingOperands() as mode:
+            for leaf in leaves:
+                torch.addmm(leaf, nothing, nothing)
+    finally:
+        torch.autocast_decrement_nesting()
+    return mode.casts
 
 
 def _marker() -> Tensor:
@@ -64,8 +72,7 @@ def _marker() -> Tensor:
 @functools.cache
 def _caches_in_inference_mode() -> bool:
     """Ask this in that mode, within a block."""
-    marker = _marker()
-    return [_EagersCast(marker, torch.bfloat16).was_cached for _ in range(2)][-1]
+    return _eagers_casts([_marker()] * 2, torch.bfloat16)[1].was_cached
 
 
 def _version_of(leaf: Tensor) -> int:
@@ -81,87 +88,63 @@ def _has_values(leaf: Tensor) -> bool:
 
 
 def _fingerprints(leaves: list[Tensor]) -> Tensor:
-    """A row for each, with its norm and some of its values. A checksum would cost kernels of its own for each leaf."""
+    """A row for each, with its norm and some of its values, which shows a write through `.data`.
+
+    Comparing each leaf with its cast would cost several kernels a leaf, at every token of a generation.
+    """
     with torch.no_grad():
         steps = ((Tensor.numel(leaf) - 1) // (_SAMPLES - 1) if Tensor.is_contiguous(leaf) else 0 for leaf in leaves)
         samples = torch.stack([Tensor.as_strided(leaf, (_SAMPLES,), (step,)) for leaf, step in zip(leaves, steps)])
         return torch.cat([samples, torch.stack(torch._foreach_norm(leaves))[:, None]], 1).view(torch.int32)
 
 
-@dataclasses.dataclass
-class _FirstUse:
+class _FirstUse(NamedTuple):
+    #: It is held so that its id is not used again.
     leaf: Tensor
     version: int
     fingerprint: Tensor
-    #: Eager's copy, if it is shared.
-    cast: Tensor | None = None
-    #: Whether uncompiled code has made that copy, perhaps of other values.
-    is_eagers: bool = False
+    cast: _Cast
 
 
-class _Block:
-    """An outermost `autocast`. It ends when the cache lets go of the cast of a marker."""
-
+class _Current(threading.local):
     def __init__(self) -> None:
-        self.is_open = True
-        self.uses: dict[int, _FirstUse] = {}
-        #: The groups that have been used in it, and whether sharing has mattered to each.
-        self.groups: dict[_Group, bool] = {}
+        #: The uses by the id of each leaf. The list is emptied when the cache lets go of the cast of a marker.
+        self.block: list[dict[int, _FirstUse]] = []
+
+    def uses(self) -> dict[int, _FirstUse]:
+        """Older releases have one cache for all threads, so another thread may end the block at any time."""
+        if still_open := self.block[:]:
+            return still_open[0]
         with torch.inference_mode(False):
-            weakref.finalize(_EagersCast(_marker(), torch.bfloat16).cast.untyped_storage(), self._end).atexit = False
-
-    def _end(self) -> None:
-        """Older releases have one cache for all threads, so this may run while the block's own thread uses it."""
-        uses, groups = list(self.uses.values()), self.groups.copy()
-        self.is_open, self.uses, self.groups = False, {}, {}
-        with torch._C.DisableTorchFunction():
-            is_written = any(_version_of(use.leaf) != use.version for use in uses)
-        for group, has_mattered in groups.items():
-            group.shares_casts = is_written or has_mattered
+            [cast] = _eagers_casts([_marker()], torch.bfloat16)
+        self.block = [uses := dict[int, _FirstUse]()]
+        weakref.finalize(cast.values.untyped_storage(), self.block.clear).atexit = False
+        return uses
 
 
-_current = threading.local()
+_current = _Current()
 
 
-def _open_block() -> _Block:
-    if (block := getattr(_current, "block", None)) is None or not block.is_open:
-        block = _current.block = _Block()
-    return block
-
-
-class _Group:
-    """Leaves of one graph on one device."""
-
-    def __init__(self, leaves: list[CastLeaf]) -> None:
-        self._leaves, self.shares_casts = leaves, True
-
-    def put_in_eagers_values(self, inputs: list[Tensor]) -> None:
-        if not (present := [about for about in self._leaves if _has_values(inputs[about.place])]):
-            return
-        block, leaves = _open_block(), [inputs[about.place] for about in present]
-        known, groups, now = block.uses, block.groups, _fingerprints(leaves)
-        groups.setdefault(self, False)
-        new = [at for at, leaf in enumerate(leaves) if id(leaf) not in known]
-        rows = now.unbind() if new else ()
-        for at in new:
-            known.setdefault(id(leaves[at]), self._first_use(leaves[at], present[at], rows[at]))
-        uses, changes = [known[id(leaf)] for leaf in leaves], [False] * len(leaves)
-        if len(new) < len(leaves):  # A comparison waits for the device, so there is one for all.
-            changes = (torch.stack([use.fingerprint for use in uses]) != now).any(1).tolist()
-        for use, about, is_changed in zip(uses, present, changes):
-            if use.cast is None and is_changed:
-                _refuse("has changed since its first use in this block")
-            if use.cast is not None and (is_changed or use.is_eagers or _version_of(use.leaf) != use.version):
-                groups[self] = True
-                inputs[about.place] = _with_values_of(use.cast, use.leaf, about.is_only_cast)
-
-    def _first_use(self, leaf: Tensor, about: CastLeaf, fingerprint: Tensor) -> _FirstUse:
-        # The first leaf is always shared, to show whether uncompiled code has come before.
-        if not self.shares_casts and about is not self._leaves[0]:
-            return _FirstUse(leaf, _version_of(leaf), fingerprint)
-        found = _EagersCast(leaf, about.dtype)
-        self.shares_casts |= found.was_cached
-        return _FirstUse(leaf, _version_of(leaf), fingerprint, found.cast, found.was_cached)
+def _put_in_eagers_values(group: list[CastLeaf], inputs: list[Tensor]) -> None:
+    """For leaves on one device, which are cast to one dtype."""
+    if not (present := [about for about in group if _has_values(inputs[about.place])]):
+        return
+    known, leaves = _current.uses(), [inputs[about.place] for about in present]
+    now, changes = _fingerprints(leaves), [False] * len(leaves)
+    if new := [at for at, leaf in enumerate(leaves) if id(leaf) not in known]:
+        rows = now.unbind()
+        for at, cast in zip(new, _eagers_casts([leaves[at] for at in new], group[0].dtype)):
+            known.setdefault(id(leaves[at]), _FirstUse(leaves[at], _version_of(leaves[at]), rows[at], cast))
+    uses = [known[id(leaf)] for leaf in leaves]
+    if len(new) < len(leaves):  # A comparison waits for the device, so there is one for all.
+        changes = (torch.stack([use.fingerprint for use in uses]) != now).any(1).tolist()
+    for at, (use, about, is_changed) in enumerate(zip(uses, present, changes)):
+        # A cast that other code has made may be of older values than the fingerprint.
+        if is_changed or use.cast.was_cached or _version_of(use.leaf) != use.version:
+            inputs[about.place] = _with_values_of(use.cast.values, use.leaf, about.is_only_cast)
+            if inputs[about.place] is use.leaf:
+                cast = use.cast._replace(was_cached=False)
+                known[id(use.leaf)] = _FirstUse(use.leaf, _version_of(use.leaf), now[at], cast)
 
 
 def _with_values_of(cast: Tensor, leaf: Tensor, is_only_cast: bool) -> Tensor:
@@ -169,50 +152,38 @@ def _with_values_of(cast: Tensor, leaf: Tensor, is_only_cast: bool) -> Tensor:
     alias = Tensor._make_subclass(Tensor, leaf)
     if cast.shape == alias.shape and torch.equal(bytes_of(cast), bytes_of(alias.to(cast.dtype))):
         return leaf
+    happened = "dynamo_subclass_fix: a weight has changed within an `autocast` block"
     if not is_only_cast or cast.shape != alias.shape:
-        _refuse("has changed within this block, and is needed in another size, in full precision or in a subgraph")
-    warnings.warn(
-        "dynamo_subclass_fix: a weight has changed within an `autocast` block, which goes on using its old values, "
-        f"as in eager. {_REMEDY}.",
-        stacklevel=1,
-    )
+        raise RuntimeError(
+            f"{happened}. Eager would go on using its old values, which compiled code cannot where the weight has "
+            f"another size, or is also needed in full precision or in a subgraph. {_REMEDY}."
+        )
+    warnings.warn(f"{happened}, which goes on using its old values, as in eager. {_REMEDY}.", stacklevel=1)
     with torch.enable_grad():
         return alias.new_empty_strided(alias.shape, alias.stride()).copy_(cast)
 
 
-def _refuse(happened: str) -> NoReturn:
-    raise RuntimeError(
-        f"dynamo_subclass_fix: a weight {happened}. Eager would go on using the copy that `autocast` made of its old "
-        f"values, which the compiled code cannot. {_REMEDY}."
-    )
-
-
-def _as_eager_sees(groups: list[_Group], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _as_eager_sees(groups: list[list[CastLeaf]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not (groups and (autocast_depth() or active_autocasts()) and torch.is_autocast_cache_enabled()):
         return inputs
-    seen = list(inputs)
-    with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes() if count_dispatch_modes() else contextlib.nullcontext(),
-    ):
+    seen, without_modes = list(inputs), _disable_current_modes if count_dispatch_modes() else contextlib.nullcontext
+    with torch._C.DisableTorchFunction(), without_modes():
         for group in groups if not torch.is_inference_mode_enabled() or _caches_in_inference_mode() else ():
-            group.put_in_eagers_values(seen)
+            _put_in_eagers_values(group, seen)
     return seen
 
 
 def share_cached_casts(graph: Graph) -> Callable[[Compiled], Compiled]:
     """Call this before the backend edits the graph. It gives a function that wraps what the backend has made."""
-    sorted_leaves = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for leaf in cast_leaves(graph):
-        sorted_leaves[leaf.is_written_first, leaf.device].append(leaf)
-    # What the graph itself writes before it casts shows only afterwards.
-    before, after = (
-        [_Group(some) for (key, _), some in sorted_leaves.items() if key is each] for each in (False, True)
-    )
+        groups[leaf.is_written_first, leaf.device, leaf.dtype].append(leaf)
+    before = [group for group in groups.values() if not group[0].is_written_first]
+    after = [group for group in groups.values() if group[0].is_written_first]
 
     def run(compiled: Compiled, *inputs: Tensor) -> object:
         results = compiled(*_as_eager_sees(before, inputs))
-        _as_eager_sees(after, inputs)
+        _as_eager_sees(after, inputs)  # What the graph itself writes before it casts shows only now.
         return results
 
-    return lambda compiled: functools.partial(run, compiled) if sorted_leaves else compiled
+    return lambda compiled: functools.partial(run, compiled) if groups else compiled
