@@ -228,7 +228,7 @@ class Cause(enum.Enum):
     PYTHON_STATE = (
         Topic.SUBCLASS,
         "`numpy.random`; text made of what changes; up to 2.15, an outer `random.Random`, an error's message, or a "
-        "dictionary that changes under a loop or while its `items()` are kept; up to 2.5, an outer deque",
+        "dictionary that changes while it is being read; up to 2.5, an outer deque",
         "Do that outside the compiled code",
     )
     FAILS_IN_EAGER = (

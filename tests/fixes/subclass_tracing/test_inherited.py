@@ -318,3 +318,28 @@ def test_next_sees_what_has_changed_in_its_dictionary(same_result):
         return next(values)
 
     same_result(program, lambda: Weight(torch.ones(2)), graphs=None)
+
+
+@pytest.mark.parametrize("changed", [0, 1], ids=["subclass", "plain"])
+def test_weight_that_is_unfrozen_after_the_first_call_is_trained(same_as_eager, changed):
+    def case(compile):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[0].weight = Weight(model[0].weight.data)
+        compiled = compile(lambda x: model(x).sum())
+        for is_trained in (False, True):
+            model[changed].weight.requires_grad_(is_trained)
+            compiled(torch.ones(2)).backward()
+        return [each.grad for each in model.parameters()]
+
+    same_as_eager(case, graphs=2)
+
+
+@pytest.mark.parametrize("changed", [0, 1], ids=["subclass", "plain"])
+def test_weight_that_is_converted_after_the_first_call_has_a_new_graph(same_as_eager, changed):
+    def case(compile):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[0].weight = Weight(model[0].weight.data)
+        compiled = compile(lambda x: [layer(x.to(layer.weight.dtype)).detach() for layer in model])
+        return compiled(torch.ones(2)), model[changed].double() and compiled(torch.ones(2))
+
+    same_as_eager(case, graphs=2)

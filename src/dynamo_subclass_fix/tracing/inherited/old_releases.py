@@ -9,6 +9,7 @@ from typing import Any
 from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.lists import DequeVariable
 
@@ -29,6 +30,7 @@ from dynamo_subclass_fix.tracing.inherited import (
     objects,
     strings,
     unfinished,
+    weights,
 )
 
 _CALL = ("self", "tx", "args", "kwargs")
@@ -74,6 +76,10 @@ def mend_inherited_faults(seams: Seams) -> None:
         precede_instruction(seams, "FORMAT_VALUE", strings.precede_field)
     if RELEASE >= (2, 5):
         seams.wrap(GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", module_hooks.guard_hooks, ("self", "guard"))
+    if (2, 5) <= RELEASE < (2, 12):
+        from torch._C._dynamo.guards import GuardManager  # On 2.4 this is no module.
+
+        seams.wrap(GuardManager, "dict_getitem_manager", weights.guard_item)
     if (2, 5) <= RELEASE < (2, 16):
         seams.wrap(variables.misc.RandomVariable, "call_method", objects.draw, _METHOD_CALL)
     if RELEASE < (2, 16):
@@ -108,6 +114,7 @@ def mend_inherited_faults(seams: Seams) -> None:
         seams.wrap(variables.SuperVariable, "var_getattr", metaclasses.read_through_super, _METHOD_CALL)
         seams.wrap(DequeVariable, "reconstruct", containers.rebuild_deque, ("self", "codegen"))
     if RELEASE < (2, 5):
+        seams.wrap(OutputGraph, "call_user_compiler", weights.guard_built_in, ("self", "gm"))
         seams.wrap(variables.ListVariable, "getitem_const", containers.copy_slice, ("self", "arg"))
         seams.wrap(variables.UserDefinedObjectVariable, "var_getattr", objects.read_missing, _METHOD_CALL)
         seams.wrap(PyCodegen, "__call__", caches.load_cache, ("self", "value"))
