@@ -224,6 +224,47 @@ def test_autocast_that_is_turned_on_without_a_block(same_as_eager):
 
 def test_block_that_another_thread_ends_halfway(same_as_eager, monkeypatch):
     """On older releases the end of any thread's block empties the cache of all."""
-    measure = cached_casts._fingerprints
-    monkeypatch.setattr(cached_casts, "_fingerprints", lambda some: (torch.clear_autocast_cache(), measure(some))[1])
+    find = cached_casts._eagers_casts
+    monkeypatch.setattr(cached_casts, "_eagers_casts", lambda *args: (find(*args), torch.clear_autocast_cache())[0])
     same_as_eager(blocks("compiled", "compiled", lambda w: None))
+
+
+def test_two_values_that_swap_places_are_a_change(same_as_eager):
+    def case(compile):
+        compiled, x, w = compile(product), torch.eye(8), Weight(torch.arange(64.0).view(8, 8))
+        with torch.autocast("cpu"):
+            first = compiled(x, w)
+            w.data[0, 1], w.data[0, 2] = 2, 1
+            return first.detach(), compiled(x, w).detach()
+
+    same_as_eager(case)
+
+
+class WithAMethod(nn.Parameter):
+    def sum(self):
+        return torch.Tensor.sum(self)
+
+
+def writes_between_uses(x, w):
+    first = x @ w
+    counted(w)
+    return first + x @ w
+
+
+def writes_around_a_use(x, w):
+    counted(w)
+    result = x @ w
+    counted(w)
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
+@pytest.mark.parametrize("cls", [Weight, WithAMethod])
+@pytest.mark.parametrize("program", [writes_between_uses, writes_around_a_use])
+def test_graph_that_outdates_its_own_cast_is_called_twice(same_as_eager, program, cls):
+    def case(compile):
+        compiled, x, w = compile(program), whole_numbers(4, 4), cls(whole_numbers(4, 4))
+        with torch.autocast("cpu"):
+            return [compiled(x, w).detach() for _ in range(2)]
+
+    same_as_eager(case, graphs=None)

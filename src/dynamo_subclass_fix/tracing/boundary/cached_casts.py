@@ -8,9 +8,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import threading
+import itertools
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +26,6 @@ from dynamo_subclass_fix.torch_api.tensors import bytes_of
 from dynamo_subclass_fix.tracing.boundary.cast_leaves import CastLeaf, cast_leaves
 
 _REMEDY = "End the block before that, or give it `cache_enabled=False`"
-_SAMPLES = 16
 
 
 class _Cast(NamedTuple):
@@ -64,22 +62,12 @@ def _eagers_casts(leaves: list[Tensor], dtype: torch.dtype) -> list[_Cast]:
     return mode.casts
 
 
-def _marker() -> Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
-
-
 @functools.cache
 def _caches_in_inference_mode() -> bool:
     """Ask this in that mode, within a block."""
-    return _eagers_casts([_marker()] * 2, torch.bfloat16)[1].was_cached
-
-
-def _version_of(leaf: Tensor) -> int:
-    try:
-        return vars(torch._C.TensorBase)["_version"].__get__(leaf)
-    except RuntimeError:  # Its data was made in inference mode.
-        return -1
+    with torch.inference_mode(False):
+        leaf = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
+    return _eagers_casts([leaf] * 2, torch.bfloat16)[1].was_cached
 
 
 def _has_values(leaf: Tensor) -> bool:
@@ -87,64 +75,25 @@ def _has_values(leaf: Tensor) -> bool:
     return bool(Tensor.numel(leaf) and Tensor.untyped_storage(leaf).nbytes())
 
 
-def _fingerprints(leaves: list[Tensor]) -> Tensor:
-    """A row for each, with its norm and some of its values, which shows a write through `.data`.
-
-    Comparing each leaf with its cast would cost several kernels a leaf, at every token of a generation.
-    """
+def _may_differ(casts: list[Tensor], leaves: list[Tensor]) -> list[bool]:
+    """A comparison waits for the device, so there is one for all. A NaN counts as a difference."""
     with torch.no_grad():
-        steps = ((Tensor.numel(leaf) - 1) // (_SAMPLES - 1) if Tensor.is_contiguous(leaf) else 0 for leaf in leaves)
-        samples = torch.stack([Tensor.as_strided(leaf, (_SAMPLES,), (step,)) for leaf, step in zip(leaves, steps)])
-        return torch.cat([samples, torch.stack(torch._foreach_norm(leaves))[:, None]], 1).view(torch.int32)
-
-
-class _FirstUse(NamedTuple):
-    #: It is held so that its id is not used again.
-    leaf: Tensor
-    version: int
-    fingerprint: Tensor
-    cast: _Cast
-
-
-class _Current(threading.local):
-    def __init__(self) -> None:
-        #: The uses by the id of each leaf. The list is emptied when the cache lets go of the cast of a marker.
-        self.block: list[dict[int, _FirstUse]] = []
-
-    def uses(self) -> dict[int, _FirstUse]:
-        """Older releases have one cache for all threads, so another thread may end the block at any time."""
-        if still_open := self.block[:]:
-            return still_open[0]
-        with torch.inference_mode(False):
-            [cast] = _eagers_casts([_marker()], torch.bfloat16)
-        self.block = [uses := dict[int, _FirstUse]()]
-        weakref.finalize(cast.values.untyped_storage(), self.block.clear).atexit = False
-        return uses
-
-
-_current = _Current()
+        fresh = [Tensor.to(leaf, cast.dtype) for cast, leaf in zip(casts, leaves)]
+        if any(cast.shape != each.shape for cast, each in zip(casts, fresh)):
+            return [True] * len(casts)
+        torch._foreach_sub_(fresh, casts)
+        return torch.stack(torch._foreach_norm(fresh, 1)).ne(0).tolist()
 
 
 def _put_in_eagers_values(group: list[CastLeaf], inputs: list[Tensor]) -> None:
     """For leaves on one device, which are cast to one dtype."""
     if not (present := [about for about in group if _has_values(inputs[about.place])]):
         return
-    known, leaves = _current.uses(), [inputs[about.place] for about in present]
-    now, changes = _fingerprints(leaves), [False] * len(leaves)
-    if new := [at for at, leaf in enumerate(leaves) if id(leaf) not in known]:
-        rows = now.unbind()
-        for at, cast in zip(new, _eagers_casts([leaves[at] for at in new], group[0].dtype)):
-            known.setdefault(id(leaves[at]), _FirstUse(leaves[at], _version_of(leaves[at]), rows[at], cast))
-    uses = [known[id(leaf)] for leaf in leaves]
-    if len(new) < len(leaves):  # A comparison waits for the device, so there is one for all.
-        changes = (torch.stack([use.fingerprint for use in uses]) != now).any(1).tolist()
-    for at, (use, about, is_changed) in enumerate(zip(uses, present, changes)):
-        # A cast that other code has made may be of older values than the fingerprint.
-        if is_changed or use.cast.was_cached or _version_of(use.leaf) != use.version:
-            inputs[about.place] = _with_values_of(use.cast.values, use.leaf, about.is_only_cast)
-            if inputs[about.place] is use.leaf:
-                cast = use.cast._replace(was_cached=False)
-                known[id(use.leaf)] = _FirstUse(use.leaf, _version_of(use.leaf), now[at], cast)
+    casts = _eagers_casts([inputs[about.place] for about in present], group[0].dtype)
+    if old := {about: cast.values for about, cast in zip(present, casts) if cast.was_cached}:
+        suspects = _may_differ(list(old.values()), [inputs[about.place] for about in old])
+        for about in itertools.compress(old, suspects):
+            inputs[about.place] = _with_values_of(old[about], inputs[about.place], about.is_only_cast)
 
 
 def _with_values_of(cast: Tensor, leaf: Tensor, is_only_cast: bool) -> Tensor:

@@ -30,6 +30,8 @@ from dynamo_subclass_fix.torch_api.frames import call_with_room
 from dynamo_subclass_fix.torch_api.tensors import has_history, tensors_of
 from dynamo_subclass_fix.tracing.backward.activations import may_be_differentiated_twice
 from dynamo_subclass_fix.tracing.backward.saved import runs_under_hooks
+from dynamo_subclass_fix.tracing.boundary.aliases import is_noticed
+from dynamo_subclass_fix.tracing.boundary.cast_leaves import outdates_a_cast
 from dynamo_subclass_fix.tracing.boundary.inference import IS_CALLED_IN_INFERENCE_MODE
 from dynamo_subclass_fix.tracing.boundary.obstacles import known_obstacle
 from dynamo_subclass_fix.tracing.classes import is_traced_class, is_users_wrapper
@@ -75,6 +77,10 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
     # Its checkpoints would not recompute. But once the frame is skipped, the functions that it calls are compiled.
     has_checkpoint = any(map(has_history, tensors_of(*filter(is_checkpoint_node, graph.graph.nodes))))
     if has_checkpoint and not is_fullgraph(tx) and not may_be_differentiated_twice(output, graph.graph):
+        refusals.break_graph(Cause.COMPILER_FAILS, reason)
+    # Autocast keeps no cast of a plain alias.
+    has_aliases = state is not None and any(is_noticed(real) for _, real in state.stand_ins.values())
+    if (has_aliases or not is_fullgraph(tx)) and outdates_a_cast(graph.graph):
         refusals.break_graph(Cause.COMPILER_FAILS, reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
