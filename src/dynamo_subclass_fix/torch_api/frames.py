@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 import traceback
@@ -13,7 +14,7 @@ import torch._dynamo
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 if TYPE_CHECKING:
     from dynamo_subclass_fix.torch_api.trackers import Translator
@@ -114,3 +115,8 @@ def call_with_room(function: Callable[..., object], /, *args: object, **kwargs: 
 
 # A block is a power of two in size, so this frame leaves nearly half of its block free.
 call_with_room.__code__ = call_with_room.__code__.replace(co_stacksize=2**15)
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    """For code that runs at every call, where there mostly are none."""
+    return _disable_current_modes() if count_dispatch_modes() else contextlib.nullcontext()

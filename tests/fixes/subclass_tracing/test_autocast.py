@@ -25,6 +25,13 @@ def gradient_of(program, around_forward=True, around_backward=False):
     return case
 
 
+def check_refuses_only_a_backward_inside(same_as_eager, program, message):
+    same_as_eager(gradient_of(program, around_forward=False))
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match=message):
+        same_as_eager(gradient_of(program, around_forward=False, around_backward=True))
+
+
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, w):
@@ -219,10 +226,7 @@ def test_forward_outside_serves_a_backward_inside_and_outside(same_as_eager, pro
     ],
 )
 def test_forward_outside_refuses_a_backward_inside_that_does_more_than_round(same_as_eager, program):
-    same_as_eager(gradient_of(program, around_forward=False))
-    torch._dynamo.reset()
-    with pytest.raises(RuntimeError, match=r"`backward\(\)` is called under `autocast`"):
-        same_as_eager(gradient_of(program, around_forward=False, around_backward=True))
+    check_refuses_only_a_backward_inside(same_as_eager, program, r"`backward\(\)` is called under `autocast`")
 
 
 def test_checkpoint_around_compiled_code_runs_again_in_full_precision(same_as_eager):
@@ -243,10 +247,9 @@ def test_checkpoint_around_compiled_code_runs_again_in_full_precision(same_as_ea
     ],
 )
 def test_formula_that_computes_on_with_a_product_refuses_a_backward_inside(same_as_eager, program):
-    same_as_eager(gradient_of(program, around_forward=False))
-    torch._dynamo.reset()
-    with pytest.raises(RuntimeError, match=r"called under `autocast`, but the gradient of `\w+` was compiled"):
-        same_as_eager(gradient_of(program, around_forward=False, around_backward=True))
+    check_refuses_only_a_backward_inside(
+        same_as_eager, program, r"called under `autocast`, but the gradient of `\w+` was compiled"
+    )
 
 
 def test_device_without_autocast_is_compiled_under_it(recwarn):

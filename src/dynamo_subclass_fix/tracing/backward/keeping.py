@@ -11,7 +11,6 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,10 +19,9 @@ from torch import Tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dynamo_subclass_fix.torch_api.autograd import has_saved_tensor_hooks, is_autograd_compiled, keeps_graph
-from dynamo_subclass_fix.torch_api.frames import count_dispatch_modes
+from dynamo_subclass_fix.torch_api.frames import without_dispatch_modes
 from dynamo_subclass_fix.torch_api.memory import span_of, storage_address, written_memory
 from dynamo_subclass_fix.torch_api.tensors import has_history, leaves_of, plain_leaf, storages_of
 from dynamo_subclass_fix.tracing.backward.assumptions import before_backward, changed
@@ -257,7 +255,7 @@ class Keeping:
     def _load(self, ctx: Any) -> tuple[Tensor, ...]:
         saves, saved = self._saves, [] if getattr(ctx, "_may_repeat", False) else _unpack(ctx)
         # Under a dispatch mode, such as one that counts operations, torch 2.4 cannot make an alias.
-        with torch._C.DisableTorchFunction(), _disable_current_modes() if count_dispatch_modes() else nullcontext():
+        with torch._C.DisableTorchFunction(), without_dispatch_modes():
             if getattr(ctx, "_is_hooked", False):
                 _keep_hooks_of_leaves(ctx, saved)
                 saved, unpacked = saved[: ctx._count], saved[ctx._count :]

@@ -6,7 +6,6 @@ So a call puts the copies into autocast's cache, as eager would, and is given th
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import warnings
@@ -16,10 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dynamo_subclass_fix.torch_api.compilation import Compiled
-from dynamo_subclass_fix.torch_api.frames import count_dispatch_modes
+from dynamo_subclass_fix.torch_api.frames import without_dispatch_modes
 from dynamo_subclass_fix.torch_api.modes import OwnThreadsMode
 from dynamo_subclass_fix.torch_api.operators import active_autocasts, autocast_depth
 from dynamo_subclass_fix.torch_api.tensors import bytes_of
@@ -115,8 +113,8 @@ def _with_values_of(cast: Tensor, leaf: Tensor, is_only_cast: bool) -> Tensor:
 def _as_eager_sees(groups: list[list[CastLeaf]], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not (groups and (autocast_depth() or active_autocasts()) and torch.is_autocast_cache_enabled()):
         return inputs
-    seen, without_modes = list(inputs), _disable_current_modes if count_dispatch_modes() else contextlib.nullcontext
-    with torch._C.DisableTorchFunction(), without_modes():
+    seen = list(inputs)
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
         for group in groups if not torch.is_inference_mode_enabled() or _caches_in_inference_mode() else ():
             _put_in_eagers_values(group, seen)
     return seen

@@ -116,7 +116,8 @@ def _mixes_dtypes(node: Node) -> bool:
     if not is_product(node) and not bare_name(node).endswith("_norm"):
         return False
     fakes = tensors_of(*node.all_input_nodes)
-    is_cast = all(fake.is_floating_point() and fake.device.type in dict(active_autocasts()) for fake in fakes)
+    autocasts = dict(active_autocasts())
+    is_cast = all(fake.is_floating_point() and fake.device.type in autocasts for fake in fakes)
     return len({fake.dtype for fake in fakes}) > 1 and not is_cast
 
 
