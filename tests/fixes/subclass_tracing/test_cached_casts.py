@@ -1,5 +1,6 @@
 """Weights that change within one autocast block, where eager goes on using its first cast of them."""
 
+import contextlib
 import gc
 import threading
 import weakref
@@ -251,6 +252,12 @@ def writes_between_uses(x, w):
     return first + x @ w
 
 
+def writes_data_between_uses(x, w):
+    first = x @ w
+    through_data(w)
+    return first + x @ w
+
+
 def writes_around_a_use(x, w):
     counted(w)
     result = x @ w
@@ -260,11 +267,23 @@ def writes_around_a_use(x, w):
 
 @pytest.mark.filterwarnings("ignore:dynamo_subclass_fix")
 @pytest.mark.parametrize("cls", [Weight, WithAMethod])
-@pytest.mark.parametrize("program", [writes_between_uses, writes_around_a_use])
-def test_graph_that_outdates_its_own_cast_is_called_twice(same_as_eager, program, cls):
-    def case(compile):
-        compiled, x, w = compile(program), whole_numbers(4, 4), cls(whole_numbers(4, 4))
+@pytest.mark.parametrize("program", [writes_between_uses, writes_data_between_uses, writes_around_a_use])
+@pytest.mark.parametrize("is_block_inside", [False, True])
+def test_graph_that_outdates_its_own_cast_is_called_twice(same_as_eager, program, cls, is_block_inside):
+    def with_a_block(x, w):
         with torch.autocast("cpu"):
+            first = x @ w
+            with torch.no_grad():
+                x = x + 1
+            return first + program(x, w)
+
+    def case(compile):
+        compiled, x, w = (
+            compile(with_a_block if is_block_inside else program),
+            whole_numbers(4, 4),
+            cls(whole_numbers(4, 4)),
+        )
+        with contextlib.nullcontext() if is_block_inside else torch.autocast("cpu"):
             return [compiled(x, w).detach() for _ in range(2)]
 
     same_as_eager(case, graphs=None)

@@ -15,6 +15,7 @@ from torch._dynamo.exc import (
     BackendCompilerFailed,
     InternalTorchDynamoError,
     RestartAnalysis,
+    SkipFrame,
     TorchRuntimeError,
     Unsupported,
 )
@@ -78,10 +79,11 @@ def compile_or_keep(original: Compiled, output: OutputGraph, graph: GraphModule,
     has_checkpoint = any(map(has_history, tensors_of(*filter(is_checkpoint_node, graph.graph.nodes))))
     if has_checkpoint and not is_fullgraph(tx) and not may_be_differentiated_twice(output, graph.graph):
         refusals.break_graph(Cause.COMPILER_FAILS, reason)
-    # Autocast keeps no cast of a plain alias.
-    has_aliases = state is not None and any(is_noticed(real) for _, real in state.stand_ins.values())
-    if (has_aliases or not is_fullgraph(tx)) and outdates_a_cast(graph.graph):
-        refusals.break_graph(Cause.COMPILER_FAILS, reason)
+    if outdates_a_cast(graph.graph):
+        if not is_fullgraph(tx):  # A break could split the block, which empties autocast's cache.
+            raise SkipFrame(reason)
+        if state and any(is_noticed(real) for _, real in state.stand_ins.values()):  # It keeps no cast of an alias.
+            refusals.break_graph(Cause.COMPILER_FAILS, reason)
     output.compiler_fn = lambda *_, **__: as_it_is
     try:
         return original(output, graph, *args, **kwargs)
